@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint test-install bench
+
+# pip 24.1 and later reject the metadata of Catalyst 22.4.
+$(VENV)/.base: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) "pip<24.1"
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(PIP) --editable ".[lightning,catalyst,dev]"
+	touch $@
+
+# fairscale ships as source and imports torch to build.
+$(VENV)/.bench: $(VENV)/.dev
+	$(PIP) "setuptools>=77" wheel
+	$(PIP) --no-build-isolation fairscale==0.4.13
+	touch $@
+
+demo: $(VENV)/.base
+	$(BIN)/shardwise train gpt
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/python -m pytest
+
+test-install: $(VENV)/.dev
+	$(BIN)/python -m pytest -m install
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.run $(ARGS)

@@ -1,0 +1,112 @@
+"""Which parallelism and which options an engine name stands for."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import pkgutil
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from shardwise.engines.errors import ConfigError, suggest
+from shardwise.engines.options import Options, option_types
+from shardwise.engines.parallelism import Parallelism
+
+ENTRY_POINT_GROUP = "shardwise.parallelisms"
+
+
+@dataclasses.dataclass
+class _Entry:
+    #: The class, or "module:attribute" so that nothing is imported before it is asked for.
+    target: type[Parallelism] | str
+    aliases: tuple[str, ...] = ()
+
+
+@functools.cache
+def _entries() -> dict[str, _Entry]:
+    entries = {
+        "single": _Entry("shardwise.engines.single:Single"),
+        "ddp": _Entry("shardwise.engines.ddp:DataParallel"),
+        "oss": _Entry("shardwise.engines.zero:ShardedOptimizer", ("zero1", "zero")),
+        "sharded_ddp": _Entry("shardwise.engines.zero:ShardedGradients", ("zero2", "ddp_sharded")),
+        "fsdp": _Entry("shardwise.engines.fsdp:FullySharded", ("zero3",)),
+    }
+    for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        entries.setdefault(entry_point.name, _Entry(entry_point.value))
+    return entries
+
+
+def register_parallelism(name: str, parallelism: type[Parallelism], *, aliases: Iterable[str] = ()) -> None:
+    """Make `parallelism` an engine named `name`, in this process."""
+    entry = _Entry(parallelism, tuple(aliases))
+    if _entries().get(name) == entry:
+        return
+    for spelling in (name, *entry.aliases):
+        if spelling in engine_spellings():
+            raise ConfigError(f"An engine named '{spelling}' exists already. Choose another name.")
+        if spelling != _normalised(spelling):
+            raise ConfigError(f"Engine names are lower case with underscores. Use '{_normalised(spelling)}'.")
+    _entries()[name] = entry
+
+
+def engine_names() -> list[str]:
+    """The canonical name of every engine, built-in ones first."""
+    return list(_entries())
+
+
+def engine_spellings() -> dict[str, str]:
+    """The canonical name for every name and alias."""
+    return {spelling: name for name, entry in _entries().items() for spelling in (name, *entry.aliases)}
+
+
+def canonical_name(name: str) -> str:
+    spellings = engine_spellings()
+    if _normalised(name) not in spellings:
+        raise ConfigError(f"Unknown engine {name!r}. {suggest(name, spellings)}")
+    return spellings[_normalised(name)]
+
+
+def parallelism_class(name: str) -> type[Parallelism]:
+    target = _entries()[canonical_name(name)].target
+    if not isinstance(target, str):
+        return target
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(f"Engine '{name}' points at {target}, which does not import: {error}") from error
+
+
+def options_class(name: str) -> type[Options]:
+    return parallelism_class(name).options_class
+
+
+def build_options(name: str, values: Mapping[str, Any]) -> Options:
+    """Check `values` as the options of engine `name`."""
+    name = canonical_name(name)
+    for key in values:
+        check_option_name(name, key)
+    return options_class(name)(**values)
+
+
+def check_option_name(name: str, key: str) -> None:
+    """Refuse a key that is no option of engine `name`, naming the engines that have it."""
+    known = option_types(options_class(name))
+    if key in known:
+        return
+    owners = [f"'{other}'" for other in engine_names() if key in _option_names(other)]
+    if owners:
+        raise ConfigError(
+            f"Option '{key}' belongs to engine {' or '.join(owners)}, not '{name}'. "
+            "Remove it or change the engine."
+        )
+    raise ConfigError(f"Unknown option '{key}' for engine '{name}'. {suggest(key, known)}")
+
+
+def _option_names(name: str) -> Iterable[str]:
+    try:
+        return option_types(options_class(name))
+    except ConfigError:  # a broken third-party engine must not hide the error at hand
+        return ()
+
+
+def _normalised(name: object) -> str:
+    return str(name).strip().lower().replace("-", "_")

@@ -1,0 +1,1 @@
+"""One adapter per host framework. Importing an adapter imports its host."""

@@ -1,0 +1,101 @@
+"""A pool of real ranks that outlive a test, because starting them is the slow part."""
+
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import sys
+import time
+import traceback
+import warnings
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+# Ranks fork from a server that has imported torch, so a new one costs milliseconds.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "hypothesis"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(connection, rank, size, port, backend, path):
+    sys.path[:] = path
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    store = dist.TCPStore("127.0.0.1", port, timeout=datetime.timedelta(seconds=60))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    while True:
+        try:
+            job = connection.recv_bytes()
+        except EOFError:
+            os._exit(0)
+        try:
+            function, args, kwargs = cloudpickle.loads(job)
+            with warnings.catch_warnings():
+                reply = cloudpickle.dumps((True, function(*args, **kwargs)))
+        except BaseException:
+            reply = cloudpickle.dumps((False, traceback.format_exc()))
+        connection.send_bytes(reply)
+
+
+class RankPool:
+    """`size` processes in one process group. A failure replaces them, so the next test starts clean."""
+
+    def __init__(self, size, backend="gloo"):
+        self.size, self.backend = size, backend
+        self._ranks = {}
+
+    def run(self, function, *args, seconds=120, **kwargs):
+        """Call `function` on every rank and return the results in rank order."""
+        if not self._ranks:
+            self._start()
+        job = cloudpickle.dumps((function, args, kwargs))
+        try:
+            for connection in self._ranks:
+                connection.send_bytes(job)
+            return self._collect(time.monotonic() + seconds)
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self):
+        for connection, process in self._ranks.items():
+            process.kill()
+            process.join()
+            connection.close()
+        self._ranks = {}
+
+    def _start(self):
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        for rank in range(self.size):
+            ours, theirs = CONTEXT.Pipe()
+            arguments = (theirs, rank, self.size, self._store.port, self.backend, sys.path)
+            self._ranks[ours] = CONTEXT.Process(target=_serve, args=arguments)
+            self._ranks[ours].start()
+            theirs.close()
+
+    def _collect(self, deadline):
+        waiting = {connection: rank for rank, connection in enumerate(self._ranks)}
+        results = {}
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+            if not ready:
+                raise AssertionError(f"ranks {sorted(waiting.values())} hang")
+            for connection in ready:
+                rank = waiting.pop(connection)
+                try:
+                    succeeded, results[rank] = cloudpickle.loads(connection.recv_bytes())
+                except EOFError:
+                    raise AssertionError(f"rank {rank} died") from None
+                if not succeeded:
+                    raise AssertionError(f"rank {rank} failed:\n{results[rank]}")
+        return [results[rank] for rank in range(self.size)]
