@@ -1,0 +1,203 @@
+"""`launch`: one function on every rank, and one verdict when they end."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardwise.engines.errors import ConfigError
+from shardwise.engines.launch.failures import Failure, causes_first
+from shardwise.engines.launch.job import pack
+from shardwise.engines.launch.processes import RankProcesses
+from shardwise.engines.launch.rendezvous import Rendezvous
+
+Result = TypeVar("Result")
+
+#: How long a witness's report is held back in case the cause is about to report too.
+_CAUSE_SECONDS = 3.0
+#: How long ranks get to clean up before they are killed.
+_GRACE_SECONDS = 3.0
+
+
+def running_as_rank() -> bool:
+    """Whether torchrun, `launch` or a host has already started this process as a rank."""
+    return dist.is_initialized() or ("RANK" in os.environ and "WORLD_SIZE" in os.environ)
+
+
+def launch(
+    fn: Callable[..., Result],
+    world_size: int | None = None,
+    *args: Any,
+    address: str = "127.0.0.1",
+    port: int = 0,
+    first_rank: int = 0,
+    local_world_size: int | None = None,
+) -> Result:
+    """Call `fn(*args)` on `world_size` new processes and return rank 0's result.
+
+    Each rank gets its own copy of `fn` and `args`, and torchrun's variables, from which an engine sets
+    itself up. In a process that is a rank already, `fn` is just called. If a rank fails, all are ended and
+    `RankError` gives the first cause. SIGTERM is passed on to the ranks.
+
+    `world_size` defaults to the number of GPUs, or 1. For several nodes, call this on each with the first
+    node's `address` and `port`, and the node's own `first_rank` and `local_world_size`. The nodes without
+    rank 0 return None.
+    """
+    if not callable(fn):
+        raise ConfigError(f"launch takes a function, not {fn!r}. Write launch(train, 2), without calling it.")
+    if running_as_rank():
+        _warn_of_other_size(world_size)
+        return fn(*args)
+    if world_size is None:
+        world_size = max(torch.cuda.device_count(), 1)
+    ranks = _ranks_here(world_size, first_rank, local_world_size, port)
+    job = pack(fn, args)
+    with (
+        contextlib.closing(Rendezvous(address, port, ranks, world_size)) as rendezvous,
+        contextlib.closing(RankProcesses()) as processes,
+    ):
+        shared = _environment(address, rendezvous.port, ranks, world_size)
+        own = {rank: {"RANK": str(rank), "LOCAL_RANK": str(rank - first_rank)} for rank in ranks}
+        try:
+            with _passing_on_sigterm(processes) as terminations:
+                processes.start(job, {rank: shared | own[rank] for rank in ranks})
+                del job
+                if terminations:  # it came while only some ranks existed
+                    processes.send_signal(signal.SIGTERM)
+                failure = _watch(processes, rendezvous)
+        except KeyboardInterrupt:
+            processes.stop(signal.SIGINT, _GRACE_SECONDS)
+            rendezvous.finish(Failure(first_rank, f"The launcher of rank {first_rank} was interrupted."))
+            raise
+        if failure := rendezvous.finish(failure):
+            if terminations and failure.returncode == -signal.SIGTERM:
+                raise SystemExit(128 + signal.SIGTERM)
+            raise failure.as_error()
+        return pickle.loads(processes.results.get(0, pickle.dumps(None)))
+
+
+def _watch(processes: RankProcesses, rendezvous: Rendezvous) -> Failure | None:
+    """Wait until every rank has ended or one has failed. Returns the first cause."""
+    failures = processes.failures
+    while processes.running and not failures:
+        processes.poll()
+        if remote := rendezvous.remote_failure():
+            failures.setdefault(remote.rank, remote)
+    if not failures:
+        return None
+    deadline = time.monotonic() + _CAUSE_SECONDS
+    while all(failure.witness for failure in failures.values()):
+        silent = sorted(processes.running.keys() - failures.keys())
+        if not silent:
+            break
+        if time.monotonic() > deadline:
+            _show_stacks(processes, silent)
+            break
+        processes.poll()
+    # What ranks raise on being stopped explains nothing, but a death that is only seen now may.
+    before = set(failures)
+    processes.stop(signal.SIGTERM, _GRACE_SECONDS)
+    first, *others = causes_first(f for f in failures.values() if f.rank in before or not f.traceback)
+    for other in others:
+        if not other.witness and other.summary.split(" ", 2)[2:] != first.summary.split(" ", 2)[2:]:
+            print(other.summary, file=sys.stderr)
+    if first.witness and processes.results:
+        early = ", ".join(map(str, sorted(processes.results)))
+        first.summary += (
+            f" Rank {early} had returned already: every rank must make the same collective calls."
+        )
+    return first
+
+
+def _show_stacks(processes: RankProcesses, ranks: list[int]) -> None:
+    for rank in ranks:
+        print(f"Rank {rank} is still running:", file=sys.stderr, flush=True)
+        processes.running[rank].send_signal(signal.SIGQUIT)  # `serve` has made it print the stack
+        time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def _passing_on_sigterm(processes: RankProcesses) -> Iterator[list[int]]:
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():  # only that one may set handlers
+        yield received
+        return
+
+    def pass_on(number: int, frame: object) -> None:
+        received.append(number)
+        processes.send_signal(number)
+
+    previous = signal.signal(signal.SIGTERM, pass_on)
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+
+def _ranks_here(world_size: int, first_rank: int, local_world_size: int | None, port: int) -> range:
+    if local_world_size is None and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        raise ConfigError(
+            f"srun started {os.environ['SLURM_STEP_NUM_TASKS']} tasks, and each would train on its own. "
+            "Run torchrun under srun, one task per node."
+        )
+    count = world_size if local_world_size is None else local_world_size
+    numbers = {"world_size": (world_size, 1), "local_world_size": (count, 1), "first_rank": (first_rank, 0)}
+    for name, (value, least) in numbers.items():
+        if isinstance(value, bool) or not isinstance(value, int) or value < least:
+            raise ConfigError(f"'{name}' takes a whole number of at least {least}, not {value!r}.")
+    if first_rank + count > world_size:
+        raise ConfigError(
+            f"{count} ranks from first_rank={first_rank} do not fit into world_size={world_size}. "
+            "Set local_world_size to the number of ranks on this node."
+        )
+    if not isinstance(port, int) or not 0 <= port < 2**16:
+        raise ConfigError(f"'port' takes a number from 0 to 65535, not {port!r}.")
+    if count < world_size and port == 0:
+        raise ConfigError("Several nodes must agree on where to meet. Give each the same address and port.")
+    return range(first_rank, first_rank + count)
+
+
+def _environment(address: str, port: int, ranks: range, world_size: int) -> dict[str, str]:
+    defaults = {
+        "OMP_NUM_THREADS": str(max(torch.get_num_threads() // len(ranks), 1)),
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+    }
+    # gloo otherwise listens wherever the host name points, and fails where that does not resolve.
+    if len(ranks) == world_size or address in ("127.0.0.1", "localhost"):
+        for _, interface in socket.if_nameindex():
+            if interface in ("lo", "lo0"):
+                defaults["GLOO_SOCKET_IFNAME"] = interface
+    variables = {
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": len(ranks),
+        "GROUP_RANK": ranks.start // len(ranks),
+        "GROUP_WORLD_SIZE": -(-world_size // len(ranks)),
+        # By this one, Lightning and accelerate see that the processes exist already.
+        "TORCHELASTIC_RUN_ID": uuid.uuid4().hex if len(ranks) == world_size else f"{address}:{port}",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    return defaults | dict(os.environ) | {name: str(value) for name, value in variables.items()}
+
+
+def _warn_of_other_size(world_size: int | None) -> None:
+    if dist.is_initialized():
+        rank, actual = dist.get_rank(), dist.get_world_size()
+    else:
+        rank, actual = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if rank == 0 and world_size not in (None, actual):
+        warnings.warn(f"world_size={world_size} is ignored: {actual} ranks run already.", stacklevel=3)
