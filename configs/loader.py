@@ -1,0 +1,218 @@
+"""From sources and overrides to the merged config, its engine block and the engine."""
+
+import contextlib
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from shardwise import engines
+from shardwise.configs import legacy
+from shardwise.configs.layers import KeyPath, Layer, merged
+from shardwise.configs.limits import check_interpolations
+from shardwise.configs.reader import Document
+from shardwise.configs.schema import plain
+from shardwise.configs.sources import Overrides, Source, read_overrides, read_sources
+from shardwise.configs.spelling import canonical_options, fold
+from shardwise.engines.errors import ConfigError, suggest
+from shardwise.engines.options import Options, option_types
+from shardwise.engines.registry import build_options, canonical_name, engine_spellings, options_class
+
+if TYPE_CHECKING:
+    from shardwise.engines.engine import Engine
+
+
+def from_config(source: Source, overrides: Overrides = None) -> "Engine":
+    """The engine that a config selects.
+
+    `source` is a path, the name of a bundled config, a mapping such as Hydra's DictConfig, or a list of
+    these in which later ones win. `overrides` are dotted `key=value` strings, applied last.
+    """
+    return engines.create_engine(**engine_block(source, overrides))
+
+
+def load_config(source: Source, overrides: Overrides = None) -> DictConfig:
+    """The whole merged config, with `engine` in its long form and every other key as it was written.
+
+    Interpolations stay unresolved, and the engine block is not validated: `engine_block` does both.
+    """
+    return _load(source, overrides)[0]
+
+
+def engine_block(source: Source, overrides: Overrides = None) -> dict[str, Any]:
+    """The name and every option of the selected engine: resolved, validated and in canonical spelling."""
+    config, layers, label = _load(source, overrides)
+    if "engine" not in config:
+        near = _near_engine(config)
+        hint = f"Is '{near}' meant to be 'engine'?" if near else "Add one, such as 'engine: sharded_ddp'."
+        raise ConfigError(f"{label}: no 'engine' key. {hint}")
+    with _reported(label):
+        values: Any = OmegaConf.to_container(config.engine, resolve=True, throw_on_missing=True)
+    if values.get("name") is None:
+        hint = suggest("name", engine_spellings())
+        if near := next(iter(difflib.get_close_matches("name", values, n=1)), None):
+            hint = hint if near == "name" else f"Is '{near}' meant to be 'name'?"
+        raise ConfigError(f"{label}: engine.name is missing. {hint}")
+    try:
+        name = canonical_name(fold(values.pop("name")))
+    except ConfigError as error:
+        raise ConfigError(f"{_place(('name',), layers)}: {error}") from None
+    try:
+        options = build_options(name, canonical_options(values, options_class(name)))
+    except ConfigError as error:
+        path = _mentioned(str(error), layers)
+        raise ConfigError(f"{_place(path, layers) if path else label}: {error}") from None
+    return {"name": name, **plain(options)}
+
+
+def _load(source: Source, overrides: Overrides) -> tuple[DictConfig, list[Layer], str]:
+    with _reported("config"):
+        files, changes = read_sources(source), read_overrides(overrides)
+    label = ", ".join(document.label for document in files)
+    file_blocks = [_take_engine(document, may_be_bare=True) for document in files]
+    change_blocks = [_take_engine(document, may_be_bare=False) for document in changes]
+    config = _merge(files, changes)
+    # A file with an engine key is ours, whatever its other keys are called.
+    old = [
+        document
+        for document, blocks in zip(files, file_blocks, strict=True)
+        if not blocks and legacy.has_old_keys(document.values) and not _near_engine(document.values)
+    ]
+    with _reported(label):
+        check_interpolations(_unresolved(config), label)
+    layers = []
+    if old:
+        with _reported(old[-1].label, named=True):
+            block = legacy.from_old_keys(config)
+        layers.append(Layer.of(old[-1], block))
+    for document, blocks in zip([*files, *changes], [*file_blocks, *change_blocks], strict=True):
+        if blocks:
+            layers.append(Layer.of(document, _long_form(blocks, config, document)))
+    if layers:
+        with _reported(label):
+            config.engine = merged(layers)
+            check_interpolations(_unresolved(config), label)
+    return config, layers, label
+
+
+def _take_engine(document: Document, *, may_be_bare: bool) -> dict[str, Any]:
+    """Remove the keys `engine` and `engine.<option>` from a document. Returns them by what follows the dot."""
+    values, blocks = document.values, {}
+    for spelling in list(values):
+        key, _, option = str(spelling).partition(".")
+        if fold(key) == "engine":
+            if option in blocks:
+                raise ConfigError(f"{document.place((key,))}: duplicate key '{spelling}'. Keep one.")
+            blocks[option] = values.pop(spelling)
+    if not blocks and may_be_bare and _is_bare_block(values):
+        document.values = {}
+        document.lines = {("engine", *path): line for path, line in document.lines.items()}
+        return {"": values}
+    if isinstance(blocks.get(""), str) and "${" not in blocks[""]:
+        document.values = _following_short_form(values)
+    return blocks
+
+
+def _is_bare_block(values: Mapping[Any, Any]) -> bool:
+    """Whether this is the block itself, as `cfg.engine` or a file in a Hydra config group is."""
+    folded = {fold(key): value for key, value in values.items()}
+    if "name" not in folded:
+        return "_target_" in folded and str(folded["_target_"]).endswith("Engine")
+    return fold(folded["name"]) in engine_spellings() or set(folded) <= {"name", *option_types(Options)}
+
+
+def _following_short_form(value: Any) -> Any:
+    """Beside `engine: fsdp`, ${engine} means the name, which the long form moves to ${engine.name}."""
+    if isinstance(value, dict):
+        return {key: _following_short_form(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_following_short_form(entry) for entry in value]
+    return re.sub(r"(?<!\\)\$\{engine\}", "${engine.name}", value) if isinstance(value, str) else value
+
+
+def _merge(files: list[Document], changes: list[Document]) -> DictConfig:
+    flags = {"allow_objects": True}  # a dict may give classes and functions
+    config = OmegaConf.create({}, flags=flags)
+    for document in files:
+        with _reported(document.label):
+            config.merge_with(OmegaConf.create(document.values, flags=flags))
+    for document in changes:
+        for key, value in document.values.items():
+            with _reported(document.label):
+                OmegaConf.update(config, key, value)
+    return config
+
+
+def _long_form(blocks: dict[str, Any], config: DictConfig, document: Document) -> dict[Any, Any]:
+    """One document's `engine` keys as a mapping of our own options."""
+    place = document.place(("engine",))
+    block = blocks.get("")
+    if isinstance(block, str) and "${" in block:
+        block = _resolved(block, config, place)
+    if isinstance(block, str):
+        block = {"name": block}
+    elif not isinstance(block, dict | None):
+        raise ConfigError(f"{place}: engine takes a name or a mapping of options, not {block!r}.")
+    elif legacy.lookup(block, "_target_") is not legacy.ABSENT:
+        arguments = {fold(key): value for key, value in _resolved(block, config, place).items()}
+        with _reported(f"{place}: engine", named=True):
+            block = legacy.from_catalyst(arguments.pop("_target_"), arguments)
+    # The space keeps a dotted key apart from the block's own, so that Layer reports giving both.
+    dotted = {f" {option}": value for option, value in blocks.items() if option}
+    return {**(block or {}), **dotted}
+
+
+def _resolved(block: Any, config: DictConfig, place: str) -> Any:
+    """The value that `block` would have as the config's `engine`."""
+    with _reported(place):
+        values = {**_unresolved(config), "engine": block}
+        check_interpolations(values, place)
+        value = OmegaConf.create(values, flags={"allow_objects": True}).engine
+        if not OmegaConf.is_config(value):
+            return value
+        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+
+
+def _unresolved(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config, resolve=False)
+
+
+def _near_engine(values: Mapping[Any, Any]) -> str | None:
+    return next((key for key in values if difflib.get_close_matches(fold(key), ["engine"], cutoff=0.8)), None)
+
+
+def _mentioned(message: str, layers: list[Layer]) -> KeyPath | None:
+    """The given key that an option class's message is about: the first that it names."""
+    paths = [path for layer in reversed(layers) for path in layer.values]
+    for word in re.findall(r"'([^']+)'", message) + re.findall(r"\w+", message):
+        for path in paths:
+            if path != ("name",) and f".{word}." in f".{'.'.join(path)}.":
+                return path
+    return None
+
+
+def _place(path: KeyPath, layers: list[Layer]) -> str:
+    document = next(layer.document for layer in reversed(layers) if path in layer.values)
+    return f"{document.place(('engine', *path))}: engine.{'.'.join(path)}"
+
+
+@contextlib.contextmanager
+def _reported(label: str, *, named: bool = False) -> Iterator[None]:
+    """Turn OmegaConf's errors into ours. With `named`, also put `label` before our own."""
+    try:
+        yield
+    except ConfigError as error:
+        if not named:
+            raise
+        raise ConfigError(f"{label}: {error}") from None
+    except MissingMandatoryValue as error:
+        raise ConfigError(f"{label}: {error.full_key} is '???'. Give it a value.") from None
+    except RecursionError:
+        raise ConfigError(f"{label}: an interpolation refers to itself or is nested too deeply.") from None
+    except (OmegaConfBaseException, TypeError, ValueError) as error:  # merging raises the last two bare
+        key = getattr(error, "full_key", None)
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise ConfigError(f"{label}: {f'{key}: ' if key else ''}{cause}.") from None

@@ -1,0 +1,4 @@
+# Every rank holds everything.
+engine:
+  name: ddp
+  precision: bf16

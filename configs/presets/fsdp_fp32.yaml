@@ -1,0 +1,4 @@
+# Shards the optimizer state, the gradients and the parameters.
+engine:
+  name: fsdp
+  precision: fp32

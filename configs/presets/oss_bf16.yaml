@@ -1,0 +1,4 @@
+# Shards the optimizer state.
+engine:
+  name: oss
+  precision: bf16

@@ -1,0 +1,4 @@
+# Shards the optimizer state and the gradients.
+engine:
+  name: sharded_ddp
+  precision: bf16

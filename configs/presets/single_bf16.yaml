@@ -1,0 +1,4 @@
+# One process, nothing sharded.
+engine:
+  name: single
+  precision: bf16
