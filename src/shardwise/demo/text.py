@@ -1,0 +1,76 @@
+"""A text file as windows of bytes."""
+
+import codecs
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from shardwise.engines.errors import ConfigError
+
+
+class TextBytes(Dataset[tuple[Tensor, Tensor]]):
+    """Pairs of `context` bytes and the byte after each. Without `path`, Python's own reference manual."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, context: int = 64) -> None:
+        if type(context) is not int or context < 1:
+            raise ConfigError(f"'context' takes a whole number of at least 1, not {context!r}.")
+        text = _python_manual() if path is None else _read(Path(str(path)).expanduser())
+        if len(text) <= context:
+            raise ConfigError(
+                f"{path or 'The default text'} holds {len(text)} bytes, and one sample needs {context + 1}. "
+                "Use a longer text or a smaller model.context."
+            )
+        self.context = context
+        self.text = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+
+    def __len__(self) -> int:
+        return (len(self.text) - 1) // self.context
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        start = range(len(self))[index] * self.context
+        window = self.text[start : start + self.context + 1].long()
+        return window[:-1], window[1:]
+
+
+def _python_manual() -> bytes:
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:
+        raise ConfigError("This Python ships without pydoc_data. Give a text file as data.path.") from None
+    return "\n".join(topics.values()).encode()
+
+
+def _read(path: Path) -> bytes:
+    """The file as UTF-8 with Unix line ends, so that a text trains alike whichever editor saved it.
+
+    Other 8-bit encodings cannot be told apart, and a model of bytes has no need to: they stay as they are.
+    """
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from None
+    if encoding := _wide_encoding(data):
+        data = data.decode(encoding, errors="replace").encode()
+    if b"\0" in data or data.startswith(b"%PDF-"):
+        raise ConfigError(f"{path} is not plain text. Unpack it, or save it as a .txt file.")
+    data = data.replace(codecs.BOM_UTF8, b"").rstrip(b"\x1a")
+    data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if not data.strip():
+        raise ConfigError(f"{path} is empty. Give the path of a file with text in it.")
+    return data
+
+
+def _wide_encoding(data: bytes) -> str | None:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Without a byte order mark, Latin letters give UTF-16 away: every other byte is zero.
+    even, odd = data[0:4096:2], data[1:4096:2]
+    for encoding, high in (("utf-16-le", odd), ("utf-16-be", even)):
+        if high.count(0) > 0.8 * len(high):
+            return encoding
+    return None
