@@ -68,7 +68,9 @@ class Options(Checked):
     transport: Literal["auto", "network"] = option(
         "auto", "auto lets CPU ranks on one host exchange tensors through shared memory."
     )
-    bucket_mb: float = option(25.0, "MiB of gradients that travel in one collective.", above=0)
+    bucket_mb: float | None = option(
+        None, "MiB of gradients in one collective. If null, 1/32 of the model, within 1 to 25.", above=0
+    )
     reduce_dtype: DtypeName | None = option(
         None, "The dtype in which gradients travel. Each parameter's own if null."
     )
@@ -77,7 +79,9 @@ class Options(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
-            raise ConfigError(f"Unknown device {self.device!r}. {suggest(self.device, ['auto', 'cpu', 'cuda'])}")
+            raise ConfigError(
+                f"Unknown device {self.device!r}. {suggest(self.device, ['auto', 'cpu', 'cuda'])}"
+            )
 
 
 @functools.cache
@@ -138,7 +142,10 @@ def _as_member(name: str, value: Any, member: Any) -> Any:
     if origin is dict:
         if not is_mapping:
             return _NO_MATCH
-        return {_checked(name, k, arguments[0]): _checked(f"{name}.{k}", v, arguments[1]) for k, v in value.items()}
+        return {
+            _checked(name, k, arguments[0]): _checked(f"{name}.{k}", v, arguments[1])
+            for k, v in value.items()
+        }
     if is_mapping and dataclasses.is_dataclass(member) and isinstance(member, type):
         for key in value:
             if key not in option_types(member):

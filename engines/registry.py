@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from shardwise.engines.errors import ConfigError, suggest
@@ -12,6 +12,8 @@ from shardwise.engines.options import Options, option_types
 from shardwise.engines.parallelism import Parallelism
 
 ENTRY_POINT_GROUP = "shardwise.parallelisms"
+
+_watchers: list[Callable[[], object]] = []
 
 
 @dataclasses.dataclass
@@ -46,6 +48,18 @@ def register_parallelism(name: str, parallelism: type[Parallelism], *, aliases: 
         if spelling != _normalised(spelling):
             raise ConfigError(f"Engine names are lower case with underscores. Use '{_normalised(spelling)}'.")
     _entries()[name] = entry
+    for watcher in _watchers:
+        watcher()
+
+
+def watch(callback: Callable[[], object]) -> None:
+    """Call `callback` after each later registration, so that a host can list the new engine."""
+    _watchers.append(callback)
+
+
+def registered_classes() -> dict[str, tuple[type[Parallelism], tuple[str, ...]]]:
+    """What `register_parallelism` was given in this process, which a new process would not know."""
+    return {name: (e.target, e.aliases) for name, e in _entries().items() if not isinstance(e.target, str)}
 
 
 def engine_names() -> list[str]:

@@ -1,0 +1,1 @@
+"""Gradient reduction in flat buckets, under `ddp`, `oss` and `sharded_ddp`. `reducer.py` has the protocol."""

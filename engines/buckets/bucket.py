@@ -1,0 +1,150 @@
+"""A bucket: parameters whose gradients travel in one collective. This one leaves them whole on every rank."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines import compat
+from shardwise.engines.buckets.layout import BucketLayout
+from shardwise.engines.buckets.pool import BufferPool
+from shardwise.engines.collectives import Collectives, Finish
+from shardwise.engines.shards import is_dtensor, local
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Slot:
+    """A parameter's place in its bucket."""
+
+    parameter: nn.Parameter
+    bucket: "Bucket"
+    start: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+    #: The number of the last backward that produced its gradient.
+    seen_in: int = -1
+    #: Autograd added to a reduced gradient in place.
+    dirty: bool = False
+    #: When the bucket was sent, the parameter had a gradient that was reduced earlier.
+    carries: bool = False
+    #: What `parameter.grad` is set to after a reduction. Made once.
+    gradient: Tensor | None = None
+
+    def within(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.start)
+
+
+@dataclasses.dataclass
+class Route:
+    """How the buckets of one reducer travel."""
+
+    collectives: Collectives
+    pool: BufferPool
+    #: The dtype of real gradients in transit, if not their own.
+    dtype: torch.dtype | None
+
+
+class Bucket:
+    """`start` takes the gradients off the parameters, and `attach` gives them the ranks' mean."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], layout: BucketLayout, route: Route) -> None:
+        self.route, self.sizes, self.numel = route, layout.sizes, sum(layout.sizes)
+        self.slots = []
+        for index, start in layout.starts.items():
+            dense = torch.empty_like(local(parameters[index]), device="meta")  # keeps channels_last
+            self.slots.append(Slot(parameters[index], self, start, dense.shape, dense.stride()))
+        self.dtype = self.slots[0].parameter.dtype
+        self.wire_dtype = route.dtype if route.dtype and self.dtype.is_floating_point else self.dtype
+        #: Slots that the running backward has yet to reach.
+        self.awaited = 0
+        #: Backward passes in a row that used it. A new bucket gets the benefit of the doubt.
+        self.streak = 2
+        self._finish: Finish | None = None
+        self._flat: Tensor | None = None
+        self._views: list[Tensor] = []
+
+    def is_unreduced(self, slot: Slot) -> bool:
+        gradient = slot.parameter.grad
+        return gradient is not None and (slot.dirty or gradient is not slot.gradient)
+
+    def defer(self, slot: Slot) -> None:
+        """Keep an unreduced gradient in the bucket's buffer, so that it is not held twice."""
+        gradient = slot.parameter.grad
+        self._resident()
+        if gradient is not None and gradient is not slot.gradient and not gradient.requires_grad:
+            assert slot.gradient is not None
+            local(slot.gradient).copy_(_dense(slot, gradient))
+            slot.parameter.grad = slot.gradient
+
+    def start(self) -> list[bool]:
+        """Send the gradients. Returns, for each slot, whether this rank had a new one."""
+        fresh = [self.is_unreduced(slot) for slot in self.slots]
+        flat = self._resident()
+        # A gradient that was reduced before is the same on all ranks, so it is its own mean.
+        gradients = [slot.parameter.grad for slot in self.slots]
+        self._pack(self._views, gradients)
+        for slot, gradient, new in zip(self.slots, gradients, fresh, strict=True):
+            slot.carries, slot.dirty, slot.parameter.grad = gradient is not None and not new, False, None
+        if self.wire_dtype == self.dtype:
+            self._finish = self.route.collectives.start_all_reduce(flat)
+        else:
+            wire = self.route.pool.borrow(self.numel, self.wire_dtype, self.finish).copy_(flat)
+            self._finish = then(self.route.collectives.start_all_reduce(wire), lambda: flat.copy_(wire))
+        return fresh
+
+    def finish(self) -> None:
+        finish, self._finish = self._finish, None
+        if finish is not None:
+            finish()
+
+    def attach(self, used: Sequence[bool]) -> None:
+        """After `finish`. A parameter that no rank used keeps `grad=None`: a zero would still decay it."""
+        for slot, is_used in zip(self.slots, used, strict=True):
+            if is_used or slot.carries:
+                late = slot.parameter.grad  # reentrant checkpointing reaches a shared weight twice
+                assert slot.gradient is not None
+                if late is not None:
+                    local(slot.gradient).add_(_dense(slot, late))
+                slot.parameter.grad = slot.gradient
+
+    def _resident(self) -> Tensor:
+        """The bucket's own gradient buffer, which a frozen bucket never needs."""
+        if self._flat is None:
+            self._flat = torch.zeros(self.numel, dtype=self.dtype, device=self.route.collectives.device)
+            self._views = [slot.within(self._flat) for slot in self.slots]
+            self._made_resident()
+        return self._flat
+
+    def _made_resident(self) -> None:
+        for slot, view in zip(self.slots, self._views, strict=True):
+            # Not a view, which `zero_grad` could not detach and whose version its neighbours would share.
+            view = view.data
+            slot.gradient = compat.dtensor_like(view, slot.parameter) if is_dtensor(slot.parameter) else view
+
+    def _pack(self, views: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
+        targets, sources = [], []
+        for slot, view, gradient in zip(self.slots, views, gradients, strict=True):
+            if gradient is None:
+                view.zero_()
+            elif gradient is not slot.gradient:
+                targets.append(view)
+                sources.append(_dense(slot, gradient))
+        if targets:
+            compat.foreach_copy_(targets, sources)
+
+
+def then(finish: Finish, action: Callable[[], object]) -> Finish:
+    def both() -> None:
+        finish()
+        action()
+
+    return both
+
+
+def _dense(slot: Slot, gradient: Any) -> Tensor:
+    if type(gradient) is not Tensor and is_dtensor(gradient):
+        spread: Any = slot.parameter
+        return local(gradient.redistribute(placements=spread.placements))
+    return gradient.to_dense() if gradient.is_sparse else gradient

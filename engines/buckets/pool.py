@@ -1,0 +1,29 @@
+"""The few buffers through which gradients pass on their way to the ranks that own them."""
+
+import collections
+
+import torch
+from torch import Tensor
+
+from shardwise.engines.collectives import Finish
+
+
+class BufferPool:
+    """One buffer is filled while the one before it travels."""
+
+    def __init__(self, device: torch.device, capacity: int) -> None:
+        self._device, self._capacity = device, capacity
+        self._lent: collections.deque[tuple[Tensor, Finish]] = collections.deque()
+
+    def borrow(self, numel: int, dtype: torch.dtype, finish: Finish) -> Tensor:
+        """A flat tensor that is the caller's until the pool calls `finish`, which must bear a second call."""
+        needed = numel * dtype.itemsize
+        buffer = None
+        if len(self._lent) >= self._capacity:
+            buffer, finish_previous = self._lent.popleft()
+            finish_previous()
+        if buffer is None or buffer.numel() < needed:
+            del buffer  # before its successor is allocated
+            buffer = torch.empty(needed, dtype=torch.uint8, device=self._device)
+        self._lent.append((buffer, finish))
+        return buffer[:needed].view(dtype)

@@ -1,0 +1,220 @@
+"""Decides when each bucket travels, so that all ranks send the same buckets in the same order.
+
+A backward pass has a plan: the trainable buckets that recent passes used, in the order in which rank 0 once
+saw them fill. All ranks derive it from what they have agreed on, so it needs no message.
+
+1. A gradient hook sends the next buckets of the plan as soon as they are full.
+2. When backward ends, each rank sends the rest of the plan, with zeros for the gradients that it lacks.
+3. One small message tells all ranks which parameters any of them used, and which are still unreduced.
+4. Buckets with unreduced gradients, which the plan did not foresee, are sent now.
+
+So ranks may use different parameters, parameters may freeze and thaw, and a second model costs nothing in a
+pass that does not reach it. A wrong plan costs overlap, never correctness.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from shardwise.engines import compat
+from shardwise.engines.buckets.bucket import Bucket, Route, Slot
+from shardwise.engines.buckets.layout import BucketLayout, Item, default_bucket_bytes, lay_out
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.lockstep import Lockstep, digest
+from shardwise.engines.shards import local
+
+MakeBucket = Callable[[Sequence[nn.Parameter], BucketLayout, Route], Bucket]
+
+
+class Reducer:
+    """`lockstep` joins the ranks of `route`. Without `overlap` the plan is empty, and all is sent in step 4."""
+
+    def __init__(
+        self, route: Route, lockstep: Lockstep, *, bucket_mb: float | None, overlap: bool = True
+    ) -> None:
+        self._route, self._lockstep, self._bucket_mb, self._overlap = route, lockstep, bucket_mb, overlap
+        #: False under `no_sync`.
+        self.sync = True
+        #: Called when a pass has reduced its gradients.
+        self.after_pass: Callable[[], None] = lambda: None
+        self.slots: dict[Tensor, Slot] = {}
+        self._buckets: list[Bucket] = []
+        self._hooks: dict[Tensor, RemovableHandle] = {}
+        self._loads = [0] * route.collectives.size
+        self._orders: dict[bytes, list[int]] = {}
+        self._pass = 0
+        self._running = False
+        self._plan_key = b""
+        self._plan: list[Bucket] = []
+        self._filled: list[Bucket] = []
+        self._sent: dict[Bucket, list[bool]] = {}
+
+    def add(
+        self,
+        parameters: Sequence[nn.Parameter],
+        make_bucket: MakeBucket = Bucket,
+        whole: Collection[Tensor] = (),
+    ) -> None:
+        """Reduce these too, given in order of use. No bucket cuts through a parameter in `whole`."""
+        self.remove(parameters)
+        parameters = [
+            p for p in reversed(parameters) if (p.is_floating_point() or p.is_complex()) and p.numel()
+        ]
+        items = [
+            Item(local(p).numel(), p.element_size(), p not in whole, (p.dtype, p.requires_grad))
+            for p in parameters
+        ]
+        total = sum(item.numel * item.element_size for item in items)
+        bucket_bytes = default_bucket_bytes(total) if self._bucket_mb is None else self._bucket_mb * 2**20
+        buckets = [
+            make_bucket(parameters, one, self._route) for one in lay_out(items, bucket_bytes, self._loads)
+        ]
+        self._buckets[:0] = buckets  # a model that is prepared later tends to run later
+        self._orders.clear()
+        hook = _weak_hook(self)
+        for slot in itertools.chain.from_iterable(bucket.slots for bucket in buckets):
+            parameter, trainable = slot.parameter, slot.parameter.requires_grad
+            self.slots[parameter] = slot
+            # Only a trainable parameter takes a hook, which then stays through any freezing.
+            self._hooks[parameter] = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+            parameter.requires_grad_(trainable)
+
+    def remove(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Forget these. Others in their buckets, which only replicated ones can have, get new buckets."""
+        gone = set(parameters)
+        buckets = {self.slots[parameter].bucket for parameter in gone if parameter in self.slots}
+        members = [slot.parameter for bucket in self._buckets if bucket in buckets for slot in bucket.slots]
+        self._buckets = [bucket for bucket in self._buckets if bucket not in buckets]
+        self._orders.clear()
+        for parameter in members:
+            del self.slots[parameter]
+            self._hooks.pop(parameter).remove()
+        if staying := [parameter for parameter in reversed(members) if parameter not in gone]:
+            self.add(staying)
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        """Around a backward pass, so that a rank joins in even if none of its hooks fires."""
+        if self.sync:
+            self._begin()
+        try:
+            yield
+        except BaseException:
+            self._running = False
+            raise
+        if self._running:
+            self._end()
+
+    @torch.no_grad()
+    def flush(self, activity: str) -> None:
+        """Reduce what `no_sync` left, or what the user assigned. All ranks must call."""
+        self._pass += 1
+        slots = [slot for bucket in self._buckets for slot in bucket.slots]
+        unreduced = self._lockstep.any(activity, [slot.bucket.is_unreduced(slot) for slot in slots])
+        if any(unreduced):
+            self._send_now(self._by_bucket(iter(unreduced)))
+            self.after_pass()
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        slot = self.slots[parameter]
+        slot.dirty = True
+        if not self.sync:
+            with torch.no_grad():
+                slot.bucket.defer(slot)
+            return
+        if not self._running:  # a plain `loss.backward()`
+            self._begin()
+            compat.after_backward(self._end)
+        if slot.seen_in != self._pass:
+            slot.seen_in = self._pass
+            slot.bucket.awaited -= 1
+            if not slot.bucket.awaited:
+                self._filled.append(slot.bucket)
+                self._send_plan(only_full=True)
+
+    def _begin(self) -> None:
+        for bucket in self._sent:  # of a pass that raised
+            bucket.finish()
+        self._pass += 1
+        self._running, self._filled, self._sent = True, [], {}
+        for bucket in self._buckets:
+            bucket.awaited = sum(slot.parameter.requires_grad for slot in bucket.slots)
+        self._trainable = [bucket for bucket in self._buckets if bucket.awaited]
+        planned = [self._overlap and b.awaited > 0 and b.streak >= 2 for b in self._buckets]
+        self._plan_key = bytes(planned)
+        order = self._orders.get(self._plan_key) or itertools.compress(itertools.count(), planned)
+        self._plan = [self._buckets[index] for index in order]
+        if self._overlap:
+            self._lockstep.announce("backward", digest(self._plan_key), _require_one_plan)
+
+    @torch.no_grad()
+    def _send_plan(self, *, only_full: bool) -> None:
+        while len(self._sent) < len(self._plan):
+            bucket = self._plan[len(self._sent)]
+            if only_full and bucket.awaited > 0:
+                return
+            if self._route.collectives.blocks_the_host:
+                self._lockstep.settle()
+            self._sent[bucket] = bucket.start()
+
+    @torch.no_grad()
+    def _end(self) -> None:
+        self._running = False
+        self._send_plan(only_full=False)
+        flags: list[bool] = []
+        for bucket in self._buckets:
+            flags += self._sent.get(bucket) or [False] * len(bucket.slots)
+        flags += [bucket.is_unreduced(slot) for bucket in self._buckets for slot in bucket.slots]
+        agreed = iter(self._lockstep.any("the end of backward", flags))
+        sent, unreduced = self._by_bucket(agreed), self._by_bucket(agreed)
+        for bucket in self._sent:
+            bucket.finish()
+            bucket.attach(sent[bucket])
+        self._sent = {}
+        self._send_now(unreduced)
+        for bucket in self._trainable:
+            bucket.streak = bucket.streak + 1 if any(sent[bucket]) or any(unreduced[bucket]) else 0
+        if self._plan and self._plan_key not in self._orders:
+            self._learn_order()
+        self.after_pass()
+
+    def _send_now(self, unreduced: dict[Bucket, list[bool]]) -> None:
+        buckets = [bucket for bucket in self._buckets if any(unreduced[bucket])]
+        for bucket in buckets:
+            bucket.start()
+        for bucket in buckets:
+            bucket.finish()
+            bucket.attach(unreduced[bucket])
+
+    def _learn_order(self) -> None:
+        """The order of definition is only a guess, and a bucket that fills late holds up all behind it."""
+        index = {bucket: position for position, bucket in enumerate(self._buckets)}
+        order = [index[b] for b in dict.fromkeys(self._filled + self._plan) if self._plan_key[index[b]]]
+        self._orders[self._plan_key] = self._lockstep.broadcast("the end of backward", order)
+
+    def _by_bucket(self, flags: Iterator[bool]) -> dict[Bucket, list[bool]]:
+        return {bucket: list(itertools.islice(flags, len(bucket.slots))) for bucket in self._buckets}
+
+
+def _weak_hook(reducer: Reducer) -> Callable[[Tensor], None]:
+    """A model must not keep its engine's buffers alive."""
+    reference = weakref.ref(reducer)
+
+    def hook(parameter: Tensor) -> None:
+        if (alive := reference()) is not None:
+            alive._on_gradient(parameter)
+
+    return hook
+
+
+def _require_one_plan(digests: list[bytes]) -> None:
+    if len(set(digests)) > 1:
+        raise ShardwiseError(
+            "The ranks have frozen different parameters, so they would not train one model. "
+            "Set requires_grad alike on all ranks."
+        )

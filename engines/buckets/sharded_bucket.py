@@ -1,0 +1,167 @@
+"""The bucket of ZeRO: parameters are views of one flat tensor, and each rank owns a segment of it."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from shardwise.engines.buckets.bucket import Bucket, Route, Slot, then
+from shardwise.engines.buckets.layout import BucketLayout
+from shardwise.engines.collectives import Finish
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.on_demand import Gathered
+from shardwise.engines.sharded_gradient import GradientPieces, ShardedGradient
+from shardwise.engines.shards import Shard, flat_boxes
+
+
+class ShardedBucket(Bucket):
+    """With `resident`, gradients are reduced inside a buffer of the bucket's own, as in ZeRO-1.
+
+    Without, they pass through the pool and only this rank's segment is kept, as in ZeRO-2.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[nn.Parameter],
+        layout: BucketLayout,
+        route: Route,
+        *,
+        resident: bool,
+        gather_gradient: Callable[[nn.Parameter], Gathered],
+    ) -> None:
+        super().__init__(parameters, layout, route)
+        self._in_place = resident and self.wire_dtype == self.dtype
+        self._gather_gradient = gather_gradient
+        rank = route.collectives.rank
+        self._own = slice(sum(self.sizes[:rank]), sum(self.sizes[: rank + 1]))
+        self._weights = torch.zeros(self.numel, dtype=self.dtype, device=route.collectives.device)
+        self._weight_views = {slot: slot.within(self._weights) for slot in self.slots}
+        self._shards = {slot: self._cut(slot) for slot in self.slots}
+        self._reduced: Tensor | None = None
+        self._pieces: list[Tensor] = []
+        for slot in self.slots:
+            self._hold(slot)
+
+    def shard(self, slot: Slot) -> Shard | None:
+        self._hold(slot)
+        return self._shards[slot]
+
+    def start_gather(self) -> Finish:
+        """Bring every rank's segment of the weights to all."""
+        for slot in self.slots:
+            self._hold(slot)
+        return self.route.collectives.start_all_gather(self._weights, self.sizes)
+
+    @override
+    def is_unreduced(self, slot: Slot) -> bool:
+        return _parts(slot)[1] is not None
+
+    @override
+    def defer(self, slot: Slot) -> None:
+        gradient = slot.parameter.grad
+        if self._in_place and type(gradient) is Tensor and not gradient.is_sparse:
+            view = slot.within(self._resident())
+            if gradient.data_ptr() != view.data_ptr():
+                slot.parameter.grad = view.copy_(gradient).data
+
+    @override
+    def start(self) -> list[bool]:
+        reduced = self._allocate()
+        carried, gradients = zip(*map(_parts, self.slots), strict=True)
+        earlier = self._earlier(reduced, carried) if any(carried) else None
+        wire, views = self._wire()
+        self._pack(views, gradients)
+        for slot, carries in zip(self.slots, carried, strict=True):
+            assert isinstance(slot.gradient, ShardedGradient)
+            slot.carries, slot.parameter.grad, slot.gradient.pieces.unreduced = carries, None, None
+
+        own = wire[self._own]
+        direct = earlier is None and self.wire_dtype == self.dtype
+        self._finish = self.route.collectives.start_reduce_scatter(
+            reduced if direct else own, wire, self.sizes
+        )
+        if earlier is not None:
+            self._finish = then(self._finish, lambda: torch.add(earlier, own, out=reduced))
+        elif not direct:
+            self._finish = then(self._finish, lambda: reduced.copy_(own))
+        return [gradient is not None for gradient in gradients]
+
+    @override
+    def attach(self, used: Sequence[bool]) -> None:
+        for slot, is_used, piece in zip(self.slots, used, self._pieces, strict=True):
+            if is_used or slot.carries:
+                assert isinstance(slot.gradient, ShardedGradient)
+                late = slot.parameter.grad
+                slot.gradient.pieces.reduced = piece
+                slot.gradient.pieces.unreduced = None if late is None else late.to_dense()
+                slot.parameter.grad = slot.gradient
+
+    @override
+    def _made_resident(self) -> None:
+        """The slots' gradients are sharded ones, which `_allocate` makes."""
+
+    def _earlier(self, reduced: Tensor, carried: Sequence[bool]) -> Tensor:
+        """The reduced gradients to add to. A copy, if packing is about to overwrite them."""
+        earlier = reduced.clone() if self._in_place else reduced
+        for slot, carries in zip(self.slots, carried, strict=True):
+            if not carries:
+                self._owned(slot, earlier).zero_()
+        return earlier
+
+    def _wire(self) -> tuple[Tensor, list[Tensor]]:
+        if self._in_place:
+            return self._resident(), self._views
+        wire = self.route.pool.borrow(self.numel, self.wire_dtype, self.finish)
+        return wire, [slot.within(wire) for slot in self.slots]
+
+    def _allocate(self) -> Tensor:
+        """This rank's segment of the gradients, which a frozen bucket never needs."""
+        if self._reduced is None:
+            own = self._own
+            self._reduced = self._resident()[own] if self._in_place else torch.zeros_like(self._weights[own])
+            self._pieces = [self._owned(slot, self._reduced).data for slot in self.slots]
+            for slot in self.slots:
+                pieces = GradientPieces(functools.partial(self._gather_gradient, slot.parameter))
+                slot.gradient = ShardedGradient(slot.parameter, pieces)
+        return self._reduced
+
+    def _owned(self, slot: Slot, segment: Tensor) -> Tensor:
+        """The slot's elements in a tensor that stands for this rank's segment: flat, unless all are there."""
+        start, stop = slot.start - self._own.start, slot.start - self._own.start + slot.shape.numel()
+        if start >= 0 and stop <= segment.numel():
+            return segment.as_strided(slot.shape, slot.strides, segment.storage_offset() + start)
+        return segment[max(start, 0) : max(stop, 0)]
+
+    def _cut(self, slot: Slot) -> Shard | None:
+        values = self._owned(slot, self._weights[self._own])
+        if not values.numel():
+            return None
+        if values.numel() == slot.shape.numel():
+            return Shard(values, primary=True)
+        start = max(self._own.start - slot.start, 0)
+        return Shard(
+            values, True, functools.partial(flat_boxes, shape=slot.shape, strides=slot.strides, start=start)
+        )
+
+    def _hold(self, slot: Slot) -> None:
+        """Make the parameter a view of the bucket, again if `parameter.data = ...` or cuDNN moved it."""
+        parameter, view = slot.parameter, self._weight_views[slot]
+        if parameter.data_ptr() == view.data_ptr():
+            return
+        if (parameter.shape, parameter.dtype, parameter.device) != (view.shape, view.dtype, view.device):
+            raise ShardwiseError(
+                f"A parameter was {tuple(view.shape)} {view.dtype} on {view.device} at prepare and is now "
+                f"{tuple(parameter.shape)} {parameter.dtype} on {parameter.device}, so it no longer fits its "
+                "shard. Resize, cast and move the model before prepare."
+            )
+        parameter.data = view.copy_(parameter.detach())
+
+
+def _parts(slot: Slot) -> tuple[bool, Tensor | None]:
+    """Whether a reduced gradient exists, and the unreduced one."""
+    gradient = slot.parameter.grad
+    if isinstance(gradient, ShardedGradient):
+        return gradient.pieces.reduced is not None, gradient.pieces.unreduced
+    return False, gradient

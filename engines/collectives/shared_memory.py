@@ -1,0 +1,104 @@
+"""Collectives between CPU ranks of one host, through small staging buffers in shared memory.
+
+A tensor crosses in rounds. In each, a rank writes to one half of its own segment, meets the others, and
+reads from theirs. The halves alternate, so one meeting a round is enough: a rank writes to a half again only
+after the next meeting, which the others reach only after reading it. Weights and gradients stay private.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from typing_extensions import override
+
+from shardwise.engines.collectives.base import Collectives, Finish, Waiting, finished, mean_into, segments
+from shardwise.engines.collectives.shared_segments import SharedSegments
+
+
+class SharedMemoryCollectives(Collectives):
+    """The copying is the work, and needs this core, so each collective is complete when it returns."""
+
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, waiting: Waiting, shared: SharedSegments
+    ) -> None:
+        super().__init__(group, device, waiting)
+        self._shared = shared
+        self._peers = [rank for rank in range(self.size) if rank != self.rank]
+        self._rounds = 0
+        self._halves: dict[torch.dtype, list[list[Tensor]]] = {}
+
+    @staticmethod
+    def segment_bytes(ranks: int) -> int:
+        """Every rank maps all segments, so together they stay near 8 MiB, which also fits in cache."""
+        return 2 * max(4 * 2**20 // ranks // 4096, ranks) * 4096
+
+    @override
+    def start_reduce_scatter(self, output: Tensor, flat: Tensor, sizes: Sequence[int]) -> Finish:
+        parts = segments(flat, sizes)
+        step = self._capacity(flat) // len(self._peers)
+        for start in range(0, max(sizes), step):
+            staging = self._next_round(flat.dtype)
+            for place, peer in enumerate(self._peers):
+                chunk = parts[peer][start : start + step]
+                staging[self.rank][place * step : place * step + chunk.numel()].copy_(chunk)
+            self._meet("a reduce-scatter")
+            terms = [parts[self.rank][start : start + step]]
+            for peer in self._peers:
+                place = self.rank - (self.rank > peer)
+                terms.append(staging[peer][place * step : place * step + terms[0].numel()])
+            mean_into(output[start : start + step], terms)
+        return finished
+
+    @override
+    def start_all_gather(self, flat: Tensor, sizes: Sequence[int]) -> Finish:
+        parts = segments(flat, sizes)
+        step = self._capacity(flat)
+        for start in range(0, max(sizes), step):
+            staging = self._next_round(flat.dtype)
+            chunk = parts[self.rank][start : start + step]
+            staging[self.rank][: chunk.numel()].copy_(chunk)
+            self._meet("an all-gather")
+            for peer in self._peers:
+                chunk = parts[peer][start : start + step]
+                chunk.copy_(staging[peer][: chunk.numel()])
+        return finished
+
+    @override
+    def start_all_reduce(self, flat: Tensor) -> Finish:
+        # Each element is summed by one rank, so all end with the same bits.
+        share, extra = divmod(flat.numel(), self.size)
+        sizes = [share + (rank < extra) for rank in range(self.size)]
+        self.start_reduce_scatter(segments(flat, sizes)[self.rank], flat, sizes)
+        return self.start_all_gather(flat, sizes)
+
+    @override
+    def close(self) -> None:
+        for connection in self._shared.sockets:
+            connection.close()
+        self._shared.memory.clear()
+        self._halves.clear()
+
+    @override
+    def _broadcast_bytes(self, flat: Tensor, source: int) -> None:
+        self.start_all_gather(flat, [flat.numel() * (rank == source) for rank in range(self.size)])
+
+    def _capacity(self, flat: Tensor) -> int:
+        return self.segment_bytes(self.size) // 2 // flat.element_size()
+
+    def _next_round(self, dtype: torch.dtype) -> list[Tensor]:
+        """Every rank's half for this round."""
+        if dtype not in self._halves:
+            pairs = [segment.view(dtype).view(2, -1) for segment in self._shared.memory]
+            self._halves[dtype] = [[pair[half] for pair in pairs] for half in (0, 1)]
+        self._rounds += 1
+        return self._halves[dtype][self._rounds % 2]
+
+    def _meet(self, activity: str) -> None:
+        """A barrier. Its system calls also order the memory accesses on either side, on any processor."""
+        with self._waiting(activity):
+            for connection in self._shared.sockets:
+                connection.send(b"\0")
+            for connection in self._shared.sockets:
+                if not connection.recv(1):
+                    raise ConnectionResetError

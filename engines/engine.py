@@ -1,0 +1,293 @@
+"""`Engine`: the calls of a training loop, over any parallelism and any precision."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Self, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.engines import registry, state
+from shardwise.engines.averaging import WeightAverage
+from shardwise.engines.data.evaluation import gather_samples
+from shardwise.engines.data.loader import PreparedLoader
+from shardwise.engines.data.weights import BatchInHand, accumulate
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.gradients import OwnedGradients
+from shardwise.engines.options import Options
+from shardwise.engines.parallelism import LossFunction, Parallelism
+from shardwise.engines.precision import LossScaler, Precision
+from shardwise.engines.prepared import Prepared
+from shardwise.engines.scheduler import follow_steps
+from shardwise.engines.update import needs_closure
+from shardwise.engines.world import World
+
+Model = TypeVar("Model", bound=nn.Module)
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+T = TypeVar("T")
+
+
+def create_engine(name: str, **options: Any) -> "Engine":
+    """The engine called `name`. It touches no device and no other rank until it is first used."""
+    return Engine(registry.canonical_name(name), registry.build_options(name, options))
+
+
+class _Session:
+    """All of an engine that belongs to one process, and so is left out when it is pickled."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self.world = World(engine.options)
+        self.parallelism = registry.parallelism_class(engine.name)(engine.name, engine.options, self.world)
+        self.gradients = OwnedGradients(self.parallelism, engine.scaler)
+        self.in_hand = in_hand = BatchInHand()
+        self.prepared = Prepared(
+            self.parallelism,
+            lambda *args, **kwargs: engine._step(*args, **kwargs)[1],
+            lambda: in_hand.weight > 0,
+        )
+
+
+class Engine:
+    """Make one with `create_engine` or `from_config`.
+
+    All ranks must call its methods together and in one order, unless a method says otherwise.
+    """
+
+    def __init__(self, name: str, options: Options) -> None:
+        self.name, self.options = name, options
+        self._precision = Precision(options)
+        self._started: _Session | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.parallelism.device
+
+    @property
+    def rank(self) -> int:
+        return self._session.world.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._session.world.size
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of the data is this rank's. Ranks that split one model have the same."""
+        return self.parallelism.data_rank
+
+    @property
+    def data_world_size(self) -> int:
+        return self.parallelism.data_size
+
+    @property
+    def scaler(self) -> LossScaler | None:
+        """The fp16 loss scale, with `state_dict` and `load_state_dict`. None under other precisions."""
+        return self._precision.scaler
+
+    @property
+    def loss_scale(self) -> float:
+        return 1.0 if self.scaler is None else self.scaler.scale
+
+    @property
+    def batch_weight(self) -> float:
+        """What `backward` multiplies the loss of the batch in hand by: 1 for an even share, 0 for a filler."""
+        return self._session.in_hand.weight
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return self._session.parallelism
+
+    @overload
+    def prepare(self, model: Model) -> Model: ...
+    @overload
+    def prepare(self, model: Model, optimizer: AnyOptimizer) -> tuple[Model, AnyOptimizer]: ...
+    @overload
+    def prepare(self, model: Model, optimizer: Optimizer, *others: Optimizer) -> tuple[Any, ...]: ...
+    def prepare(self, model: nn.Module, optimizer: Optimizer | None = None, *others: Optimizer) -> Any:
+        """Spread the model from rank 0's weights and bind its optimizers, all in place, and return them.
+
+        Call it again for a second model, or for a later optimizer of the same one.
+        """
+        optimizers = [one for one in (optimizer, *others) if one is not None]
+        self._session.prepared.add(model, optimizers)
+        return (model, *optimizers) if optimizers else model
+
+    def prepare_loader(self, loader: Iterable[Any], *, shard: bool | None = None) -> PreparedLoader:
+        """Give each rank its share of the batches, on its device. The loader's batch size is one rank's.
+
+        With `shard=False` each rank's loader is its own share already. By default the ranks compare theirs.
+        """
+        return PreparedLoader(loader, shard, self.parallelism, self._session.in_hand)
+
+    def prepare_scheduler(self, scheduler: T) -> T:
+        """Make the scheduler's `step` do nothing after an optimizer step that was skipped."""
+        follow_steps(scheduler, self._session.prepared.bind)
+        return scheduler
+
+    def release(self, model: nn.Module, device: torch.device | str | None = None) -> None:
+        """Undo `prepare`: every rank gets the whole model and optimizer state, on `device` or its own."""
+        self._session.prepared.remove(model, self.device if device is None else torch.device(device))
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Surrounds forward and the loss."""
+        return self._precision.autocast(self.device)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Inside, gradients add up whole on each rank. The next backward outside, or `step`, reduces them."""
+        return self.parallelism.no_sync()
+
+    def accumulate(
+        self, microbatches: Iterable[T], weight: Callable[[T], float | Tensor] | None = None
+    ) -> Iterator[T]:
+        """Yield the microbatches of one step. Backpropagate each one's mean loss, undivided.
+
+        The gradients become those of the mean over all ranks' samples, or over whatever `weight` counts in a
+        microbatch, such as tokens. Reduction waits for the last microbatch only where that costs no memory.
+        """
+        return accumulate(microbatches, weight, self._session.in_hand, self.parallelism)
+
+    def backward(self, loss: Tensor, *, run: Callable[..., object] = Tensor.backward, **kwargs: Any) -> None:
+        """As `loss.backward(**kwargs)`. A host with a backward hook of its own passes it as `run`."""
+        if self.parallelism.splits_forward:
+            raise ShardwiseError(
+                f"Under '{self.name}' no rank has the whole graph, so there is no loss to call backward on. "
+                "Use engine.forward_backward(model, inputs, targets, loss_fn)."
+            )
+        if (inputs := kwargs.get("inputs")) is not None:
+            kwargs["inputs"] = self.parallelism.graph_leaves(
+                [inputs] if isinstance(inputs, Tensor) else list(inputs)
+            )
+        scaled = self._begin_backward()(loss)
+        with self.parallelism.backward_pass():
+            run(scaled, **kwargs)
+
+    def forward_backward(self, model: nn.Module, inputs: Any, targets: Any, loss_fn: LossFunction) -> Tensor:
+        """Add the gradients of `loss_fn(model(inputs), targets)`, and return that loss, detached.
+
+        A tuple of inputs is spread over the model's arguments, and a dict over its keywords. Under
+        `torch.no_grad()` it only evaluates.
+        """
+        scale = self._begin_backward() if torch.is_grad_enabled() else Tensor.detach
+        return self.parallelism.forward_backward(
+            model, inputs, targets, loss_fn, autocast=self.autocast, scale=scale
+        )
+
+    def unscale(self, optimizer: Optimizer) -> None:
+        """Finish the reduction and remove the fp16 loss scale, for code that reads gradients before `step`."""
+        self._session.gradients.unscale(self._reduced(optimizer, "unscale"))
+
+    def clip_grad_norm(self, optimizer: Optimizer, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip the optimizer's gradients, and return their global, unscaled norm from before."""
+        parameters = self._reduced(optimizer, "clip_grad_norm")
+        return self._session.gradients.clip_norm(parameters, float(max_norm), float(norm_type))
+
+    def clip_grad_value(self, optimizer: Optimizer, clip_value: float) -> None:
+        """Clamp each element of the optimizer's reduced, unscaled gradients."""
+        self._session.gradients.clip_value(self._reduced(optimizer, "clip_grad_value"), float(clip_value))
+
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> bool:
+        """Update the weights. Returns False on every rank, and changes none, if fp16 overflowed on any."""
+        return self._step(optimizer, closure)[0]
+
+    def zero_grad(self, optimizer: Optimizer, set_to_none: bool = True) -> None:
+        """The same as the optimizer's or the model's own. Needs no other rank."""
+        optimizer.zero_grad(set_to_none=set_to_none)
+
+    def gather_samples(self, values: T) -> T:
+        """All ranks' per-sample tensors for the batch in hand, joined in order, with each sample once."""
+        return gather_samples(values, self._session.in_hand, self.parallelism)
+
+    def average_weights(self, model: nn.Module, decay: float | None = 0.999) -> WeightAverage:
+        """An exponential average of a prepared model's weights, or an equal one if `decay` is None."""
+        if not all(parameter in self._session.prepared.parameters for parameter in model.parameters()):
+            raise ShardwiseError("The average is sharded as the model is, so prepare the model first.")
+        return WeightAverage(model, decay, self.parallelism)
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """All ranks must call. Rank 0 gets the plain model's state_dict, as CPU copies, and the others `{}`."""
+        return state.full_state_dict(model, self.parallelism)
+
+    def full_optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
+        """All ranks must call. Rank 0 gets the plain optimizer's state_dict, and the others `{}`."""
+        self._session.prepared.bind(optimizer).refresh()
+        return state.full_optimizer_state_dict(optimizer, self.parallelism, everywhere=False)
+
+    def close(self) -> None:
+        """Destroy the process groups that this engine made. What it prepared can no longer train."""
+        session, self._started = self._started, None
+        if session is not None:
+            session.world.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Engine({self.name!r}, precision={self.options.precision!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._started is not None and self._started.prepared.models:
+            raise ShardwiseError(
+                "An engine that has prepared a model cannot be pickled. Use engine.save(...)."
+            )
+        return vars(self) | {"_started": None}
+
+    @property
+    def _session(self) -> _Session:
+        session = self._started
+        if session is None or (not session.prepared.models and session.world.is_outdated()):
+            session = self._started = _Session(self)
+        return session
+
+    def _begin_backward(self) -> Callable[[Tensor], Tensor]:
+        """Returns the function that turns a loss into the one to backpropagate."""
+        session = self._session
+        if not session.prepared.models:
+            raise ShardwiseError(
+                "No model is prepared, so no gradient would be shared. Call engine.prepare first."
+            )
+        session.gradients.bring_to_scale(session.prepared.parameters)
+        factor = self.loss_scale * session.in_hand.weight_for_backward() * self.parallelism.loss_factor
+        return lambda loss: (
+            loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+        )
+
+    def _reduced(self, optimizer: Optimizer, activity: str) -> list[Tensor]:
+        parameters = self._session.prepared.bind(optimizer).refresh()
+        self.parallelism.finish_reduction(activity)
+        return parameters
+
+    def _step(
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
+    ) -> tuple[bool, Any]:
+        """Returns whether it stepped, and what the closure or the optimizer returned."""
+        session = self._session
+        binding = session.prepared.bind(optimizer)
+        if closure is not None and needs_closure(optimizer):
+            binding.refresh()
+            return True, binding.own_step(functools.partial(self._shared_loss, closure), **kwargs)
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        binding.skipped = session.gradients.overflowed(self._reduced(optimizer, "step"))
+        if binding.skipped:
+            assert self.scaler is not None
+            self.scaler.record_overflow(session.gradients.scale)
+            return False, loss
+        self.parallelism.update(optimizer, functools.partial(binding.own_step, **kwargs))
+        if self.scaler is not None:
+            self.scaler.record_clean_step()
+        return True, loss
+
+    def _shared_loss(self, closure: Callable[[], Any]) -> Any:
+        """A line search that saw each rank's own loss would take each to other weights."""
+        loss = closure()
+        self.parallelism.finish_reduction("step")
+        if loss is None:
+            return None
+        loss = torch.as_tensor(loss).detach()
+        losses = self._session.world.lockstep.numbers("step", loss.item() * self.batch_weight)
+        return torch.full_like(loss, sum(row[0] for row in losses) / len(losses))

@@ -1,0 +1,140 @@
+"""Small messages between the ranks' host processes, each of which proves that all are doing the same thing.
+
+Every message has one size and carries the name of what its rank is doing. Ranks that have parted ways
+therefore get an error that names both activities, where bare collectives would hang or mix unrelated bytes.
+Messages travel over gloo even when tensors use NCCL, so that they never wait for a GPU.
+"""
+
+import collections
+import hashlib
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.watchdog import Watchdog
+
+T = TypeVar("T")
+
+_ACTIVITY_BYTES = 128
+PAYLOAD_BYTES = 64
+_MESSAGE_BYTES = _ACTIVITY_BYTES + PAYLOAD_BYTES
+
+#: Sends this rank's message, and returns the function that waits for every rank's.
+Carrier = Callable[[bytes], Callable[[], list[bytes]]]
+
+
+def digest(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=16).digest()
+
+
+class Lockstep:
+    """All ranks must call each method together. With no `group`, this rank is alone."""
+
+    def __init__(self, group: dist.ProcessGroup | None, watchdog: Watchdog | None) -> None:
+        self.group, self._watchdog = group, watchdog
+        self._size = group.size() if group is not None else 1
+        self.carrier: Carrier = self._over_gloo
+        #: Said after a mismatch in which an activity starts with the key.
+        self.remedies: dict[str, str] = {}
+        self._unchecked: collections.deque[Callable[[], object]] = collections.deque()
+
+    def exchange(self, activity: str, payload: bytes = b"") -> list[bytes]:
+        """Wait for all ranks to reach `activity`, and return their payloads, padded with zeros."""
+        receive = self._send(activity, payload)
+        self.settle()
+        return receive()
+
+    def announce(self, activity: str, payload: bytes, check: Callable[[list[bytes]], None]) -> None:
+        """As `exchange`, but without waiting: a later call passes the payloads to `check`."""
+        receive = self._send(activity, payload)
+        self._unchecked.append(lambda: check(receive()))
+        while len(self._unchecked) > 4:
+            self._unchecked.popleft()()
+
+    def settle(self) -> None:
+        """Check everything that was announced."""
+        while self._unchecked:
+            self._unchecked.popleft()()
+
+    def numbers(self, activity: str, *values: float) -> list[tuple[float, ...]]:
+        """Every rank's `values`."""
+        layout = struct.Struct(f"{len(values)}d")
+        return [layout.unpack_from(payload) for payload in self.exchange(activity, layout.pack(*values))]
+
+    def any(self, activity: str, flags: Sequence[bool]) -> Sequence[bool]:
+        """For each flag, whether any rank set it. One message if all ranks set the same ones."""
+        if len(set(self.exchange(activity, digest(bytes(flags))))) == 1:
+            return flags
+        return [any(column) for column in zip(*self.gather(activity, bytes(flags)), strict=True)]
+
+    def gather(self, activity: str, value: T) -> list[T]:
+        """Every rank's picklable `value`."""
+        self.exchange(activity)
+        values: list[Any] = [value] * self._size
+        if self._watchdog is not None:
+            with self._watchdog.waiting(activity):
+                dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def broadcast(self, activity: str, value: T, source: int = 0) -> T:
+        """Rank `source`'s picklable `value`."""
+        self.exchange(activity)
+        holder = [value]
+        if self._watchdog is not None:
+            with self._watchdog.waiting(activity):
+                dist.broadcast_object_list(holder, source, group=self.group)
+        return holder[0]
+
+    def _send(self, activity: str, payload: bytes) -> Callable[[], list[bytes]]:
+        payload = payload.ljust(PAYLOAD_BYTES, b"\0")
+        watchdog = self._watchdog
+        if watchdog is None:
+            return lambda: [payload]
+        name = activity.encode()
+        if len(name) > _ACTIVITY_BYTES:
+            name = name[: _ACTIVITY_BYTES // 2 - 3] + b"..." + name[-_ACTIVITY_BYTES // 2 :]
+        with watchdog.waiting(activity):
+            wait = self.carrier(name.ljust(_ACTIVITY_BYTES) + payload)
+
+        def receive() -> list[bytes]:
+            with watchdog.waiting(activity):
+                messages = wait()
+            activities = [message[:_ACTIVITY_BYTES] for message in messages]
+            if len(set(activities)) > 1:
+                self._unchecked.clear()
+                raise ShardwiseError(
+                    self._mismatch([one.decode(errors="replace").strip() for one in activities])
+                )
+            return [message[_ACTIVITY_BYTES:] for message in messages]
+
+        return receive
+
+    def _over_gloo(self, message: bytes) -> Callable[[], list[bytes]]:
+        # An all-to-all takes one hop, where gloo's all-gather takes one for each rank.
+        sent = bytearray(message * self._size)
+        received = bytearray(len(sent))
+        tensors = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (received, sent)]
+        work = dist.all_to_all_single(tensors[0], tensors[1], group=self.group, async_op=True)
+
+        def wait() -> list[bytes]:
+            work.wait()
+            return [bytes(received[at : at + _MESSAGE_BYTES]) for at in range(0, len(sent), _MESSAGE_BYTES)]
+
+        return wait
+
+    def _mismatch(self, activities: list[str]) -> str:
+        other = next(rank for rank, activity in enumerate(activities) if activity != activities[0])
+        pair = activities[0], activities[other]
+        remedies = {text for start, text in self.remedies.items() if any(a.startswith(start) for a in pair)}
+        return " ".join(
+            [
+                f"The ranks have parted ways: rank 0 is in '{pair[0]}' and rank {other} is in '{pair[1]}'.",
+                "All ranks must call the engine's methods together, in the same order, so call none of them "
+                "under `if rank == 0`. If their loaders differ in length, pass them through prepare_loader.",
+                *remedies,
+            ]
+        )

@@ -1,0 +1,31 @@
+"""Replaces a module's forward without a wrapper module, so that its keys and its class stay as they are."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+class ForwardOverride:
+    """Stands in the instance's `forward`. An object, not a closure, so that it follows a deep copy."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.replaced: Callable[..., Any] | None = vars(module).get("forward")
+        vars(module)["forward"] = self
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The forward that was there before. `inspect.signature` follows this name."""
+        return self.replaced or type(self.module).forward.__get__(self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+def remove_overrides(model: nn.Module) -> None:
+    for module in model.modules():
+        while isinstance(override := vars(module).get("forward"), ForwardOverride):
+            del vars(module)["forward"]
+            if override.replaced is not None:
+                vars(module)["forward"] = override.replaced

@@ -1,0 +1,162 @@
+"""The interface between `Engine` and a way of spreading a model over ranks."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.engines.collectives import Collectives
+from shardwise.engines.on_demand import Gathered
+from shardwise.engines.options import Options
+from shardwise.engines.placement import place
+from shardwise.engines.shards import Shard
+from shardwise.engines.world import World
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+
+class Parallelism:
+    """The defaults describe a model that every rank holds whole, and reduce nothing.
+
+    A subclass overrides what it does differently. Clipping, loss scaling, checkpoints and weight averaging
+    are written once, on `shard`, `gradient` and `publish`. All ranks call each method together, except the
+    first two of those.
+    """
+
+    options_class: ClassVar[type[Options]] = Options
+    #: Whether ranks run different layers, so that only `forward_backward` can train.
+    splits_forward: ClassVar[bool] = False
+
+    def __init__(self, name: str, options: Options, world: World) -> None:
+        self.name, self.options, self.world = name, options, world
+        #: Ranks with one `data_rank` must get the same batches.
+        self.data_rank, self.data_size = world.rank, world.size
+        #: Whether each rank holds every gradient whole. If so, an optimizer sees the parameters themselves.
+        self.whole_gradients = True
+        #: Multiplies every loss.
+        self.loss_factor = 1.0
+        #: False under `no_sync`.
+        self.sync = True
+
+    @property
+    def device(self) -> torch.device:
+        return self.world.device
+
+    @functools.cached_property
+    def replicas(self) -> Collectives:
+        """The ranks that hold the same layers as this one and get other batches."""
+        return self.world.collectives(self.replica_groups())
+
+    def replica_groups(self) -> list[list[int]]:
+        return [list(range(self.world.size))]
+
+    def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        """Refuse what `wrap` could not do, while nothing has changed. `earlier` models are prepared already."""
+
+    def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """Spread `model` in place, on `device`, starting from rank 0's parameters and buffers."""
+        place(model, self.world)
+
+    def unwrap(self, model: nn.Module, device: torch.device) -> None:
+        """Undo `wrap`: every rank ends with the whole model, on `device`."""
+        model.to(device)
+
+    def bind(self, optimizer: Optimizer) -> None:
+        """Accept or refuse an optimizer. Called again when it gains a parameter group."""
+
+    def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Train parameters that an optimizer holds and no prepared model does."""
+        for parameter in parameters:
+            parameter.data = parameter.data.to(self.device)
+        self.world.collectives().broadcast_(parameters)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        outer, self.sync = self.sync, False
+        try:
+            yield
+        finally:
+            self.sync = outer
+
+    @property
+    def no_sync_is_free(self) -> bool:
+        """Whether deferring the reduction costs no memory."""
+        return self.whole_gradients
+
+    def backward_pass(self) -> AbstractContextManager[None]:
+        """Surrounds each backward that the engine runs."""
+        return contextlib.nullcontext()
+
+    def graph_leaves(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """What stands in autograd's graph for these tensors, for `backward(inputs=...)`."""
+        return list(tensors)
+
+    def forward_backward(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        targets: Any,
+        loss_fn: LossFunction,
+        *,
+        autocast: Callable[[], AbstractContextManager[Any]],
+        scale: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """Backpropagate `scale(loss)`, unless gradients are disabled, and return the loss."""
+        with autocast():
+            loss = loss_fn(call(model, inputs), targets)
+        if torch.is_grad_enabled():
+            with self.backward_pass():
+                scale(loss).backward()
+        return loss.detach()
+
+    def finish_reduction(self, activity: str) -> None:
+        """Leave the ranks' mean in every gradient. Called before each clip and step, maybe more than once."""
+
+    def shard(self, tensor: Tensor) -> Shard | None:
+        """This rank's part of a parameter or buffer, if it has one."""
+        return Shard(tensor.detach(), primary=self.world.rank == 0)
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        """The reduced gradient of `shard(parameter).values`, as a plain tensor."""
+        return parameter.grad
+
+    def update(self, optimizer: Optimizer, step: Callable[[], object]) -> None:
+        """Call `step`, which is the optimizer's own, and bring the result to all ranks that need it."""
+        step()
+
+    def publish(self, parameters: Sequence[Tensor]) -> None:
+        """Make the model compute with what was written to these parameters' shards."""
+
+    def assemble(self, parameter: Tensor, values: Tensor | None, activity: str) -> Tensor:
+        """The whole tensor, on every rank, of which `values` is laid out like the parameter's shard."""
+        self.world.lockstep.exchange(f"{activity} of shape {tuple(parameter.shape)}")
+        whole = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self.device)
+        shard = self.shard(parameter)
+        if shard is not None and shard.primary and values is not None:
+            for box in shard.boxes(values):
+                box.within(whole).copy_(box.values)
+        self.world.collectives().sum_(whole)
+        return whole
+
+    def gather_gradient(self, parameter: Tensor) -> Gathered:
+        """The whole gradient, for user code that reads or edits a sharded one."""
+        self.finish_reduction("reading a sharded gradient")
+        values, shard = self.gradient(parameter), self.shard(parameter)
+
+        def write_back(whole: Tensor) -> None:
+            if shard is not None and values is not None:
+                shard.fill(values, whole)
+
+        return Gathered(self.assemble(parameter, values, "reading a sharded gradient"), write_back)
+
+
+def call(model: nn.Module, inputs: Any) -> Any:
+    """A tuple or list is the model's positional arguments, and a mapping its keyword arguments."""
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
