@@ -1,9 +1,10 @@
 """`Engine`: the calls of a training loop, over any parallelism and any precision."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,9 @@ from shardwise.engines.scheduler import follow_steps
 from shardwise.engines.update import needs_closure
 from shardwise.engines.world import World
 
+if TYPE_CHECKING:
+    from shardwise.engines.checkpoint import Checkpoints
+
 Model = TypeVar("Model", bound=nn.Module)
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 T = TypeVar("T")
@@ -41,6 +45,7 @@ class _Session:
         self.world = World(engine.options)
         self.parallelism = registry.parallelism_class(engine.name)(engine.name, engine.options, self.world)
         self.gradients = OwnedGradients(self.parallelism, engine.scaler)
+        self.checkpoints: Checkpoints | None = None
         self.in_hand = in_hand = BatchInHand()
         self.prepared = Prepared(
             self.parallelism,
@@ -214,11 +219,23 @@ class Engine:
         self._session.prepared.bind(optimizer).refresh()
         return state.full_optimizer_state_dict(optimizer, self.parallelism, everywhere=False)
 
+    def save(self, path: str | os.PathLike[str], /, **objects: Any) -> Any:
+        """All ranks must call. Write the named objects, the loss scale and the random state to a checkpoint."""
+        return self._checkpoints.save(path, **objects)
+
+    def load(self, path: str | os.PathLike[str], /, **objects: Any) -> Any:
+        """All ranks must call. Restore the named objects from a checkpoint of any engine and world size."""
+        return self._checkpoints.load(path, **objects)
+
     def close(self) -> None:
-        """Destroy the process groups that this engine made. What it prepared can no longer train."""
+        """Finish any save, and destroy the groups that this engine made. Its models can no longer train."""
         session, self._started = self._started, None
         if session is not None:
-            session.world.close()
+            try:
+                if session.checkpoints is not None:
+                    session.checkpoints.close()
+            finally:
+                session.world.close()
 
     def __enter__(self) -> Self:
         return self
@@ -242,6 +259,16 @@ class Engine:
         if session is None or (not session.prepared.models and session.world.is_outdated()):
             session = self._started = _Session(self)
         return session
+
+    @property
+    def _checkpoints(self) -> "Checkpoints":
+        # Imported late: torch.distributed.checkpoint takes a second that a run without saves need not pay.
+        from shardwise.engines.checkpoint import Checkpoints
+
+        session = self._session
+        if session.checkpoints is None:
+            session.checkpoints = Checkpoints(self, session.prepared)
+        return session.checkpoints
 
     def _begin_backward(self) -> Callable[[Tensor], Tensor]:
         """Returns the function that turns a loss into the one to backpropagate."""

@@ -112,7 +112,8 @@ class PreparedLoader:
             generator.set_state(state["generator"])
 
     def _by_index(self, skip: int | None) -> Iterator[tuple[Any, list[int]]]:
-        assert self._order is not None and self._indexed is not None
+        assert self._order is not None
+        assert self._indexed is not None
         self._order.resume_at = skip
         self._order.sizes.clear()
         for batch in _start(self._indexed, resumed=skip is not None):
