@@ -50,8 +50,8 @@ def _when(state: bool, **block: Any) -> Rule:
     return lambda value, key: dict(block) if _flag(value, key) is state else {}
 
 
-def _named(name: str, **block: Any) -> Rule:
-    return lambda value, key: dict(block) if fold(value) == name else {}
+def _named(word: str, **block: Any) -> Rule:
+    return lambda value, key: dict(block) if fold(value) == word else {}
 
 
 def _renamed(option: str) -> Rule:

@@ -99,7 +99,7 @@ def _load(source: Source, overrides: Overrides) -> tuple[DictConfig, list[Layer]
 
 
 def _take_engine(document: Document, *, may_be_bare: bool) -> dict[str, Any]:
-    """Remove the keys `engine` and `engine.<option>` from a document. Returns them by what follows the dot."""
+    """Take the keys `engine` and `engine.<option>` out of a document, by what follows the dot."""
     values, blocks = document.values, {}
     for spelling in list(values):
         key, _, option = str(spelling).partition(".")

@@ -14,7 +14,7 @@ from shardwise.configs.spelling import fold
 from shardwise.engines.errors import ConfigError
 
 # libyaml is ten times faster, and takes a tab after a colon or at the end of a line as the spec says.
-if TYPE_CHECKING or not yaml.__with_libyaml__:
+if TYPE_CHECKING or not yaml.__with_libyaml__:  # noqa: SIM108 (mypy needs a statement)
     _SafeLoader = yaml.SafeLoader
 else:
     _SafeLoader = yaml.CSafeLoader
