@@ -38,7 +38,7 @@ class _Settings:
     matmul_precision: str
     random: tuple[int, torch.Tensor] | None
     plugins: list[str]
-    parallelisms: list[tuple[str, Any, tuple[str, ...]]]
+    parallelisms: dict[str, tuple[Any, tuple[str, ...]]]
 
     @classmethod
     def capture(cls) -> "_Settings":
@@ -54,11 +54,7 @@ class _Settings:
             matmul_precision=matmul_precision,
             random=(torch.initial_seed(), torch.get_rng_state()) if seeded else None,
             plugins=[name for name in list(sys.modules) if name.rpartition(".")[0] == "shardwise.plugins"],
-            parallelisms=[
-                (name, entry.target, entry.aliases)
-                for name, entry in registry._entries().items()
-                if not isinstance(entry.target, str)
-            ],
+            parallelisms=registry.registered_classes(),
         )
 
     def restore(self) -> None:
@@ -67,7 +63,7 @@ class _Settings:
             torch.use_deterministic_algorithms(True, warn_only=self.warn_only)
         if self.matmul_precision != "highest":
             torch.set_float32_matmul_precision(self.matmul_precision)
-        for name, parallelism, aliases in self.parallelisms:
+        for name, (parallelism, aliases) in self.parallelisms.items():
             if name not in registry.engine_names():
                 registry.register_parallelism(name, parallelism, aliases=aliases)
         for plugin in self.plugins:  # importing one registers its strategy names
