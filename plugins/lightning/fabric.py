@@ -1,0 +1,89 @@
+"""The engine behind `Fabric.setup`, `backward`, `clip_gradients`, `save` and `load`."""
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.plugins.lightning.adapter import Adapter, exact_in_a_mean
+from shardwise.plugins.lightning.hosts import Host
+from shardwise.plugins.lightning.precision import FabricPrecision
+
+if TYPE_CHECKING:
+    _Adapter = Any  # Adapter is checked against the Trainer's strategy, whose methods differ
+else:
+    _Adapter = Adapter
+
+
+class FabricAdapter(_Adapter):
+    def _join(self, host: Host, **launch: Any) -> None:
+        super()._join(host, **launch)
+        self._backward_sync_control = self
+        self._modules: list[nn.Module] = []
+
+    @property
+    def precision(self) -> Any:
+        return super().precision
+
+    @precision.setter
+    def precision(self, plugin: Any) -> None:
+        self._precision = self._adapt_precision(plugin, FabricPrecision)
+
+    def module_to_device(self, module: nn.Module) -> None:
+        if not any(parameter.is_meta for parameter in module.parameters()):  # the engine creates those
+            super().module_to_device(module)
+
+    def setup_module(self, module: nn.Module) -> nn.Module:
+        return self.setup_module_and_optimizers(module, [])[0]
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        if not self._modules:
+            raise ShardwiseError(
+                "An optimizer follows its model's shards. Call fabric.setup_module(model) first."
+            )
+        self.engine.prepare(self._modules[-1], optimizer)
+        return optimizer
+
+    def setup_module_and_optimizers(
+        self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
+    ) -> tuple[nn.Module, list[Optimizer], Any]:
+        self.engine.prepare(module, *optimizers)
+        self._modules.append(module)
+        if scheduler is not None and self.engine.scaler is not None:
+            self.engine.prepare_scheduler(scheduler)
+        return module, optimizers, scheduler
+
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
+        return self.engine.no_sync() if enabled else contextlib.nullcontext()
+
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        norm = self.engine.clip_grad_norm(optimizer, max_norm, norm_type)
+        # Under fp16 an overflow is routine, and the step is skipped.
+        if error_if_nonfinite and self.engine.scaler is None and not norm.isfinite():
+            raise ShardwiseError(
+                f"The gradients' norm is {norm.item()}, so they cannot be clipped. "
+                "Pass error_if_nonfinite=False to step anyway."
+            )
+        return norm
+
+    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        self.engine.clip_grad_value(optimizer, clip_val)
+
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return super().all_reduce(exact_in_a_mean(tensor, reduce_op), group, reduce_op)
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return self.engine.full_state_dict(module)
+
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return self.engine.full_optimizer_state_dict(optimizer)

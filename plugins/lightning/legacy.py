@@ -1,0 +1,146 @@
+"""The names under which Lightning 1.9 offered fairscale, with their old arguments."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardwise.engines.errors import ConfigError
+from shardwise.plugins.lightning.hosts import trainer_classes
+from shardwise.plugins.lightning.precision import MixedPrecisionRequest
+from shardwise.plugins.lightning.strategy import ShardwiseStrategy
+
+if TYPE_CHECKING:
+    from lightning.pytorch.plugins import Precision as _Precision
+else:
+    _Precision = type("Precision", trainer_classes("plugins", "Precision"), {})
+
+OLD_NAMES: dict[str, dict[str, Any]] = {
+    "ddp_sharded": {"name": "sharded_ddp"},
+    "ddp_sharded_find_unused_parameters_false": {"name": "sharded_ddp"},
+    "ddp_sharded_spawn": {"name": "sharded_ddp", "start_method": "spawn"},
+    "ddp_sharded_spawn_find_unused_parameters_false": {"name": "sharded_ddp", "start_method": "spawn"},
+    "ddp_fully_sharded": {"name": "fsdp"},
+    "fsdp_native": {"name": "fsdp"},
+    "fsdp_native_full_shard_offload": {"name": "fsdp", "cpu_offload": True},
+}
+
+_PLUGINS = ("parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin")
+_COMMUNICATION = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper")
+_FULLY_SHARDED = (
+    *(
+        "cpu_offload",
+        "flatten_parameters",
+        "reshard_after_forward",
+        "move_grads_to_cpu",
+        "fp32_reduce_scatter",
+    ),
+    *("compute_dtype", "bucket_cap_mb", "min_num_params", "state_dict_to_cpu"),
+)
+_DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+_RENAMED: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "bucket_cap_mb": lambda size: {"bucket_mb": size} if size > 0 else {},
+    "reduce_buffer_size": lambda elements: {"bucket_mb": elements * 4 / 2**20} if elements > 0 else {},
+    "reduce_fp16": lambda on: {"reduce_dtype": "fp16"} if on else {},
+    "fp32_reduce_scatter": lambda on: {"reduce_dtype": "fp32"} if on else {},
+    "reshard_after_forward": lambda on: {} if on else {"sharding": "grad_op"},
+    "compute_dtype": lambda dtype: {"precision": _DTYPE_NAMES.get(dtype, dtype)},
+}
+
+#: Each argument that changes nothing now, and why.
+_WITHOUT_EFFECT = {
+    "flatten_parameters": "parameters keep their shapes",
+    "move_grads_to_cpu": "gradients go where cpu_offload puts their shards",
+    "state_dict_to_cpu": "checkpoints are always gathered on the CPU",
+    "auto_refresh_trainable": "changes of requires_grad are always followed",
+    "warn_on_trainable_params_changed": "changes of requires_grad are always followed",
+    "broadcast_buffers": "buffers always follow rank 0",
+    "sync_models_at_startup": "every rank always starts from rank 0's weights",
+    "gradient_as_bucket_view": "the engine lays out its own buckets",
+    "static_graph": "the engine does not record the graph",
+    **dict.fromkeys(_COMMUNICATION, "the engine reduces gradients itself; see its option reduce_dtype"),
+    "model_averaging_period": "gradients are averaged at every step",
+}
+_warned: set[str] = set()
+
+
+class _OldStrategy(ShardwiseStrategy):
+    _engine_name: str
+    #: The old constructor's positional parameters.
+    _positions: tuple[str, ...]
+    _defaults: Mapping[str, Any] = {}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        positional = dict(zip(self._positions, args, strict=False))
+        if len(args) > len(positional) or positional.keys() & kwargs.keys():
+            raise ConfigError(f"{type(self).__name__} takes, once each: {', '.join(self._positions)}.")
+        old = {key: value for key, value in (positional | kwargs).items() if value is not None}
+        plugins = {key: old.pop(key, None) for key in ("accelerator", *_PLUGINS)}
+        options = dict(self._defaults)
+        for key, value in old.items():
+            if key not in _WITHOUT_EFFECT:
+                options |= _RENAMED[key](value) if key in _RENAMED else {key: value}
+            elif key not in _warned:
+                _warned.add(key)
+                warnings.warn(f"'{key}' has no effect: {_WITHOUT_EFFECT[key]}. Remove it.", stacklevel=2)
+        super().__init__(self._engine_name, **options)
+        # Where the Trainer looks for them. It hands them back through the setters.
+        vars(self).update(
+            {f"_{key}": plugins.pop(key) for key in ("accelerator", "checkpoint_io", "precision_plugin")}
+        )
+        vars(self).update(plugins, _parallel_devices=plugins["parallel_devices"])
+
+
+class DDPShardedStrategy(_OldStrategy):
+    """Lightning 1.9's strategy of this name, on the engine ``sharded_ddp``."""
+
+    _engine_name = "sharded_ddp"
+    _positions = (
+        "accelerator",
+        *_PLUGINS,
+        *_COMMUNICATION,
+        "model_averaging_period",
+        "process_group_backend",
+        "timeout",
+    )
+
+
+class DDPSpawnShardedStrategy(_OldStrategy):
+    """Lightning 1.9's strategy of this name, on the engine ``sharded_ddp``."""
+
+    _engine_name = "sharded_ddp"
+    _positions = (
+        "accelerator",
+        *_PLUGINS,
+        *_COMMUNICATION,
+        "process_group_backend",
+        "timeout",
+        "start_method",
+    )
+    _defaults = {"start_method": "spawn"}  # noqa: RUF012
+
+
+class DDPFullyShardedStrategy(_OldStrategy):
+    """Lightning 1.9's strategy of this name, on the engine ``fsdp``."""
+
+    _engine_name = "fsdp"
+    _positions = ("accelerator", *_FULLY_SHARDED, *_PLUGINS, "process_group_backend")
+
+
+class ShardedNativeMixedPrecisionPlugin(MixedPrecisionRequest, _Precision):
+    """Lightning 1.9's plugin of this name. It selects the engine's precision, and the scaler's settings."""
+
+    def __init__(self, precision: int | str, device: str, scaler: torch.amp.GradScaler | None = None) -> None:
+        mixed = f"{str(precision).removesuffix('-mixed')}-mixed"
+        if mixed not in ("16-mixed", "bf16-mixed"):
+            raise ConfigError(f"precision cannot be {precision!r}. Choose from: 16, bf16.")
+        self.precision, self.device, self.scaler = mixed, device, scaler  # type: ignore[assignment]
+
+    def connect(self, *args: Any, **kwargs: Any) -> Any:
+        """A shardwise strategy has replaced this plugin by now. Any other would train in fp32 unnoticed."""
+        raise ConfigError(
+            "ShardedNativeMixedPrecisionPlugin needs a shardwise strategy, such as 'ddp_sharded'. "
+            f"With any other, use Trainer(precision='{self.precision}')."
+        )

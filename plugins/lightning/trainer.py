@@ -1,0 +1,158 @@
+"""The engine behind a Trainer's run: preparing the module, checkpoints, and letting go at the end."""
+
+import contextlib
+import functools
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise.engines.errors import ConfigError
+from shardwise.engines.shards import is_dtensor
+from shardwise.plugins.lightning.adapter import exact_in_a_mean
+from shardwise.plugins.lightning.averaging import refuse_whole_averages
+from shardwise.plugins.lightning.batches import metrics_in
+from shardwise.plugins.lightning.failures import note_first_failure
+from shardwise.plugins.lightning.hosts import Host
+from shardwise.plugins.lightning.precision import TrainerPrecision, unwrapped
+from shardwise.plugins.lightning.steps import EvenSteps
+
+
+class TrainerAdapter(EvenSteps):
+    def _join(self, host: Host, **launch: Any) -> None:
+        super()._join(host, **launch)
+        #: The module that the engine holds.
+        self._prepared: nn.Module | None = None
+        #: Loads weights that could not be loaded before the module was prepared.
+        self._load_later: Callable[[], object] | None = None
+        self._run, self._failed = "", False
+
+    @property
+    def precision_plugin(self) -> Any:
+        return super().precision_plugin
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Any) -> None:
+        self._precision_plugin = self._adapt_precision(plugin, TrainerPrecision)
+
+    def _configure_launcher(self) -> None:
+        """The last call that a new Trainer makes, by when it has set `_layer_sync`."""
+        super()._configure_launcher()
+        if type(self._layer_sync) is self._host.module("plugins").TorchSyncBatchNorm:
+            if self._given_options.get("sync_bn") is False:
+                raise ConfigError(
+                    "The Trainer has sync_batchnorm=True and the strategy sync_bn=False. Remove one."
+                )
+            self._choose(sync_bn=True)
+            self._layer_sync = None
+        if self.keep_sharded and self._start_method != "popen":
+            raise ConfigError(
+                f"With start_method='{self._start_method}' the ranks end with the run, and their shards with them. "
+                "Remove keep_sharded, or use start_method='popen'."
+            )
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._run, self._failed, self._load_later = self.broadcast(uuid.uuid4().hex), False, None
+        if self.world_size == 1:  # Lightning would shuffle a lone rank's ordered loader
+            self._trainer._accelerator_connector.use_distributed_sampler = False
+
+    def setup(self, trainer: Any) -> None:
+        module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
+        trainer.accelerator.setup(trainer)
+        if self._prepared is not module:
+            self._release()
+            if fitting and self._layer_sync is not None:
+                self.model = self._layer_sync.apply(module)
+            self.precision_plugin.convert_module(module)
+            # Their state is neither parameter nor buffer, so the engine does not move it.
+            for metric in metrics_in(module):
+                metric.to(self.root_device)
+        if fitting:
+            self.setup_optimizers(trainer)
+        self._prepare(module, list(map(unwrapped, self.optimizers)) if fitting else [])
+        self._prepared = module
+        self._shards_weights = any(is_dtensor(one) or one.is_meta for one in module.parameters())
+        if fitting:
+            refuse_whole_averages(trainer.callbacks, self._shards_weights)
+            self._prepare_schedulers(trainer)
+        if self._load_later is not None:
+            self._load_later()
+            self._load_later = None
+        self.setup_precision_plugin()
+
+    def _prepare(self, module: nn.Module, optimizers: list[Optimizer]) -> None:
+        self.engine.prepare(module, *optimizers)
+
+    def _prepare_schedulers(self, trainer: Any) -> None:
+        for config in self.lr_scheduler_configs:
+            if config.interval == "step" and self.engine.scaler is not None:
+                self.engine.prepare_scheduler(config.scheduler)
+        # A plateau that each rank judged by its own metric would give each its own learning rate.
+        trainer.fit_loop.epoch_loop._get_monitor_value = self._shared_metric
+
+    def _shared_metric(self, name: str) -> Any:
+        value = self._trainer.callback_metrics.get(name)
+        return None if value is None else self.reduce(value.to(self.root_device, copy=True))
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        # Accumulating whole gradients would undo the sharding that the user chose the engine for.
+        with self.engine.no_sync() if self.engine.parallelism.no_sync_is_free else contextlib.nullcontext():
+            yield
+
+    def model_to_device(self) -> None:
+        if self._prepared is None:
+            super().model_to_device()
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return super().reduce(exact_in_a_mean(tensor, reduce_op), group, reduce_op)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._prepared is None:
+            return super().lightning_module_state_dict()
+        # Only rank 0's is written, but every rank's `on_save_checkpoint` expects all the keys.
+        return self.engine.full_state_dict(self._prepared) or super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._prepared is None or not (self.keep_sharded or self._trainer.state.fn == "fit"):
+            return super().optimizer_state(optimizer)
+        return self.engine.full_optimizer_state_dict(unwrapped(optimizer)) or optimizer.state_dict()
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        load = functools.partial(super().load_model_state_dict, checkpoint, strict)
+        if self._prepared is None and any(one.is_meta for one in self._trainer.lightning_module.parameters()):
+            self._load_later = load
+        else:
+            load()
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        # Lightning would then move the state to the device, from which cpu_offload keeps it away.
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            unwrapped(optimizer).load_state_dict(state)
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._failed = True
+        if self._run:
+            note_first_failure(exception, self._run)
+
+    def teardown(self) -> None:
+        self._weight, self._ends_epoch = 1.0, False
+        # After a failure the other ranks may be anywhere, and gathering from them could hang.
+        if not self.keep_sharded and not (self._failed and self.world_size > 1):
+            self._release()
+        if self._prepared is None:
+            super().teardown()
+            return
+        for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
+            assert part is not None
+            part.teardown()
+
+    def _release(self) -> None:
+        if self._prepared is not None:
+            module, self._prepared = self._prepared, None
+            self.engine.release(module, torch.device("cpu"))
+            self.engine.close()
