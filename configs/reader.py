@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from shardwise.configs.limits import MAX_BYTES, check_events
+from shardwise.configs.limits import MAX_BYTES, MAX_DEPTH, check_events
 from shardwise.configs.spelling import fold
 from shardwise.engines.errors import ConfigError
 
@@ -151,6 +151,8 @@ def _syntax_message(error: yaml.MarkedYAMLError, text: str, label: str) -> str:
     place = f"{label}, line {number + 1}"
     if re.match(r" *\t", row):
         return f"{place}: {row.strip()[:60]!r} is indented with a tab. YAML takes only spaces there."
+    if "nesting depth" in str(error.problem):  # libyaml looks ahead, and meets its own limit first
+        return f"{place}: nested more than {MAX_DEPTH} levels deep."
     if "could not determine a constructor" in str(error.problem):
         return f"{place}: tags are not read, so that a file can run no code: {row.strip()[:60]!r}."
     return f"{place}: not valid YAML near {row.strip()[:60]!r}: {error.problem}."

@@ -1,0 +1,180 @@
+"""Checkpoints under Catalyst: whole weights in its own formats, and a callback that resumes exactly."""
+
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from catalyst.callbacks.misc import IEpochMetricHandlerCallback
+from catalyst.core.callback import CallbackOrder, ICheckpointCallback
+from catalyst.core.misc import get_original_callback
+from catalyst.utils.torch import unpack_checkpoint
+from torch import nn
+
+from shardwise.engines import Engine, compat
+from shardwise.engines.errors import ConfigError, suggest
+from shardwise.plugins.catalyst.components import stateful, whole_state
+from shardwise.plugins.catalyst.optimizer import core_of
+
+_COUNTERS = ("epoch_step", "batch_step", "sample_step")
+_PATIENCE = ("best_score", "num_no_improvement_epochs")
+
+
+class ShardwiseCheckpointCallback(ICheckpointCallback):
+    """After each epoch, saves all that a run needs to go on, under any engine and any number of ranks.
+
+    `logdir/last` is that checkpoint. `resume` is the path of one, or True for `logdir/last` if it exists.
+    With `metric_key`, `logdir/model.best.pth` holds the whole weights of the best epoch.
+    """
+
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str],
+        loader_key: str = "valid",
+        metric_key: str | None = None,
+        minimize: bool = True,
+        *,
+        resume: str | os.PathLike[str] | bool = False,
+        load_best_on_end: bool = False,
+    ) -> None:
+        super().__init__()
+        if load_best_on_end and metric_key is None:
+            raise ConfigError("load_best_on_end needs a metric_key that says which epoch is best.")
+        self.order = int(CallbackOrder.External) + 1  # the scheduler and early stopping come first
+        self.logdir, self.resume, self.load_best_on_end = Path(logdir), resume, load_best_on_end
+        self.loader_key, self.metric_key, self.minimize = loader_key, metric_key, minimize
+        self.best_score: float | None = None
+        #: Catalyst seeds each epoch anew, which covers every loader without a generator of its own.
+        self.generators: dict[str, torch.Generator] = {}
+
+    def on_experiment_start(self, runner: Any) -> None:
+        core, last = core_of(runner, self), self.logdir / "last"
+        self.best_score = None
+        self.generators = {
+            f"{key}/{type(owner).__name__}": owner.generator
+            for key, loader in runner.loaders.items()
+            for owner in (loader, loader.sampler)
+            if isinstance(getattr(owner, "generator", None), torch.Generator)
+        }
+        exists = core.parallelism.world.lockstep.broadcast("looking for a checkpoint", last.exists())
+        resume = getattr(runner, "_resume", None) or self.resume
+        if not resume and exists:
+            raise ConfigError(
+                f"{last} holds an earlier run, which this one would overwrite. "
+                "Pass resume=True to continue it, or choose another logdir."
+            )
+        if resume and (exists or resume is not True):
+            core.load(last if resume is True else resume, **self._objects(runner))
+
+    def on_epoch_end(self, runner: Any) -> None:
+        core = core_of(runner, self)
+        if self.metric_key is not None and self._is_best(score := self._score(runner)):
+            self.best_score = score
+            write_whole(core, _weights(core, runner), self.logdir / "model.best.pth")
+        core.save(self.logdir / "last", **self._objects(runner))
+
+    def on_experiment_end(self, runner: Any) -> None:
+        if self.load_best_on_end and self.best_score is not None:
+            weights = torch.load(self.logdir / "model.best.pth", map_location="cpu", weights_only=True)
+            if isinstance(runner.model, nn.Module):
+                compat.uncompiled(runner.model).load_state_dict(weights)
+            else:
+                unpack_checkpoint(weights, model=runner.model)
+
+    def _objects(self, runner: Any) -> dict[str, Any]:
+        return {**dict(stateful(runner)), "progress": _Progress(runner, self)}
+
+    def _score(self, runner: Any) -> float:
+        values = runner.epoch_metrics
+        for key in (self.loader_key, self.metric_key):
+            if key not in values:
+                raise ConfigError(f"The epoch's metrics have no {key!r}. {suggest(key, values)}")
+            values = values[key]
+        return float(values)
+
+    def _is_best(self, score: float) -> bool:
+        """NaN never is."""
+        if self.best_score is None:
+            return score == score
+        return score < self.best_score if self.minimize else score > self.best_score
+
+
+class _Progress:
+    """The state that Catalyst keeps in plain attributes of the runner and of early stopping."""
+
+    def __init__(self, runner: Any, checkpoint: ShardwiseCheckpointCallback) -> None:
+        self._runner, self._checkpoint = runner, checkpoint
+        callbacks = map(get_original_callback, runner.callbacks.values())
+        self._watchers = {
+            f"{type(one).__name__}/{one.loader_key}/{one.metric_key}": one
+            for one in callbacks
+            if isinstance(one, IEpochMetricHandlerCallback)
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        runner = self._runner
+        epochs = {**runner.experiment_metrics, runner.epoch_step: runner.epoch_metrics}
+        return {
+            "runner": {name: getattr(runner, name) for name in (*_COUNTERS, "need_early_stop")},
+            "metrics": {epoch: _numbers(metrics) for epoch, metrics in epochs.items()},
+            "best_score": self._checkpoint.best_score,
+            "generators": {key: one.get_state() for key, one in self._checkpoint.generators.items()},
+            "watchers": {
+                key: {name: getattr(watcher, name) for name in _PATIENCE if hasattr(watcher, name)}
+                for key, watcher in self._watchers.items()
+            },
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self._runner).update(state["runner"])
+        self._runner.experiment_metrics.update(state["metrics"])
+        self._runner.epoch_metrics = state["metrics"][self._runner.epoch_step]
+        # Another run's best is not in this logdir, so it must not keep this run's from being written.
+        if (self._checkpoint.logdir / "model.best.pth").exists():
+            self._checkpoint.best_score = state["best_score"]
+        for key in self._checkpoint.generators.keys() & state["generators"].keys():
+            self._checkpoint.generators[key].set_state(state["generators"][key])
+        for key, watcher in self._watchers.items():
+            vars(watcher).update(state["watchers"].get(key, {}))
+
+
+def _numbers(metrics: Any) -> Any:
+    if isinstance(metrics, Mapping):
+        return {key: _numbers(value) for key, value in metrics.items()}
+    return metrics.tolist() if hasattr(metrics, "tolist") else metrics
+
+
+def save_for_stock(callback: Any, core: Engine, runner: Any, obj: Any, logprefix: str) -> str:
+    """In place of `CheckpointCallback._save`, which writes each rank's shard, and the last epoch as the best."""
+    path = Path(f"{logprefix}.pth")
+    if logprefix.endswith(".best"):
+        _replace(core, path, lambda temporary: shutil.copyfile(callback._storage[0].logpath, temporary))
+    elif callback.mode == "model":
+        write_whole(core, _weights(core, runner), path)
+    else:
+        states = {f"{name}_state_dict": whole_state(core, one) for name, one in stateful(runner)}
+        write_whole(core, {name: getattr(runner, name) for name in _COUNTERS} | states, path)
+    return f"{logprefix}.pth"
+
+
+def _weights(core: Engine, runner: Any) -> dict[str, Any]:
+    """A state_dict, or for a dict of models what Catalyst's `unpack_checkpoint` reads."""
+    if isinstance(runner.model, nn.Module):
+        return core.full_state_dict(runner.model)
+    return {f"model_{key}_state_dict": core.full_state_dict(model) for key, model in runner.model.items()}
+
+
+def write_whole(core: Engine, content: Any, path: Path) -> None:
+    """All ranks must call. Rank 0 writes its `content`, and all return once the file is there."""
+    _replace(core, path, lambda temporary: torch.save(content, temporary))
+
+
+def _replace(core: Engine, path: Path, write: Callable[[Path], object]) -> None:
+    if core.rank == 0:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = path.with_name(f".{path.name}.partial")
+        write(temporary)
+        temporary.replace(path)
+    core.parallelism.world.lockstep.exchange(f"writing {path.name}")

@@ -1,0 +1,52 @@
+"""A runner's model, criterion, optimizer and scheduler, each of which may be one object, a dict or None."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise.engines import Engine
+from shardwise.engines.update import parameters_of
+
+KINDS = ("model", "criterion", "optimizer", "scheduler")
+
+
+def members(component: Any) -> list[Any]:
+    values = component.values() if isinstance(component, Mapping) else [component]
+    return [value for value in values if value is not None]
+
+
+def stateful(runner: Any) -> Iterator[tuple[str, Any]]:
+    """Each component that has state, by the name that Catalyst's `pack_checkpoint` gives it."""
+    for kind in KINDS:
+        component = getattr(runner, kind)
+        for key, value in component.items() if isinstance(component, Mapping) else [(None, component)]:
+            if hasattr(value, "state_dict"):
+                yield kind if key is None else f"{kind}_{key}", value
+
+
+def whole_state(core: Engine, component: Any) -> dict[str, Any]:
+    """All ranks must call. Rank 0 gets the state_dict that the component would have in one plain process."""
+    if isinstance(component, nn.Module):
+        return core.full_state_dict(component)
+    if isinstance(component, Optimizer):
+        return core.full_optimizer_state_dict(component)
+    return component.state_dict()
+
+
+def prepare_components(core: Engine, runner: Any) -> list[nn.Module]:
+    """Prepare each model together with its optimizers, which decide how it is sharded. Returns the models."""
+    for criterion in members(runner.criterion):
+        if isinstance(criterion, nn.Module):
+            criterion.to(core.device)
+    models = list(dict.fromkeys(members(runner.model)))
+    held = [parameter for model in models for parameter in model.parameters()]
+    if len(set(held)) < len(held):  # a shared trunk can be spread only once
+        models = [nn.ModuleList(models)]
+    for model in models:
+        own = set(model.parameters())
+        core.prepare(model, *(one for one in members(runner.optimizer) if own & set(parameters_of(one))))
+    for optimizer in members(runner.optimizer):  # one may hold no model's parameters, but the criterion's
+        core.prepare(models[0], optimizer)
+    return models

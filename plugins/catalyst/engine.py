@@ -1,0 +1,261 @@
+"""`ShardwiseEngine`: the calls that Catalyst's runners and callbacks make, answered by a shardwise engine."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.state import DistributedType
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.configs import engine_block
+from shardwise.configs.sources import Overrides as ConfigOverrides
+from shardwise.configs.sources import Source
+from shardwise.configs.spelling import canonical_options
+from shardwise.engines import compat, create_engine
+from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.launch import launch, running_as_rank
+from shardwise.engines.registry import options_class
+from shardwise.plugins.catalyst import stock
+from shardwise.plugins.catalyst.checkpoint import write_whole
+from shardwise.plugins.catalyst.components import members
+from shardwise.plugins.catalyst.experiment import Experiment
+from shardwise.plugins.catalyst.handback import Handback, callers_objects, outline
+from shardwise.plugins.catalyst.overrides import Overrides
+from shardwise.plugins.catalyst.prediction import predicted_batches
+
+
+class ShardwiseEngine:
+    """Runs a Catalyst runner under the shardwise engine `name`, to which `options` go.
+
+    It starts `world_size` ranks, by default one for each GPU, or joins those of torchrun. For several nodes,
+    give each the first node's `address` and `port`, the rank of its first worker as `workers_dist_rank`, and
+    its `num_node_workers`. `process_group_kwargs` go to `torch.distributed.init_process_group`.
+    """
+
+    def __init__(
+        self,
+        name: str = "sharded_ddp",
+        *,
+        world_size: int | None = None,
+        address: str | None = None,
+        port: int | str | None = None,
+        workers_dist_rank: int = 0,
+        num_node_workers: int | None = None,
+        process_group_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        #: The shardwise engine, for all that Catalyst has no call for.
+        self.core = create_engine(name, **canonical_options(options, options_class(name)))
+        if port is not None and not str(port).isdigit():
+            raise ConfigError(f"'port' takes a number from 0 to 65535, not {port!r}.")
+        self._world_size, self._num_node_workers = world_size, num_node_workers
+        self._address, self._port, self._first_rank = address, port, workers_dist_rank
+        self._process_group_kwargs = dict(process_group_kwargs or {})
+        self._experiment: Experiment | None = None
+        self._predicting: list[nn.Module] = []
+
+    @staticmethod
+    def from_config(source: Source, overrides: ConfigOverrides = None, **ranks: Any) -> "ShardwiseEngine":
+        """The engine that a config selects. `ranks` are `world_size` and the other arguments of its kind."""
+        return ShardwiseEngine(**engine_block(source, overrides), **ranks)
+
+    @property
+    def device(self) -> torch.device:
+        return self.core.device
+
+    @property
+    def process_index(self) -> int:
+        return self.core.rank
+
+    @property
+    def local_process_index(self) -> int:
+        return int(os.environ.get("LOCAL_RANK", self.process_index))
+
+    @property
+    def num_processes(self) -> int:
+        return self.core.world_size
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.process_index == 0
+
+    @property
+    def is_local_main_process(self) -> bool:
+        return self.local_process_index == 0
+
+    @property
+    def is_ddp(self) -> bool:
+        return self.num_processes > 1
+
+    @property
+    def distributed_type(self) -> DistributedType:
+        if not self.is_ddp:
+            return DistributedType.NO
+        return DistributedType.MULTI_GPU if self.device.type == "cuda" else DistributedType.MULTI_CPU
+
+    @property
+    def use_fp16(self) -> bool:
+        return self.core.scaler is not None
+
+    def spawn(self, fn: Callable[..., None]) -> None:
+        """Run the experiment on every rank. `fn` is a method of the runner."""
+        runner = fn.__self__  # type: ignore[attr-defined]
+        stock.check(stock.given_callbacks(runner))
+        gpus = (
+            0
+            if self.core.name == "single" or self.core.options.device == "cpu"
+            else torch.cuda.device_count()
+        )
+        size = self._world_size if self._world_size is not None else self._num_node_workers
+        if running_as_rank():
+            launch(self._run_here, size, fn)
+            return
+        size = max(gpus, 1) if size is None else size
+        if size == 1:
+            with self.core:  # it may have made a group of one, which would pass for torchrun's later
+                self._run_here(fn)
+            return
+        # What an earlier run left behind may hold open files and graphs, which cannot be sent.
+        vars(runner).update(loggers={}, callbacks={}, loaders=None, loader=None, batch=None, batch_metrics={})
+        known = callers_objects(runner)
+        handback = launch(self._run_spawned, size, fn, known, **self._meeting_point(size, gpus))
+        if handback is not None:  # the node of rank 0
+            handback.apply(runner, known)
+
+    def setup(self, local_rank: int = -1, world_size: int = 1) -> None:
+        """`spawn` has set the ranks up already."""
+
+    def cleanup(self) -> None:
+        """`spawn` cleans up, after the last event."""
+
+    def prepare(self, *objects: Any) -> Any:
+        """Return each model, optimizer or loader ready for use. All ranks must call."""
+        prepared = tuple(map(self._prepare, objects))
+        return prepared[0] if len(prepared) == 1 else prepared
+
+    def unwrap_model(self, model: nn.Module) -> nn.Module:
+        """Engines wrap nothing, so this only takes off `torch.compile`."""
+        return compat.uncompiled(model)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """`handle_batch` runs inside this already."""
+        return self.core.autocast()
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        self.core.backward(loss, **kwargs)
+
+    def unscale_gradients(self, optimizer: Optimizer | None = None) -> None:
+        """Of one optimizer, or of all the runner's. All ranks must call."""
+        for one in members(optimizer or self._running().runner.optimizer):
+            self.core.unscale(one)
+
+    def mean_reduce_ddp_metrics(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """Each number's mean over the ranks, weighted by their samples of this loader. All must call."""
+        combined = self._running().metrics
+        return combined.mean(metrics, combined.own_loader_size)
+
+    def wait_for_everyone(self) -> None:
+        self.core.parallelism.world.lockstep.exchange("wait_for_everyone")
+
+    @contextlib.contextmanager
+    def local_main_process_first(self) -> Iterator[None]:
+        """Each node's first rank runs the block, for example to download data, and then the others do."""
+        if not self.is_local_main_process:
+            self.wait_for_everyone()
+        yield
+        if self.is_local_main_process:
+            self.wait_for_everyone()
+
+    def save(self, content: Any, path: str | os.PathLike[str]) -> None:
+        """All ranks must call. Rank 0 writes `content` with `torch.save`, with sharded tensors made whole."""
+        whole = compat.tree_map(
+            lambda one: one.full_tensor() if hasattr(one, "full_tensor") else one, content
+        )
+        write_whole(self.core, whole, Path(path))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.core.name!r}, precision={self.core.options.precision!r})"
+
+    def _prepare(self, value: Any) -> Any:
+        experiment = self._experiment
+        is_model = isinstance(value, nn.Module | Mapping)
+        if experiment is None:
+            if is_model:
+                self._predicting = [model.to(self.device) for model in members(value)]
+                return value
+            if isinstance(value, Optimizer):
+                self._running()
+            models, self._predicting = self._predicting, []
+            return predicted_batches(self.core, value, models)
+        if not experiment.is_prepared:
+            return value
+        if is_model:
+            experiment.models += map(self.core.prepare, members(value))
+        elif isinstance(value, Optimizer):
+            self.core.prepare(experiment.models[0], value)
+        else:
+            return self.core.prepare_loader(value)
+        return value
+
+    def _running(self) -> Experiment:
+        if self._experiment is None:
+            raise ShardwiseError(
+                "ShardwiseEngine trains only while a runner runs it. "
+                "For a loop of your own, use shardwise.create_engine."
+            )
+        return self._experiment
+
+    @contextlib.contextmanager
+    def _attached(self, runner: Any) -> Iterator[Experiment]:
+        with Overrides() as overrides:
+            if self._process_group_kwargs and "RANK" in os.environ and not dist.is_initialized():
+                self._make_process_group()
+            experiment = Experiment(runner, self.core, overrides)
+            overrides.set(self, "_experiment", experiment)
+            yield experiment
+
+    def _run_here(self, fn: Any) -> None:
+        with self._attached(fn.__self__) as experiment:
+            try:
+                fn(self.local_process_index, self.num_processes)
+            except BaseException:
+                if self.num_processes == 1:  # otherwise it would wait for ranks that may be gone
+                    experiment.release()
+                raise
+        experiment.release()
+
+    def _run_spawned(self, fn: Any, known: list[Any]) -> Handback:
+        outlines = list(map(outline, known))
+        with self._attached(fn.__self__) as experiment:
+            fn(self.local_process_index, self.num_processes)
+        return Handback.collect(fn.__self__, self.core, experiment, known, outlines)
+
+    def _meeting_point(self, size: int, gpus: int) -> dict[str, Any]:
+        here = self._num_node_workers
+        if here is None and isinstance(size, int) and 0 < gpus < size:
+            here = gpus
+        # As in Catalyst, nodes may be told where to meet through torch's variables.
+        variables = os.environ if here not in (None, size) else {}
+        return {
+            "address": self._address or variables.get("MASTER_ADDR", "127.0.0.1"),
+            "port": int(self._port or variables.get("MASTER_PORT", 0)),
+            "first_rank": self._first_rank,
+            "local_world_size": here,
+        }
+
+    def _make_process_group(self) -> None:
+        on_gpus = torch.cuda.is_available() and self.core.options.device != "cpu"
+        arguments = {"backend": "nccl" if on_gpus else "gloo", **self._process_group_kwargs}
+        if "nccl" in arguments["backend"] and not on_gpus:
+            raise ConfigError("process_group_kwargs asks for NCCL, which needs GPUs. Leave the backend out.")
+        if isinstance(arguments.get("timeout"), int | float):  # YAML has no timedelta
+            arguments["timeout"] = datetime.timedelta(seconds=arguments["timeout"])
+        place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+        dist.init_process_group(**(place | arguments))

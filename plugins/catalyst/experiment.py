@@ -1,0 +1,136 @@
+"""One run of a runner on one rank: what Catalyst never asks its engine for, added for that run."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from catalyst.core.misc import get_loader_num_samples, get_original_callback, sort_callbacks_by_order
+from catalyst.utils.misc import set_global_seed
+from torch import Tensor, nn
+
+from shardwise.engines import Engine, compat
+from shardwise.plugins.catalyst import stock
+from shardwise.plugins.catalyst.components import members, prepare_components
+from shardwise.plugins.catalyst.metrics import CombinedMetrics
+from shardwise.plugins.catalyst.overrides import Overrides
+
+
+class Experiment:
+    """While `overrides` is open, the runner's own methods go through the ones of the same name here."""
+
+    def __init__(self, runner: Any, core: Engine, overrides: Overrides) -> None:
+        self.runner, self._core, self._overrides = runner, core, overrides
+        self.metrics = CombinedMetrics(core)
+        #: What the engine has prepared, and must release.
+        self.models: list[nn.Module] = []
+        #: Until this is set, the runner's own calls of `prepare` wait, so that all is prepared together.
+        self.is_prepared = False
+        self._loaders: dict[str, Any] = {}
+        self._during_loader = overrides.enter_context(contextlib.ExitStack())
+        self._logs_batches = False
+        events = ("on_loader_start", "on_batch_start", "on_batch_end", "on_loader_end", "on_epoch_end")
+        for name in ("_setup_loaders", "_setup_components", "_setup_callbacks", "handle_batch", *events):
+            overrides.around(runner, name, getattr(self, name))
+
+    def release(self) -> None:
+        """All ranks must call. Each is left with plain models and optimizers, on the CPU."""
+        for model in self.models:
+            self._core.release(model, "cpu")
+        self.models.clear()
+
+    def _setup_loaders(self, setup: Callable[[], None]) -> None:
+        setup()
+        self._loaders = self.runner.loaders
+        self._overrides.callback(vars(self.runner).update, loaders=self._loaders, loader=None)
+
+    def _setup_components(self, setup: Callable[[], None]) -> None:
+        runner = self.runner
+        # Not in _setup_loaders, which one rank runs before the others, and before a scheduler takes lengths.
+        runner.loaders = {key: self._core.prepare_loader(loader) for key, loader in self._loaders.items()}
+        for loader in runner.loaders.values():  # Catalyst's loader wrappers look only into __dict__
+            for name in ("batch_size", "batch_sampler", "sampler", "dataset", "drop_last"):
+                vars(loader)[name] = getattr(loader, name, None)
+        setup()
+        self.models += prepare_components(self._core, runner)
+        self.is_prepared = True
+
+    def _setup_callbacks(self, setup: Callable[[], None]) -> None:
+        runner = self.runner
+        with Overrides() as overrides:
+            overrides.around(runner, "get_callbacks", lambda get: stock.completed(runner, get()))
+            setup()
+        for callback in map(get_original_callback, runner.callbacks.values()):
+            stock.repair(callback, self._core, self._overrides)
+            self.metrics.adapt(callback, self._overrides)
+        runner.callbacks = sort_callbacks_by_order(runner.callbacks)
+        wanted = any(getattr(logger, "log_batch_metrics", False) for logger in runner.loggers.values())
+        self._logs_batches = self._agree("starting the experiment", wanted)
+
+    def on_loader_start(self, handler: Callable[[Any], None], runner: Any) -> None:
+        core = self._core
+        handler(runner)
+        self.metrics.own_loader_size = 0
+        if runner.loader_key in self._loaders:
+            at_most = runner.loader_batch_len * runner.loader_batch_size * core.data_world_size
+            runner.loader_sample_len = min(get_loader_num_samples(self._loaders[runner.loader_key]), at_most)
+        if core.data_rank != core.rank:  # ranks that split one model must augment and drop out alike
+            set_global_seed(runner.seed + core.data_rank + runner.epoch_step)
+        # Only while batches run: an epoch's tick is due even if its last step overflowed.
+        for scheduler in members(runner.scheduler) if core.scaler is not None else ():
+            self._during_loader.callback(setattr, scheduler, "__class__", type(scheduler))
+            core.prepare_scheduler(scheduler)
+
+    def on_batch_start(self, handler: Callable[[Any], None], runner: Any) -> None:
+        """Catalyst counts a batch once for each rank, and takes all ranks' batches to be as large as this."""
+        steps = {name: getattr(runner, name) for name in ("batch_step", "loader_batch_step")}
+        samples = {name: getattr(runner, name) for name in ("sample_step", "loader_sample_step")}
+        handler(runner)
+        self.metrics.start_batch(runner.batch_size)
+        vars(runner).update({name: count + 1 for name, count in steps.items()})
+        vars(runner).update({name: count + self.metrics.batch_size for name, count in samples.items()})
+
+    def handle_batch(self, handler: Callable[[Any], None], batch: Any) -> None:
+        with self._core.autocast():
+            handler(batch)
+        if self._core.options.precision != "fp32":
+            self.runner.batch = in_fp32(self.runner.batch)
+
+    def on_batch_end(self, handler: Callable[[Any], None], runner: Any) -> None:
+        with Overrides() as overrides:
+            if self._logs_batches:
+                self._combine_before_logging(overrides, runner.batch_metrics, self.metrics.own_batch_size)
+            handler(runner)
+
+    def on_loader_end(self, handler: Callable[[Any], None], runner: Any) -> None:
+        self._during_loader.close()
+        with Overrides() as overrides:
+            self._combine_before_logging(overrides, runner.loader_metrics, self.metrics.own_loader_size)
+            handler(runner)
+
+    def on_epoch_end(self, handler: Callable[[Any], None], runner: Any) -> None:
+        handler(runner)
+        runner.need_early_stop = self._agree("ending an epoch", runner.need_early_stop)
+
+    def _combine_before_logging(self, overrides: Overrides, values: dict[str, Any], weight: int) -> None:
+        """A runner's own handler adds its numbers and then logs. Early stopping reads the same ones."""
+
+        def log_metrics(log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if kwargs.get("metrics") is values:
+                values.update(self.metrics.mean(values, weight))
+            log(*args, **kwargs)
+
+        overrides.around(self.runner, "log_metrics", log_metrics)
+
+    def _agree(self, activity: str, flag: bool) -> bool:
+        return self._core.parallelism.world.lockstep.any(activity, [bool(flag)])[0]
+
+
+def in_fp32(values: Any) -> Any:
+    """Losses and metrics are computed outside autocast, and numpy has no bf16."""
+
+    def widen(value: Any) -> Any:
+        is_narrow = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+        return value.float() if is_narrow else value
+
+    return compat.tree_map(widen, values)

@@ -1,0 +1,126 @@
+"""The schema and the reference page follow the option classes.
+
+After changing an option, run `python -m tests.configs.test_schema` to rewrite the table in docs/yaml.md.
+"""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Literal
+
+import jsonschema
+import pytest
+import yaml
+
+from shardwise.configs import engine_block, json_schema, legacy
+from shardwise.configs.schema import option_classes
+from shardwise.configs.sources import bundled
+from shardwise.configs.spelling import option_class_in
+from shardwise.engines import registry
+from shardwise.engines.options import Checked, Options, describe, option, option_types
+
+PAGE = Path(__file__).parents[2] / "docs" / "yaml.md"
+TABLE = re.compile(r"(?<=<!-- options -->\n).*(?=<!-- /options -->)", re.DOTALL)
+
+
+def _rows(options, prefix=""):
+    for field in dataclasses.fields(options):
+        annotation = option_types(options)[field.name]
+        takes = (
+            describe(annotation).replace("'", "`").replace(" or a class", "").replace(" or a function", "")
+        )
+        default = "" if field.default is dataclasses.MISSING else f"`{json.dumps(field.default)}`"
+        yield f"`{prefix}{field.name}`", takes, default.replace('"', ""), field.metadata["description"]
+        if nested := option_class_in(annotation):
+            yield from _rows(nested, f"{prefix}{field.name}.")
+
+
+def option_table():
+    classes = dict(option_classes())
+    owners = {}
+    for name, options in classes.items():
+        for row in _rows(options):
+            owners.setdefault(row, []).append(f"`{name}`")
+    aliases = {name: [] for name in classes}
+    for spelling, name in registry.engine_spellings().items():
+        aliases.get(name, []).append(f"`{spelling}`")
+    names = ", ".join(first + (f" ({', '.join(rest)})" if rest else "") for first, *rest in aliases.values())
+    lines = ["| option | engines | takes | default | meaning |", "|---|---|---|---|---|"]
+    lines.append(f"| `name` | all | {names} | | The engine. Aliases are in brackets. |")
+    for (key, *rest), engines in owners.items():
+        lines.append(
+            f"| {key} | {'all' if len(engines) == len(classes) else ', '.join(engines)} | {' | '.join(rest)} |"
+        )
+    return "\n".join(lines) + "\n"
+
+
+@pytest.fixture
+def validator():
+    schema = json.loads(json.dumps(json_schema()))
+    jsonschema.Draft7Validator.check_schema(schema)
+    return jsonschema.Draft7Validator(schema)
+
+
+def test_the_reference_lists_every_option():
+    assert TABLE.search(PAGE.read_text())[0] == option_table(), "run: python -m tests.configs.test_schema"
+
+
+def test_the_reference_lists_every_older_setting():
+    page = PAGE.read_text()
+    for key in (*legacy.KEYS, *legacy.CATALYST_ENGINES, *legacy._DDP_KWARGS, *legacy._PIPE_KWARGS):
+        assert re.search(rf"[`.]{re.escape(key)}[`:]", page), key
+
+
+def test_the_schema_accepts_every_bundled_file_and_its_resolved_block(validator):
+    for name, path in bundled().items():
+        assert validator.is_valid(yaml.safe_load(path.read_text())), name
+        assert validator.is_valid({"engine": engine_block(name)}), name
+
+
+@pytest.mark.parametrize(
+    ("engine", "valid"),
+    [
+        ("zero3", True),
+        ({"name": "${strategy}", "precision": 16, "timeout": "${seconds}"}, True),
+        ("fsdb", False),
+        ({"name": "ddp", "cpu_offload": True}, False),
+        ({"name": "ddp", "timeout": 0}, False),
+        ({"name": "fsdp", "scaler": {"init": 1}}, False),
+        ({"name": "fsdp", "precision": "fp8"}, False),
+    ],
+)
+def test_the_schema_judges_as_the_loader_does(validator, engine, valid):
+    assert validator.is_valid({"engine": engine}) is valid
+
+
+@dataclasses.dataclass(kw_only=True)
+class Layout(Checked):
+    group_size: int = option(1, "Ranks in a group.", above=0)
+    plan: dict[str, Literal["by_row", "by_column"]] | None = option(None, "A style per module pattern.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class GossipOptions(Options):
+    layout: Layout | None = option(None, "How ranks are grouped.")
+
+
+@pytest.fixture
+def gossip():
+    parallelism = type("Gossip", (registry.parallelism_class("ddp"),), {"options_class": GossipOptions})
+    registry.register_parallelism("gossip", parallelism)
+    yield
+    del registry._entries()["gossip"]
+
+
+@pytest.mark.usefixtures("gossip")
+def test_a_third_party_engine_and_its_nested_options_need_no_further_code(saved):
+    path = saved("engine:\n  name: Gossip\n  Layout:\n    Group-Size: '2'\n    plan: {Blocks.*.Up-1: BY-ROW}")
+    block = engine_block(path, ["engine.layout.plan.Blocks.*.down=by_column"])
+    plan = {"Blocks.*.Up-1": "by_row", "Blocks.*.down": "by_column"}
+    assert block["layout"] == {"group_size": 2, "plan": plan}
+    jsonschema.validate({"engine": block}, json_schema())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(TABLE.sub(lambda _: option_table(), PAGE.read_text()))
