@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from shardwise.engines import registry, state
 from shardwise.engines.averaging import WeightAverage
+from shardwise.engines.checkpoint import BackgroundSave, Checkpoints
 from shardwise.engines.data.evaluation import gather_samples
 from shardwise.engines.data.loader import PreparedLoader
 from shardwise.engines.data.weights import BatchInHand, accumulate
@@ -24,9 +25,6 @@ from shardwise.engines.prepared import Prepared
 from shardwise.engines.scheduler import follow_steps
 from shardwise.engines.update import needs_closure
 from shardwise.engines.world import World
-
-if TYPE_CHECKING:
-    from shardwise.engines.checkpoint import Checkpoints
 
 Model = TypeVar("Model", bound=nn.Module)
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -219,13 +217,41 @@ class Engine:
         self._session.prepared.bind(optimizer).refresh()
         return state.full_optimizer_state_dict(optimizer, self.parallelism, everywhere=False)
 
-    def save(self, path: str | os.PathLike[str], /, **objects: Any) -> Any:
-        """All ranks must call. Write the named objects, the loss scale and the random state to a checkpoint."""
-        return self._checkpoints.save(path, **objects)
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        /,
+        *,
+        background: bool = False,
+        keep_last: int | None = None,
+        **objects: Any,
+    ) -> BackgroundSave | None:
+        """All ranks must call. Write the named objects, the loss scale and the random state to a folder.
 
-    def load(self, path: str | os.PathLike[str], /, **objects: Any) -> Any:
-        """All ranks must call. Restore the named objects from a checkpoint of any engine and world size."""
-        return self._checkpoints.load(path, **objects)
+        With `background`, it returns once the state is copied. `keep_last` removes all but that many of the
+        checkpoints beside `path` whose names differ from it only in their numbers.
+        """
+        return self._checkpoints.save(path, objects, background=background, keep_last=keep_last)
+
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        /,
+        *,
+        strict: bool = True,
+        missing_ok: bool = False,
+        restore_rng: bool = True,
+        **objects: Any,
+    ) -> dict[str, Any] | None:
+        """All ranks must call. Restore the named objects in place, and return the saved plain values by name.
+
+        `path` is a checkpoint of any engine and world size, a folder of them, of which the latest is taken, or
+        a plain file of weights. If there is none, `missing_ok` returns None. Without `strict`, a model's keys
+        need only overlap.
+        """
+        return self._checkpoints.load(
+            path, objects, strict=strict, missing_ok=missing_ok, restore_rng=restore_rng
+        )
 
     def close(self) -> None:
         """Finish any save, and destroy the groups that this engine made. Its models can no longer train."""
@@ -261,13 +287,10 @@ class Engine:
         return session
 
     @property
-    def _checkpoints(self) -> "Checkpoints":
-        # Imported late: torch.distributed.checkpoint takes a second that a run without saves need not pay.
-        from shardwise.engines.checkpoint import Checkpoints
-
+    def _checkpoints(self) -> Checkpoints:
         session = self._session
         if session.checkpoints is None:
-            session.checkpoints = Checkpoints(self, session.prepared)
+            session.checkpoints = Checkpoints(session.parallelism, session.prepared, self.scaler)
         return session.checkpoints
 
     def _begin_backward(self) -> Callable[[Tensor], Tensor]:

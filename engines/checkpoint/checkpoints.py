@@ -1,0 +1,123 @@
+"""`engine.save` and `engine.load`: their arguments, and the order between them and a background save."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from shardwise.engines import compat
+from shardwise.engines.checkpoint import loading, saving
+from shardwise.engines.checkpoint.agreement import on_every_rank
+from shardwise.engines.checkpoint.background import BackgroundSave
+from shardwise.engines.errors import CheckpointError, ConfigError
+from shardwise.engines.lockstep import Lockstep
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.precision import LossScaler
+from shardwise.engines.prepared import Prepared
+from shardwise.engines.replaced import current
+from shardwise.engines.update import parameters_of
+from shardwise.engines.watchdog import Watchdog
+
+_OPTIONS = {"background": "save", "keep_last": "save"} | dict.fromkeys(
+    ("strict", "missing_ok", "restore_rng"), "load"
+)
+
+
+class Checkpoints:
+    """The checkpoints of one engine in one process."""
+
+    def __init__(self, parallelism: Parallelism, prepared: Prepared, scaler: LossScaler | None) -> None:
+        self._parallelism, self._prepared, self._scaler = parallelism, prepared, scaler
+        self._pending: BackgroundSave | None = None
+        self._watchdog: Watchdog | None = None
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        objects: Mapping[str, Any],
+        *,
+        background: bool,
+        keep_last: int | None,
+    ) -> BackgroundSave | None:
+        if keep_last is not None and (type(keep_last) is not int or keep_last < 1):
+            raise ConfigError(f"keep_last takes a whole number from 1 up, or None, not {keep_last!r}.")
+        if not objects:
+            raise ConfigError("Say what to save, by keyword: engine.save(path, model=model, ...).")
+        path, objects = self._enter(saving.ACTIVITY, path, objects, background=background)
+        parallelism = self._parallelism
+        save = saving.begin_save(path, objects, self._scaler, self._prepared, parallelism, keep_last)
+        if not background:
+            save.finish(parallelism.world.lockstep)
+            return None
+        refusal = f"Cannot copy the state for {path}. Save with background=False."
+        on_every_rank(parallelism.world.lockstep, saving.ACTIVITY, refusal, save.detach_from_training)
+        self._pending = BackgroundSave(functools.partial(save.finish, self._background_lockstep))
+        return self._pending
+
+    def load(
+        self, path: str | os.PathLike[str], objects: Mapping[str, Any], **options: bool
+    ) -> dict[str, Any] | None:
+        path, objects = self._enter(loading.ACTIVITY, path, objects, **options)
+        return loading.load(path, objects, self._scaler, self._parallelism, **options)
+
+    def close(self) -> None:
+        """Wait for a background save, and raise if it failed."""
+        try:
+            self._wait()
+        finally:
+            if self._watchdog is not None:
+                self._watchdog.close()
+
+    def _enter(
+        self, activity: str, path: str | os.PathLike[str], objects: Mapping[str, Any], **options: bool
+    ) -> tuple[Path, dict[str, Any]]:
+        """Check that all ranks make the same call, after the last background save has ended."""
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise ConfigError(f"{activity} takes a path first, not {path!r:.60}.")
+        if "://" in os.fspath(path):
+            raise ConfigError(f"{path} is a URL, and checkpoints need a mounted file system. Pass a path.")
+        for name in objects.keys() & _OPTIONS.keys():
+            raise ConfigError(f"'{name}' is an option of engine.{_OPTIONS[name]}, not of {activity}.")
+        for name, value in options.items():
+            if not isinstance(value, bool):
+                raise ConfigError(
+                    f"'{name}' is an option of {activity} and takes True or False, not {value!r:.60}."
+                )
+        objects = {name: current(value) for name, value in objects.items()}
+        kinds = [f"{name}=<{loading.kind_of(value)}>" for name, value in sorted(objects.items())]
+        call = ", ".join([repr(os.fspath(path)), *kinds, *(f"{name}={on}" for name, on in options.items())])
+        calls = self._parallelism.world.lockstep.gather(activity, call)
+        for rank, other in enumerate(calls):
+            if other != calls[0]:
+                raise CheckpointError(
+                    f"Rank 0 called {activity}({calls[0]}) and rank {rank} called {activity}({other}). "
+                    "All ranks must pass the same path and keywords, because they share one checkpoint."
+                )
+        self._wait()
+        for _, value in sorted(objects.items()):
+            if isinstance(value, Optimizer) and self._is_prepared(value):
+                self._prepared.bind(value).refresh()
+        return Path(path).expanduser(), objects
+
+    def _is_prepared(self, optimizer: Optimizer) -> bool:
+        return any(current(parameter) in self._prepared.parameters for parameter in parameters_of(optimizer))
+
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.wait()
+
+    @functools.cached_property
+    def _background_lockstep(self) -> Lockstep:
+        """On a group of its own, because the thread's messages fall anywhere among those of training."""
+        world = self._parallelism.world
+        if world.size == 1:
+            return Lockstep(None, None)
+        group = world.new_group(backend="gloo")
+        store = dist.PrefixStore(f"shardwise/{group.group_name}", compat.default_store())
+        self._watchdog = Watchdog(store, world.rank, world.size, self._parallelism.options.timeout)
+        return Lockstep(group, self._watchdog)

@@ -1,0 +1,138 @@
+"""Turns a checkpoint into one file that plain PyTorch loads."""
+
+import collections
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import numpy
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from shardwise.engines import compat
+from shardwise.engines.checkpoint import folder
+from shardwise.engines.checkpoint.agreement import reason
+from shardwise.engines.checkpoint.manifest import MANIFEST, Contents, Entry
+from shardwise.engines.checkpoint.optimizers import plain_optimizer_state
+from shardwise.engines.checkpoint.tree import tensor_id
+from shardwise.engines.errors import CheckpointError, suggest
+
+
+def export(
+    checkpoint: str | os.PathLike[str], out: str | os.PathLike[str], *, only: str | None = None
+) -> list[str]:
+    """Write `out` and return the keywords of what it holds. Needs no engine and no process group.
+
+    A `.pt` file is a dict of every saved object's state_dict, by keyword, or the bare state_dict of `only`.
+    A `.safetensors` file holds the weights of one model or weight average: `only`, or else the model.
+    """
+    checkpoint, out = Path(checkpoint).expanduser(), Path(out).expanduser()
+    try:
+        return _export(checkpoint, out, only)
+    except (CheckpointError, OSError) as error:
+        raise CheckpointError(f"Cannot export {checkpoint} to {out}. {reason(error)}") from None
+
+
+def _export(checkpoint: Path, out: Path, only: str | None) -> list[str]:
+    if out.suffix not in (".safetensors", ".pt", ".pth", ".bin"):
+        raise CheckpointError("The name must end in .safetensors or .pt, which chooses the format.")
+    if (found := folder.latest(checkpoint)) is None:
+        raise CheckpointError(f"No checkpoint is there: a checkpoint is a folder that holds {MANIFEST}.")
+    contents = Contents.of(found, (found / MANIFEST).read_bytes())
+    if only is not None and only not in contents.objects:
+        raise CheckpointError(f"It holds nothing named '{only}'. {suggest(only, contents.objects)}")
+    if out.suffix == ".safetensors":
+        only = _weights_name(contents, only)
+    for file in contents.files:
+        file.verify()
+    states = {
+        name: _plain(contents.objects[name], contents) for name in ([only] if only else contents.objects)
+    }
+    folder.create(out.parent)
+    draft = out.with_name(f".{out.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        _write(states[only] if only else states, draft, out.suffix)
+        draft.replace(out)
+    finally:
+        draft.unlink(missing_ok=True)
+    folder.sync(out.parent)
+    return list(states)
+
+
+def _weights_name(contents: Contents, only: str | None) -> str:
+    kinds = {name: entry["kind"] for name, entry in contents.objects.items()}
+    models = [name for name, kind in kinds.items() if kind == "module"]
+    if only is None and len(models) != 1 and "model" not in models:
+        raise CheckpointError(
+            f"safetensors takes one model, and it holds {models or 'none'}. Name one with `only`."
+        )
+    only = only or ("model" if "model" in models else models[0])
+    if kinds[only] not in ("module", "average"):
+        raise CheckpointError(
+            f"'{only}' is no model, and safetensors holds only weights. Export to a .pt file."
+        )
+    return only
+
+
+def _plain(entry: Entry, contents: Contents) -> Any:
+    if entry["kind"] == "optimizer":
+        plain = plain_optimizer_state(entry, contents)
+        loose = {index: one["value"] for index, one in enumerate(entry["parameters"]) if "value" in one}
+        extra = {"parameters": {index: contents.read(tree) for index, tree in loose.items()}} if loose else {}
+        return _without_numpy(plain | extra)
+    if "ranks" in entry:
+        return _without_numpy(contents.read(entry["ranks"][0]))
+    trees = entry["state"]
+    if entry["kind"] == "average":  # which has no buffers of its own
+        trees = _model_of(entry, contents) | trees
+    read: dict[str, Any] = {}
+    for key, tree in trees.items():
+        if (name := tensor_id(tree) or key) not in read:
+            read[name] = contents.read(tree)
+    return collections.OrderedDict((key, read[tensor_id(tree) or key]) for key, tree in trees.items())
+
+
+def _model_of(average: Entry, contents: Contents) -> dict[str, Any]:
+    models = [entry["state"] for entry in contents.objects.values() if entry["kind"] == "module"]
+    return min((state for state in models if average["state"].keys() <= state.keys()), key=len, default={})
+
+
+def _without_numpy(state: Any) -> Any:
+    """`torch.load` refuses NumPy's types by default."""
+
+    def convert(value: Any) -> Any:
+        return value.tolist() if isinstance(value, numpy.ndarray | numpy.generic) else value
+
+    return compat.tree_map(convert, state)
+
+
+def _write(state: Any, path: Path, suffix: str) -> None:
+    with path.open("xb") as file:
+        mode = os.fstat(file.fileno()).st_mode
+    try:
+        if suffix == ".safetensors":
+            safetensors.torch.save_file(_untied(state), path, metadata={"format": "pt"})
+        else:
+            torch.save(state, path)
+    except CheckpointError:
+        raise
+    except (RuntimeError, KeyError, safetensors.SafetensorError) as error:  # how both report a full disk
+        raise CheckpointError(f"Writing failed: {error}") from None
+    path.chmod(mode)  # safetensors leaves a file that only its owner can read
+    with path.open("rb") as written:
+        os.fsync(written.fileno())
+
+
+def _untied(state: dict[str, Any]) -> dict[str, Tensor]:
+    """safetensors refuses shared memory, and a strict `load_state_dict` wants every key."""
+    seen, untied = set(), {}
+    for key, value in state.items():
+        if not isinstance(value, Tensor) or value.is_sparse:
+            raise CheckpointError(
+                f"'{key}' is no dense tensor, which safetensors needs. Export to a .pt file."
+            )
+        untied[key] = value.clone() if id(value) in seen else value
+        seen.add(id(value))
+    return untied

@@ -1,0 +1,160 @@
+"""Modules and weight averages: tensors by name, which load in place, box by box."""
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardwise.engines import compat
+from shardwise.engines.averaging import WeightAverage
+from shardwise.engines.checkpoint.datafile import StoredTensor
+from shardwise.engines.checkpoint.manifest import Contents, Entry
+from shardwise.engines.checkpoint.offer import Offer
+from shardwise.engines.checkpoint.tree import Tree, tensor_id
+from shardwise.engines.errors import CheckpointError
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.state import Part
+
+_KEYS_IN_A_MESSAGE = 6
+
+
+def describe_module(name: str, module: nn.Module, parallelism: Parallelism, offer: Offer) -> Entry:
+    state = _live_state(module, parallelism)
+    elsewhere = _modules_elsewhere(module)
+    # A rank that does not run a layer has stale extra state for it.
+    state = {k: v for k, v in state.items() if isinstance(v, Part) or k.rpartition(".")[0] not in elsewhere}
+    return {"kind": "module", "state": _describe(name, state, offer)}
+
+
+def describe_average(name: str, average: WeightAverage, offer: Offer) -> Entry:
+    state = _describe(name, average.parts(tied=True), offer)
+    return {"kind": "average", "state": state, "count": average.count}
+
+
+def plan_module(
+    name: str, module: nn.Module, entry: Entry, contents: Contents, parallelism: Parallelism, *, strict: bool
+) -> Callable[[], None]:
+    """Refuse a mismatch, and return the function that loads."""
+    live, saved = _live_state(module, parallelism), entry["state"]
+    copies = _match(name, live, entry, contents, strict=strict)
+    rest = collections.OrderedDict(
+        (key, contents.read(saved[key], parallelism.device))
+        for key, value in live.items()
+        if key in saved and not isinstance(value, Part)
+    )
+    vars(rest).update(vars(live))
+
+    def load() -> None:
+        copy_into(copies)
+        if rest:
+            compat.uncompiled(module).load_state_dict(rest, strict=False)
+
+    return load
+
+
+def plan_average(
+    name: str, average: WeightAverage, entry: Entry, contents: Contents, *, strict: bool
+) -> Callable[[], None]:
+    copies = _match(name, average.parts(tied=True), entry, contents, strict=strict)
+
+    def load() -> None:
+        copy_into(copies)
+        average.count = entry["count"]
+
+    return load
+
+
+def copy_into(copies: list[tuple[Part, StoredTensor]]) -> None:
+    for part, stored in copies:
+        for box in part.boxes:
+            stored.read_into(box)
+
+
+def require_values(where: str, part: Part) -> None:
+    if any(box.values.is_meta for box in part.boxes):
+        raise CheckpointError(
+            f"{where} is on the meta device and can take no values. Prepare the model first."
+        )
+
+
+def _live_state(module: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
+    """The state_dict, with a `Part` for each parameter and buffer.
+
+    A tensor that a state_dict hook has made stays as it is, because writing to it would load nothing.
+    """
+    state = compat.uncompiled(module).state_dict(keep_vars=True)
+    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    parts: dict[int, Part] = {}
+    live: dict[str, Any] = collections.OrderedDict()
+    for key, value in state.items():
+        if nn.parameter.is_lazy(value):
+            raise CheckpointError(f"'{key}' of a lazy module has no shape yet. Run one forward pass first.")
+        if id(value) in own and not (value.is_sparse or value.is_quantized):
+            value = parts[id(value)] = parts.get(id(value)) or Part.of(value, parallelism.shard(value))
+        live[compat.plain_key(key)] = value
+    vars(live).update(vars(state))  # the modules' versions, which load_state_dict reads
+    return live
+
+
+def _modules_elsewhere(module: nn.Module) -> set[str]:
+    return {
+        compat.plain_key(path)
+        for path, inner in compat.uncompiled(module).named_modules()
+        if (parameters := list(inner.parameters())) and all(parameter.is_meta for parameter in parameters)
+    }
+
+
+def _describe(name: str, state: Mapping[str, Any], offer: Offer) -> dict[str, Tree]:
+    """Tied keys get one tensor, named after the first."""
+    trees: dict[int, Tree] = {}
+    for key, value in state.items():
+        if id(value) not in trees:
+            where = f"{name}/{key}"
+            trees[id(value)] = (
+                offer.part(where, value) if isinstance(value, Part) else offer.value(value, where)
+            )
+    return {key: trees[id(value)] for key, value in state.items()}
+
+
+def _match(
+    name: str, live: Mapping[str, Any], entry: Entry, contents: Contents, *, strict: bool
+) -> list[tuple[Part, StoredTensor]]:
+    saved = entry["state"]
+    found: dict[int, str] = {}
+    copies, misshapen, untied = [], [], []
+    for key, value in live.items():
+        if key not in saved or not isinstance(value, Part | Tensor):
+            continue
+        stored = contents.stored(saved[key])
+        if stored is not None and stored.shape != value.shape:
+            misshapen.append(f"{key} is {tuple(stored.shape)} there and {tuple(value.shape)} here")
+        elif isinstance(value, Part) and stored is None:
+            misshapen.append(f"{key} is no dense tensor there")
+        elif isinstance(value, Part) and stored is not None:
+            require_values(f"{name}/{key}", value)
+            first = found.setdefault(id(value), key)
+            if first == key:
+                copies.append((value, stored))
+            elif tensor_id(saved[first]) != tensor_id(saved[key]) and not _equal(copies, value, stored):
+                untied.append(f"{first} and {key}")
+    # safetensors files list a tied weight under one of its keys.
+    missing = [key for key, value in live.items() if key not in saved and id(value) not in found]
+    unexpected = [key for key in saved if key not in live]
+    faults = {"Shapes differ": misshapen, "Tied here and different there": untied}
+    if strict or len(unexpected) == len(saved) > 0:
+        faults |= {"Missing there": missing, "Only there": unexpected}
+    if listed := [f"{title}: {_some(keys)}." for title, keys in faults.items() if keys]:
+        partial = strict and not (misshapen or untied) and len(unexpected) < len(saved)
+        remedy = "Build the model that was saved" + (", or pass strict=False." if partial else ".")
+        raise CheckpointError(" ".join([f"It holds '{name}' for another model.", *listed, remedy]))
+    return copies
+
+
+def _equal(copies: list[tuple[Part, StoredTensor]], part: Part, stored: StoredTensor) -> bool:
+    return next(first for one, first in copies if one is part).whole().equal(stored.whole())
+
+
+def _some(keys: list[str]) -> str:
+    more = len(keys) - _KEYS_IN_A_MESSAGE
+    return ", ".join(keys[:_KEYS_IN_A_MESSAGE]) + (f" and {more} more" if more > 0 else "")

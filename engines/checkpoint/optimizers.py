@@ -1,0 +1,172 @@
+"""An optimizer's groups and state, by parameter, and the parameters that it alone holds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.engines import compat
+from shardwise.engines.binding import SHARD_KEY
+from shardwise.engines.checkpoint.manifest import Contents, Entry
+from shardwise.engines.checkpoint.models import copy_into, require_values
+from shardwise.engines.checkpoint.offer import Offer
+from shardwise.engines.checkpoint.tree import dtype_name
+from shardwise.engines.errors import CheckpointError
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.prepared import Prepared
+from shardwise.engines.shards import Shard
+from shardwise.engines.state import Part, optimizer_parts
+from shardwise.engines.update import parameters_of
+
+#: A parameter's name is `keyword/key`: the keyword of the module that holds it, and its key there.
+Names = Mapping[Tensor, str]
+
+
+def parameter_names(objects: Mapping[str, Any]) -> Names:
+    names: dict[Tensor, str] = {}
+    for keyword, module in sorted(objects.items()):
+        if isinstance(module, nn.Module):
+            for key, parameter in compat.uncompiled(module).named_parameters():
+                names.setdefault(parameter, f"{keyword}/{compat.plain_key(key)}")
+    return names
+
+
+def describe_optimizer(
+    name: str, optimizer: Optimizer, names: Names, prepared: Prepared, parallelism: Parallelism, offer: Offer
+) -> Entry:
+    parameters = parameters_of(optimizer)
+    labels = [names.get(parameter, f"#{index}") for index, parameter in enumerate(parameters)]
+    state: dict[str, dict[str, Any]] = {label: {} for label in labels}
+    for (index, key), value in optimizer_parts(optimizer, parallelism).items():
+        where = f"{name}/{labels[index]}/{key}"
+        if not isinstance(key, str):
+            raise CheckpointError(
+                f"{where} has a key of type {type(key).__name__}. Use strings as keys of state."
+            )
+        state[labels[index]][key] = (
+            offer.part(where, value) if isinstance(value, Part) else offer.value(value, where)
+        )
+    described = []
+    for label, parameter in zip(labels, parameters, strict=True):
+        described.append(
+            {"name": label, "shape": list(parameter.shape), "dtype": dtype_name(parameter.dtype)}
+        )
+        if parameter not in names and not prepared.parameters.get(parameter):
+            part = Part.of(parameter, parallelism.shard(parameter))
+            described[-1]["value"] = offer.part(f"{name}/{label}", part)
+    plain = {key: value for key, value in optimizer.state_dict().items() if key != SHARD_KEY}
+    plain["state"] = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+    return {
+        "kind": "optimizer",
+        "classes": _classes(optimizer),
+        "parameters": described,
+        "state": state,
+        "rest": offer.value(plain, name),
+    }
+
+
+def plan_optimizer(
+    name: str, optimizer: Optimizer, names: Names, entry: Entry, contents: Contents, parallelism: Parallelism
+) -> Callable[[], None]:
+    """Refuse a mismatch, read this rank's share of the state, and return the function that loads it."""
+    if entry["classes"] and set(entry["classes"]).isdisjoint(_classes(optimizer)):
+        raise CheckpointError(
+            f"It holds '{name}' for {entry['classes'][0]}, not {type(optimizer).__name__}. "
+            "Use that optimizer, or load without this one."
+        )
+    plain = contents.read(entry["rest"], parallelism.device)
+    parameters = parameters_of(optimizer)
+    matched = _match(name, optimizer, names, entry, plain["param_groups"])
+    copies, exact = [], []
+    for index, (parameter, saved) in enumerate(zip(parameters, matched, strict=True)):
+        if (shard := parallelism.shard(parameter)) is None:
+            continue
+        if (stored := contents.stored(saved.get("value"))) is not None:
+            copies.append((Part.of(parameter, shard), stored))
+            require_values(f"{name}/{saved['name']}", copies[-1][0])
+        if trees := entry["state"].get(saved["name"]):
+            state = {key: _share(tree, parameter, shard, contents) for key, tree in trees.items()}
+            plain["state"][index] = state
+            if saved["dtype"] == dtype_name(parameter.dtype):
+                exact.append((parameter, state))
+    own = optimizer.state_dict()
+    for group, live in zip(plain["param_groups"], own["param_groups"], strict=True):
+        group |= {key: live[key] for key in ("params", "param_names") if key in live}
+    plain |= {SHARD_KEY: own[SHARD_KEY]} if SHARD_KEY in own else {}  # says that the state is cut already
+
+    def load() -> None:
+        optimizer.load_state_dict(plain)
+        for parameter, state in exact:
+            _undo_casts(optimizer.state[parameter], state)
+        copy_into(copies)
+
+    return load
+
+
+def plain_optimizer_state(entry: Entry, contents: Contents) -> dict[str, Any]:
+    """What the optimizer's own `state_dict` would be in one process."""
+    plain = contents.read(entry["rest"])
+    for index, saved in enumerate(entry["parameters"]):
+        if trees := entry["state"].get(saved["name"]):
+            plain["state"][index] = {key: contents.read(tree) for key, tree in trees.items()}
+    return plain
+
+
+def _share(tree: Any, parameter: Tensor, shard: Shard, contents: Contents) -> Any:
+    stored = contents.stored(tree)
+    if stored is None or not stored.shape or stored.shape != parameter.shape:
+        return contents.read(tree)
+    values = torch.empty_like(shard.values, dtype=stored.dtype)
+    for box in shard.boxes(values):
+        stored.read_into(box)
+    return values
+
+
+def _undo_casts(loaded: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    """torch casts all state to the parameter's dtype, even fp32 moments and counters, and garbles strings."""
+
+    def original(now: Any, before: Any) -> Any:
+        if isinstance(before, Tensor) and isinstance(now, Tensor):
+            return now if now.dtype == before.dtype else before.to(now.device)
+        if isinstance(before, dict) and isinstance(now, dict):
+            return {key: original(now[key], before[key]) if key in before else now[key] for key in now}
+        if type(before) in (list, tuple) and type(now) is type(before) and len(now) == len(before):
+            return type(now)(map(original, now, before))
+        return before if isinstance(before, str) else now
+
+    loaded.update(original(loaded, dict(saved)))
+
+
+def _match(
+    name: str, optimizer: Optimizer, names: Names, entry: Entry, groups: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """The saved description of each parameter: by name where both sides have one, and else by position."""
+    there, here = ([len(group["params"]) for group in side] for side in (groups, optimizer.param_groups))
+    refusal = f"It holds '{name}' for other parameters:"
+    remedy = "Build the optimizer as it was when it was saved, or load without it."
+    if there != here:
+        raise CheckpointError(f"{refusal} its groups have {there} of them there and {here} here. {remedy}")
+    matched: list[dict[str, Any]] = []
+    for group in optimizer.param_groups:
+        saved = entry["parameters"][len(matched) : len(matched) + len(group["params"])]
+        live = {names.get(parameter) for parameter in group["params"]}
+        by_name = {one["name"]: one for one in saved}
+        others = (one for one in saved if one["name"] not in live)
+        for parameter in group["params"]:
+            label = names.get(parameter, f"#{len(matched)}")
+            one = by_name[label] if parameter in names and label in by_name else next(others)
+            if one["name"] != label and "#" not in (label[0], one["name"][0]):
+                raise CheckpointError(f"{refusal} {one['name']} there is {label} here. {remedy}")
+            if one["shape"] not in (None, list(parameter.shape)):
+                shapes = f"{tuple(one['shape'])} there and {tuple(parameter.shape)} here"
+                raise CheckpointError(f"{refusal} {label} is {shapes}. {remedy}")
+            matched.append(one)
+    return matched
+
+
+def _classes(optimizer: Optimizer) -> list[str]:
+    """With its bases, because hosts wrap an optimizer in a subclass."""
+    bases = [base for base in type(optimizer).__mro__ if issubclass(base, Optimizer)]
+    return [base.__name__ for base in bases if base is not Optimizer]
