@@ -30,7 +30,8 @@ def callers_objects(runner: Any) -> list[Any]:
     return [
         one
         for one in found
-        if isinstance(one, nn.Module | Optimizer) or (hasattr(one, "optimizer") and hasattr(one, "state_dict"))
+        if isinstance(one, nn.Module | Optimizer)
+        or (hasattr(one, "optimizer") and hasattr(one, "state_dict"))
     ]
 
 
