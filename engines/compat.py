@@ -4,6 +4,7 @@
 """
 
 import datetime
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -136,6 +137,28 @@ def dtensor_like(local: Tensor, like: Any) -> Tensor:
     from torch.distributed.fsdp._fully_shard._fsdp_common import _from_local_no_grad
 
     return _from_local_no_grad(local, like._spec)
+
+
+def pipeline_order(zero_bubble: bool, rank: int, ranks: int, rounds: int, microbatches: int) -> list[Any]:
+    """One rank's (kind, stage, microbatch) actions in torch's interleaved schedules."""
+    from torch.distributed import pipelining
+
+    # The schedules read only these attributes of their stages until they are run.
+    stages: Any = [
+        types.SimpleNamespace(
+            stage_index=index,
+            num_stages=ranks * rounds,
+            group_size=ranks,
+            group_rank=rank,
+            submod=nn.Identity(),
+        )
+        for index in range(rank, ranks * rounds, ranks)
+    ]
+    schedule = pipelining.ScheduleInterleavedZeroBubble if zero_bubble else pipelining.ScheduleInterleaved1F1B
+    actions = filter(None, schedule(stages, microbatches).pipeline_order[rank])
+    return [
+        (action.computation_type.value, action.stage_index, action.microbatch_index) for action in actions
+    ]
 
 
 class FsdpInternals:

@@ -86,7 +86,7 @@ class Lockstep:
         holder = [value]
         if self._watchdog is not None:
             with self._watchdog.waiting(activity):
-                dist.broadcast_object_list(holder, source, group=self.group)
+                dist.broadcast_object_list(holder, group=self.group, group_src=source)
         return holder[0]
 
     def _send(self, activity: str, payload: bytes) -> Callable[[], list[bytes]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.shards import local
+from shardwise.engines.shards import is_dtensor, local
 from shardwise.engines.world import World
 
 
@@ -25,7 +25,7 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
 
 
 def start_from_rank_zero(tensors: Iterable[Tensor], world: World) -> None:
-    tensors = [tensor for tensor in tensors if tensor.layout == torch.strided]
+    tensors = [tensor for tensor in tensors if tensor.layout == torch.strided and not is_dtensor(tensor)]
     for tensor in tensors:
         # A launcher that pickles with torch.multiprocessing leaves all ranks with one storage.
         shared = tensor.device.type == "cpu" and tensor.is_shared() and world.size > 1
@@ -44,7 +44,7 @@ def materialise(model: nn.Module, world: World) -> Iterator[nn.Module]:
     new = {
         module: names
         for module in modules
-        if (names := [name for name, tensor in _own_tensors(module) if tensor.is_meta])
+        if (names := [name for name, tensor in own_tensors(module) if tensor.is_meta])
     }
     if not new:
         yield from modules
@@ -55,7 +55,7 @@ def materialise(model: nn.Module, world: World) -> Iterator[nn.Module]:
     with _rank_zero_randomness(world):
         for module in modules:
             with torch.no_grad():
-                for _, tensor in _own_tensors(module):
+                for _, tensor in own_tensors(module):
                     if tensor.is_meta:
                         _allocate(tensor, world.device)
                 # A module that mixes loaded and meta children must not draw the loaded ones again.
@@ -79,7 +79,7 @@ def _children_first(model: nn.Module) -> Iterable[nn.Module]:
     return dict.fromkeys([*below, model])
 
 
-def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
 
 

@@ -8,7 +8,13 @@ from torch import nn
 
 from shardwise.engines import compat
 from shardwise.engines.activation_checkpoint import Recomputed
-from shardwise.engines.blocks import has_forward, modules_of_classes, repeated_blocks, require_classes
+from shardwise.engines.blocks import (
+    count_parameters,
+    has_forward,
+    modules_of_classes,
+    repeated_blocks,
+    require_classes,
+)
 from shardwise.engines.errors import ConfigError, suggest
 from shardwise.engines.options import Options
 from shardwise.engines.overrides import ForwardOverride
@@ -54,10 +60,10 @@ def apply_transforms(model: nn.Module, parallelism: Parallelism, counted: Callab
         for _, module in norms:
             Synchronised(module, replicas, counted)
     if options.compile:
-        for module in _blocks(model):
+        for module in _blocks(model, parallelism):
             Compiled(module, "inductor" if options.compile is True else options.compile)
     if chosen := options.activation_checkpointing:
-        for module in _blocks(model) if chosen is True else modules_of_classes(model, chosen):
+        for module in _blocks(model, parallelism) if chosen is True else modules_of_classes(model, chosen):
             Recomputed(module)
 
 
@@ -66,10 +72,12 @@ def _synchronised(model: nn.Module, options: Options) -> list[tuple[str, nn.Modu
     return [(name, module) for name, module in model.named_modules() if isinstance(module, wanted)]
 
 
-def _blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated blocks, or else the model, or else the models that a container holds."""
+def _blocks(model: nn.Module, parallelism: Parallelism) -> list[nn.Module]:
+    """The repeated blocks, or else the model, or else its children if nothing calls it as a whole."""
     if blocks := repeated_blocks(model):
         return blocks
-    return (
-        [model] if has_forward(model) else [block for child in model.children() for block in _blocks(child)]
-    )
+    if parallelism.splits_forward:
+        return [child for child in model.children() if has_forward(child) and count_parameters(child)]
+    if has_forward(model):
+        return [model]
+    return [block for child in model.children() for block in _blocks(child, parallelism)]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
+from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.shards import Shard
 
 _ELEMENTWISE = (
@@ -28,6 +29,14 @@ def is_elementwise(optimizer: Optimizer) -> bool:
     A class of the user's says so with `elementwise = True`.
     """
     return getattr(optimizer, "elementwise", False) is True or _steps_like(optimizer, *_ELEMENTWISE)
+
+
+def require_elementwise(optimizer: Optimizer, splitter: str) -> None:
+    if not is_elementwise(optimizer):
+        raise ShardwiseError(
+            f"{type(optimizer).__name__} may need whole tensors, which {splitter} does not keep. Use engine "
+            "'sharded_ddp', or, if it updates each element by itself, set `elementwise = True` on its class."
+        )
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

@@ -32,6 +32,7 @@ class World:
         self._timeout = datetime.timedelta(seconds=options.timeout)
         self._cleanup = contextlib.ExitStack()
         self._collectives: dict[object, Collectives] = {}
+        self._locksteps: dict[object, Lockstep] = {}
         self._watchdog: Watchdog | None = None
         self._pid = os.getpid()
         self.device = _choose_device(options.device)
@@ -51,6 +52,18 @@ class World:
         self._watchdog = Watchdog(store, self.rank, self.size, self._options.timeout)
         self._cleanup.callback(self._watchdog.close)
         return Lockstep(group, self._watchdog)
+
+    def lockstep_of(self, partition: Sequence[Sequence[int]]) -> Lockstep:
+        """Messages within this rank's part of `partition`. All ranks must make the first call together."""
+        parts = tuple(map(tuple, partition))
+        if len(parts) == 1:
+            return self.lockstep
+        if parts not in self._locksteps:
+            self.lockstep.exchange("connecting the ranks")
+            alone = len(parts) == self.size
+            group = None if alone else self.new_group(parts, backend="gloo")
+            self._locksteps[parts] = Lockstep(group, None if alone else self._watchdog)
+        return self._locksteps[parts]
 
     def waiting(self, activity: str) -> AbstractContextManager[None]:
         """Wrap a blocking call to torch.distributed, so that its failure names the rank at fault."""

@@ -28,6 +28,7 @@ from shardwise.engines.world import World
 class ShardedOptimizer(DataParallel):
     """Stage 1. A rank keeps a buffer for all gradients, so `no_sync` is free."""
 
+    options_class = Options
     keeps_gradient_buffers: ClassVar[bool] = True
 
     def __init__(self, name: str, options: Options, world: World) -> None:

@@ -40,6 +40,8 @@ class Reducer:
         self._route, self._lockstep, self._bucket_mb, self._overlap = route, lockstep, bucket_mb, overlap
         #: False under `no_sync`.
         self.sync = True
+        #: False where one step's gradients come from many backward passes, which `flush` reduces at once.
+        self.hooked = True
         #: Called when a pass has reduced its gradients.
         self.after_pass: Callable[[], None] = lambda: None
         self.slots: dict[Tensor, Slot] = {}
@@ -97,6 +99,11 @@ class Reducer:
         if staying := [parameter for parameter in reversed(members) if parameter not in gone]:
             self.add(staying)
 
+    def mark_unreduced(self) -> None:
+        """Stands in for the hooks, where there are none."""
+        for slot in self.slots.values():
+            slot.dirty = True
+
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         """Around a backward pass, so that a rank joins in even if none of its hooks fires."""
@@ -121,6 +128,8 @@ class Reducer:
             self.after_pass()
 
     def _on_gradient(self, parameter: Tensor) -> None:
+        if not self.hooked:
+            return
         slot = self.slots[parameter]
         slot.dirty = True
         if not self.sync:

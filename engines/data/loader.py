@@ -7,15 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from shardwise.engines import compat
 from shardwise.engines.data.indexed import SharedOrder, with_order
 from shardwise.engines.data.weights import BatchInHand, Share, count_samples, to_device
 from shardwise.engines.errors import CheckpointError, ShardwiseError
-from shardwise.engines.lockstep import digest
 from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.same_batch import fingerprint
 
 _ACTIVITY = "drawing a batch from a prepared loader"
 _END = object()
@@ -126,7 +124,7 @@ class PreparedLoader:
         if self._shard is None:
             first = list(itertools.islice(batches, 1))
             batches, self._shard = itertools.chain(first, batches), True
-            if len(set(self._lockstep.exchange(_ACTIVITY, _fingerprint(first)))) > 1:
+            if len(set(self._lockstep.exchange(_ACTIVITY, fingerprint(first[0] if first else None)))) > 1:
                 self._found_per_rank("first batches")
         while self._shard and skip > 0 and (batch := next(batches, _END)) is not _END:
             skip -= count_samples(batch)
@@ -194,12 +192,3 @@ def _shards_itself(loader: Iterable[Any]) -> bool:
         type(sampler) is DistributedSampler and type(batch_sampler) is BatchSampler and _is_indexed(loader)
     )
     return isinstance(sampler, DistributedSampler) and not transparent
-
-
-def _fingerprint(batches: list[Any]) -> bytes:
-    leaves = compat.tree_leaves([dict(batch) if hasattr(batch, "keys") else batch for batch in batches])
-    tensors = [
-        leaf.detach().to_dense().cpu().reshape(-1).contiguous() for leaf in leaves if isinstance(leaf, Tensor)
-    ]
-    plain = repr([leaf for leaf in leaves if isinstance(leaf, str | int | float | bytes)]).encode()
-    return digest(plain + b"".join(tensor.view(torch.uint8).numpy().tobytes() for tensor in tensors))

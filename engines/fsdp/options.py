@@ -8,6 +8,7 @@ from torch import nn
 
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.options import ModuleClasses, Options, option
+from shardwise.engines.tensor_parallel import ComposableOptions
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -28,7 +29,7 @@ class WrapOptions(Options):
 
 
 @dataclasses.dataclass(kw_only=True)
-class FullyShardedOptions(WrapOptions):
+class FullyShardedOptions(WrapOptions, ComposableOptions):
     sharding: Literal["full", "grad_op", "none", "hybrid"] = option(
         "full",
         "full frees a unit after forward, grad_op keeps it until backward, none replicates everything, "

@@ -18,7 +18,7 @@ from typing_extensions import override
 from shardwise.engines import compat
 from shardwise.engines.blocks import require_classes
 from shardwise.engines.ddp import DataParallel
-from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.errors import ConfigError
 from shardwise.engines.fsdp.options import FullyShardedOptions
 from shardwise.engines.fsdp.parameter import ShardedParameter
 from shardwise.engines.fsdp.traffic import Traffic
@@ -29,7 +29,7 @@ from shardwise.engines.placement import materialise, start_from_rank_zero
 from shardwise.engines.precision import DTYPES
 from shardwise.engines.replaced import current, replace
 from shardwise.engines.shards import Shard, dtensor_shard, local
-from shardwise.engines.update import is_elementwise, parameters_of, stepping_on_shards
+from shardwise.engines.update import parameters_of, require_elementwise, stepping_on_shards
 from shardwise.engines.world import World
 
 
@@ -46,7 +46,7 @@ class FullySharded(DataParallel):
         self._shard_size = self._choose_shard_size()
         self._shards_anything = dist.is_initialized() and options.sharding != "none"
         self._shards_anything &= self._shard_size > 1 or self.data_size == 1
-        self.whole_gradients = not self._shards_anything
+        self.whole_gradients &= not self._shards_anything
         # A bucket must not travel at a moment that differs between ranks, among the units' collectives.
         self.overlaps = not self._shards_anything
         if options.gradient_divide_factor is not None:
@@ -56,7 +56,6 @@ class FullySharded(DataParallel):
         self._shards: dict[Tensor, Shard | None] = {}
         #: Each root unit, with all units in it.
         self._trees: dict[Unit, list[Unit]] = {}
-        self._hook_ids: dict[nn.Module, range] = {}
 
     @override
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
@@ -66,7 +65,7 @@ class FullySharded(DataParallel):
         if self._shards_anything:
             refuse_overlapping_parameters(model, self.name)
             for optimizer in optimizers:
-                self._refuse_whole_tensor_optimizer(optimizer)
+                require_elementwise(optimizer, f"'{self.name}'")
 
     @override
     def spread(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -75,9 +74,12 @@ class FullySharded(DataParallel):
             return
         self.world.lockstep.remedies[ACTIVITY] = REMEDY
         plans = plan_units(model, self.options)
-        first_hook = compat.next_hook_id()
+        layers = self.tensor_parallel_layers(model)
         units: dict[nn.Module, Unit] = {}
         for module in materialise(model, self.world):
+            if module in layers:
+                start_from_rank_zero(module.parameters(), self.world)
+                self.split_layer(module, layers[module])
             if module in plans:
                 units[module] = self._shard_unit(plans[module])
         whole = [parameter for parameter in model.parameters() if parameter not in self._units]
@@ -90,7 +92,6 @@ class FullySharded(DataParallel):
             if self.options.forward_prefetch:
                 for unit, following in itertools.pairwise(tree):
                     unit.module.set_modules_to_forward_prefetch([following.module])
-        self._hook_ids[model] = range(first_hook, compat.next_hook_id())
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
@@ -102,10 +103,8 @@ class FullySharded(DataParallel):
                     whole = self.assemble(parameter, local(parameter).detach(), "release").to(device)
                     replace(parameter, nn.Parameter(whole, parameter.requires_grad))
                     del self._units[parameter], self._shards[parameter]
-        hook_ids = self._hook_ids.pop(model, range(0))
         for module in model.modules():
             compat.FsdpInternals.undo(module)
-            compat.remove_hooks(module, hook_ids)
             table = compat.own_parameters(module)
             for name, parameter in table.items():
                 self.names.pop(parameter, None)
@@ -114,8 +113,9 @@ class FullySharded(DataParallel):
 
     @override
     def bind(self, optimizer: Optimizer) -> None:
+        super().bind(optimizer)
         if any(parameter in self._units for parameter in parameters_of(optimizer)):
-            self._refuse_whole_tensor_optimizer(optimizer)
+            require_elementwise(optimizer, f"'{self.name}'")
 
     @override
     @contextlib.contextmanager
@@ -182,13 +182,27 @@ class FullySharded(DataParallel):
 
     @functools.cached_property
     def _mesh(self) -> DeviceMesh:
-        assert self._traffic.shards.group is not None
-        return DeviceMesh.from_group(self._traffic.shards.group, self.device.type)
+        shards = self._traffic.shards.group
+        assert shards is not None
+        if self.tensor_parallel is None:
+            return DeviceMesh.from_group(shards, self.device.type, mesh_dim_names=("shard",))
+        tensor_groups = self.grid.groups("tensor")
+        rows = [row for row in tensor_groups if set(row) & set(dist.get_process_group_ranks(shards))]
+        groups = [shards, self.world.new_group(tensor_groups)]
+        return DeviceMesh.from_group(
+            groups, self.device.type, torch.tensor(rows), mesh_dim_names=("shard", "tensor")
+        )
+
+    @override
+    def make_tensor_mesh(self) -> Any:
+        return self._mesh["tensor"] if self._shards_anything else super().make_tensor_mesh()
 
     def _shard_unit(self, plan: UnitPlan) -> Unit:
         options = self.options
+        plan.parameters = list(map(current, plan.parameters))
         for parameter in plan.parameters:
-            parameter.grad, parameter.data = None, parameter.data.contiguous()
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
         start_from_rank_zero(plan.parameters, self.world)
         members = set(plan.parameters)
         before = dict(plan.module.named_parameters())
@@ -205,7 +219,7 @@ class FullySharded(DataParallel):
         )
         fully_shard(
             plan.module,
-            mesh=self._mesh,
+            mesh=self._mesh["shard"],
             # A root's backward starts where its forward ends.
             reshard_after_forward=options.sharding != "grad_op" and not plan.is_root,
             mp_policy=MixedPrecisionPolicy(**dtypes, cast_forward_inputs=False),
@@ -216,7 +230,8 @@ class FullySharded(DataParallel):
         for name, parameter in plan.module.named_parameters():
             if before[name] in members:
                 self._units[parameter] = unit
-                self._shards[parameter] = dtensor_shard(parameter, primary=self.data_rank < self._shard_size)
+                primary = self.data_rank < self._shard_size and self.leads_tensor_group(parameter)
+                self._shards[parameter] = dtensor_shard(parameter, primary=primary)
                 replace(before[name], parameter)
         return unit
 
@@ -237,10 +252,3 @@ class FullySharded(DataParallel):
                 f"shard_size={size} does not divide the {self.data_size} data-parallel ranks. Choose one that does."
             )
         return size
-
-    def _refuse_whole_tensor_optimizer(self, optimizer: Optimizer) -> None:
-        if not is_elementwise(optimizer):
-            raise ShardwiseError(
-                f"{type(optimizer).__name__} may need whole tensors, which '{self.name}' does not keep. Use engine "
-                "'sharded_ddp', or, if it updates each element by itself, set `elementwise = True` on its class."
-            )

@@ -1,0 +1,244 @@
+"""Gives each rank its stages, and runs batches through them."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from shardwise.engines import compat
+from shardwise.engines.data.weights import to_device
+from shardwise.engines.ddp import DataParallel
+from shardwise.engines.errors import PeerError, ShardwiseError
+from shardwise.engines.model_checks import refuse_overlapping_parameters
+from shardwise.engines.overrides import ForwardOverride
+from shardwise.engines.parallelism import LossFunction
+from shardwise.engines.pipeline import microbatches, schedules
+from shardwise.engines.pipeline.execution import Execution
+from shardwise.engines.pipeline.mail import AbortedError, Mail
+from shardwise.engines.pipeline.options import PipelineOptions
+from shardwise.engines.pipeline.partition import Partition
+from shardwise.engines.pipeline.ties import Ties
+from shardwise.engines.placement import materialise, own_tensors, start_from_rank_zero, tensors_of
+from shardwise.engines.replaced import substitute
+from shardwise.engines.shards import Shard
+from shardwise.engines.world import World
+
+
+class Pipeline(DataParallel):
+    """The model keeps its structure on every rank. The tensors of other ranks' stages are on the meta device."""
+
+    options_class = PipelineOptions
+    options: PipelineOptions
+    splits_forward = True
+
+    def __init__(self, name: str, options: PipelineOptions, world: World) -> None:
+        super().__init__(name, options, world)
+        self.whole_gradients = False
+        self._index, self._size = self.grid.index("stage"), self.grid.stages
+        self._partitions: dict[nn.Module, Partition] = {}
+        #: The ranks of a pipeline that hold each parameter, and each buffer by its module and name.
+        self._holders: dict[Any, list[int]] = {}
+        self._ties = Ties(world, self.grid)
+
+    @override
+    def count_stages(self, ranks: int) -> int:
+        given = self.options.given_stretches
+        return self.options.stages or (ranks if given is None else given // self.options.rounds)
+
+    @override
+    def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        super().check(model, earlier, optimizers)
+        refuse_overlapping_parameters(model, self.name)
+        self._partitions[model] = Partition(model, self.options, self._size * self.options.rounds)
+
+    @override
+    def spread(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._ties.remove(list(model.parameters()))
+        users = self._partitions[model].users
+        for module in model.modules():
+            for name, tensor in own_tensors(module):
+                self._holders[module, name] = sorted({stage % self._size for stage in users[tensor]})
+        users.clear()  # which would keep every stage's weights alive
+        layers = self.tensor_parallel_layers(model)
+        self.world.collectives().broadcast_(tensor for tensor in tensors_of(model) if not tensor.is_meta)
+        for module in materialise(model, self.world):
+            for name, tensor in own_tensors(module):
+                if self._index in self._holders[module, name]:
+                    tensor.data = tensor.data.to(self.device, copy=tensor.is_cpu and tensor.is_shared())
+                elif not tensor.is_meta:
+                    substitute(model, tensor, torch.empty_like(tensor, device="meta"))
+            if module in layers and not module.weight.is_meta:
+                self.split_layer(module, layers[module])
+        for module in model.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                holders = self._holders[parameter] = self._holders.pop((module, name))
+                if len(holders) > 1:
+                    self._ties.add(parameter, holders)
+        if self._reduces:
+            self.reducer.add([parameter for parameter in model.parameters() if not parameter.is_meta])
+        _Pipelined(model, self)
+        self._mail  # noqa: B018  # connects now, while all ranks are here
+
+    @override
+    def unwrap(self, model: nn.Module, device: torch.device) -> None:
+        self.reducer.remove(list(model.parameters()))
+        self._ties.remove(list(model.parameters()))
+        for tensor in tensors_of(model):
+            shard = self.shard(tensor)
+            whole = self.assemble(tensor, shard and shard.values, "release")
+            self._holders.pop(tensor, None)
+            substitute(model, tensor, whole.to(device))
+        for module in model.modules():
+            for name, _ in own_tensors(module):
+                self._holders.pop((module, name), None)
+        del self._partitions[model]
+        super().unwrap(model, device)
+
+    @override
+    def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Such as a loss function's, whose gradient arises on the last stage only."""
+        start_from_rank_zero(parameters, self.world)
+        for parameter in parameters:
+            self._ties.add(parameter, range(self._size))
+        if self._reduces:
+            self.reducer.add(parameters)
+
+    @override
+    def shard(self, tensor: Tensor) -> Shard | None:
+        shard = None if tensor.is_meta else super().shard(tensor)
+        if shard is not None:
+            shard.primary &= self._first_holder(tensor) == self._index
+        return shard
+
+    @override
+    def forward_backward(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        targets: Any,
+        loss_fn: LossFunction,
+        *,
+        autocast: Callable[[], AbstractContextManager[Any]],
+        scale: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        inputs, targets = to_device((inputs, targets), self.device)
+        self.before_forward((inputs, targets))
+        batches = microbatches.split(inputs, targets, loss_fn, self.options.chunks or 2 * self._size)
+        if not torch.is_grad_enabled():
+            return self._run(model, batches, loss_fn, autocast, scale)
+        with self._ties.summing():
+            loss = self._run(model, batches, loss_fn, autocast, scale)
+        if self._reduces:
+            self.reducer.mark_unreduced()
+            if self.sync:
+                self.reducer.flush("forward_backward")
+        return loss
+
+    @torch.no_grad()
+    def evaluate(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The model's output on every rank."""
+        batch = microbatches.Microbatch(*to_device((args, kwargs), self.device))
+        return self._run(model, [batch], None, contextlib.nullcontext, Tensor.detach)
+
+    @property
+    def _reduces(self) -> bool:
+        return self.data_size > 1 or self.tensor_parallel is not None
+
+    @functools.cached_property
+    def _mail(self) -> Mail:
+        self.world.lockstep_of(self.grid.groups("stage"))
+        return Mail(self.world, self.grid.groups("stage"), self.options.timeout)
+
+    def _first_holder(self, tensor: Tensor) -> int:
+        if tensor in self._holders:
+            return self._holders[tensor][0]
+        if isinstance(tensor, nn.Parameter):  # of no prepared model, so on every rank
+            return 0
+        places = (key for key in self._holders if isinstance(key, tuple) and getattr(*key) is tensor)
+        return self._holders.get(next(places, None), [0])[0]
+
+    def _run(
+        self,
+        model: nn.Module,
+        batches: list[microbatches.Microbatch],
+        loss_fn: LossFunction | None,
+        autocast: Callable[[], AbstractContextManager[Any]],
+        scale: Callable[[Tensor], Tensor],
+    ) -> Any:
+        model, options = compat.uncompiled(model), self.options
+        if model not in self._partitions:
+            raise ShardwiseError(
+                f"Under '{self.name}', forward_backward takes the very model that was prepared."
+            )
+        self.world.lockstep.exchange("forward_backward")
+        stages = self._partitions[model].stages(len(batches[0].args), tuple(batches[0].kwargs))
+        place = self._index, self._size, options.rounds, len(batches)
+        actions = (
+            schedules.order(options.schedule, *place)
+            if torch.is_grad_enabled()
+            else schedules.forward_order(*place)
+        )
+        recomputed = {"never": 0, "always": len(batches), "except_last": len(batches) - 1}[options.checkpoint]
+        execution = Execution(
+            stages, batches, self._mail, self.device, autocast, loss_fn, scale,
+            recomputes=lambda number: model.training and number < recomputed,
+        )  # fmt: skip
+        failure: Exception | None = None
+        try:
+            execution.run(actions)
+        except PeerError:
+            raise
+        except Exception as error:
+            failure = error
+            self._mail.abort()
+        self._agree_on_outcome(failure)
+        return self._share(execution.result, is_loss=loss_fn is not None)
+
+    def _agree_on_outcome(self, failure: Exception | None) -> None:
+        """A stage that raised may live on, so the others must hear of it from that stage."""
+        lockstep = self.world.lockstep
+        if not any(
+            failed for (failed,) in lockstep.numbers("the end of forward_backward", failure is not None)
+        ):
+            self._mail.finish()
+            return
+        is_cause = failure is not None and not isinstance(failure, AbortedError)
+        cause = "".join(traceback.format_exception_only(failure)).strip() if is_cause else None
+        reports = lockstep.gather("the end of forward_backward", (cause, self._mail.sent))
+        self._mail.finish([reports[rank][1] for rank in self.grid.group("stage")])
+        if failure is not None and is_cause:
+            raise failure
+        rank, cause = next((rank, cause) for rank, (cause, _) in enumerate(reports) if cause is not None)
+        raise PeerError(f"The pipeline stage on rank {rank} failed: {cause}")
+
+    def _share(self, result: Any, *, is_loss: bool) -> Any:
+        """The last stage's result, on every stage."""
+        last, pipelines = self._size - 1, self.grid.groups("stage")
+        if is_loss:  # on the device, so that no host waits for it
+            loss = (
+                torch.zeros(1, dtype=torch.float32, device=self.device)
+                if result is None
+                else result.float().view(1)
+            )
+            self.world.collectives(pipelines).broadcast_([loss], last)
+            return loss[0]
+        on_cpu = to_device(result, torch.device("cpu"))
+        return to_device(self.world.lockstep_of(pipelines).broadcast("forward", on_cpu, last), self.device)
+
+
+class _Pipelined(ForwardOverride):
+    """Makes `model(inputs)` an evaluation that all ranks call together."""
+
+    def __init__(self, module: nn.Module, pipeline: Pipeline) -> None:
+        super().__init__(module)
+        self._pipeline = pipeline
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._pipeline.evaluate(self.module, args, kwargs)

@@ -1,0 +1,112 @@
+"""What each rank holds, counted over every live tensor in its process."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+from tests.engines.conformance.harness import mse
+
+WIDTH, DEPTH = 96, 24
+MODEL_BYTES = 4 * DEPTH * WIDTH * (WIDTH + 1)
+
+
+def live_bytes():
+    from shardwise.engines.collectives.shared_memory import SharedMemoryCollectives
+
+    gc.collect()
+    staging = SharedMemoryCollectives.segment_bytes(torch.distributed.get_world_size())
+    tensors = [
+        one for one in gc.get_objects() if type(one) in (torch.Tensor, nn.Parameter) and not one.is_meta
+    ]
+    tensors += [one.grad for one in tensors if one.is_leaf and type(one.grad) is torch.Tensor]
+    storages = {
+        one.untyped_storage()._cdata: one.untyped_storage().nbytes() for one in tensors if not one.is_sparse
+    }
+    return sum(size for size in storages.values() if size != staging)
+
+
+def stack():
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(DEPTH)))
+
+
+def growth(run, frozen=0):
+    """The memory that parameters, gradients, optimizer state and an average add, in sizes of the model."""
+    marks = [live_bytes()]
+    model = stack()
+    model[:frozen].requires_grad_(False)
+    model, optimizer = run.prepared(model, torch.optim.Adam)
+    marks.append(live_bytes())
+    for _ in range(2):
+        run.engine.backward(mse(model(run.rows(0, WIDTH)), run.rows(1, WIDTH)))
+    marks.append(live_bytes())
+    run.engine.step(optimizer)
+    marks.append(live_bytes())
+    average = run.engine.average_weights(model)
+    average.update()
+    marks.append(live_bytes())
+    return [(after - before) / MODEL_BYTES for before, after in zip(marks, marks[1:], strict=False)]  # noqa: RUF007
+
+
+def expected(cluster):
+    share = 1 / cluster.size
+    return {
+        "ddp": [1, 1, 2, 1],
+        "oss": [1, 1, 2 * share, share],
+        "sharded_ddp": [1, share, 2 * share, share],
+        "fsdp": [share, share, 2 * share, share],
+    }[cluster.name]
+
+
+def test_each_engine_shards_what_it_says(cluster):
+    for held in cluster.run(growth, bucket_mb=0.03):
+        # Beside its gradients a rank keeps a few buckets for those in transit, each 1/24 of this model.
+        assert 0 <= held[1] - expected(cluster)[1] + 0.01 < 0.15
+        assert held[:1] + held[2:] == pytest.approx(expected(cluster)[:1] + expected(cluster)[2:], abs=0.02)
+
+
+def test_frozen_weights_get_no_gradient_or_optimizer_memory(cluster):
+    _, gradients, state, _ = expected(cluster)
+    for held in cluster.run(lambda run: growth(run, frozen=18), bucket_mb=0.03):
+        assert held[1] < gradients / 4 + 0.15
+        assert held[2] == pytest.approx(state / 4, abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["sharded_ddp", "fsdp"])
+def test_gradients_are_freed_during_backward_not_after_it(cluster):
+    def script(run):
+        model, _ = run.prepared(stack())
+        before, held = live_bytes(), []
+        model[1].register_full_backward_hook(lambda *_: held.append(live_bytes() - before))
+        run.engine.backward(mse(model(run.rows(0, WIDTH)), run.rows(1, WIDTH)))
+        return held[0] / MODEL_BYTES
+
+    assert max(cluster.run(script, bucket_mb=0.03)) < 1 / cluster.size + 0.25
+
+
+@pytest.mark.parametrize("name", ["fsdp"])
+def test_no_rank_ever_holds_a_whole_meta_model(cluster):
+    def script(run):
+        with torch.device("meta"):
+            model = stack()
+        before, held = live_bytes(), []
+        model[-1].reset_parameters = lambda: (
+            held.append(live_bytes()),
+            nn.Linear.reset_parameters(model[-1]),
+        )
+        run.engine.prepare(model)
+        return (held[0] - before) / MODEL_BYTES
+
+    assert max(cluster.run(script)) < 1 / cluster.size + 0.06
+
+
+@pytest.mark.parametrize("name", ["oss"])
+def test_whole_tensors_are_balanced_between_ranks(cluster):
+    def script(run):
+        model, optimizer = run.prepared(stack(), torch.optim.Adafactor)
+        run.engine.backward(mse(model(run.rows(0, WIDTH)), run.rows(1, WIDTH)))
+        run.engine.step(optimizer)
+        return sum(parameter.nbytes for parameter in optimizer.state) / MODEL_BYTES
+
+    assert cluster.run(script) == pytest.approx([1 / cluster.size] * cluster.size, abs=0.05)

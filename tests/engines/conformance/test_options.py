@@ -1,0 +1,182 @@
+"""Options change memory and speed, never the weights."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.engines.conformance.harness import Block, Net, assert_close, reference, sgd
+from tests.engines.conformance.test_loops import PATTERNS, accumulating
+
+
+def plain_training(run):
+    return run.train(*run.prepared())
+
+
+@pytest.mark.parametrize("bucket_mb", [1e-6, None])
+def test_any_bucket_size(cluster, bucket_mb):
+    cluster.assert_parity(plain_training, bucket_mb=bucket_mb)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 2e-3), ("fp16", 2e-4)])
+def test_gradients_may_travel_in_16_bits(cluster, dtype, tolerance):
+    script = accumulating([False, True, False])
+    expected = reference(script, cluster.size)
+    for weights in cluster.run(script, reduce_dtype=dtype):
+        assert_close(weights, expected, tolerance)
+        assert (weights["head.weight"] - expected["head.weight"]).abs().max() > 1e-6
+
+
+def test_bf16_gradients_may_travel_in_fp32(cluster):
+    def script(run):
+        model, optimizer = run.prepared(Net().bfloat16())
+        run.backward(lambda x: model(x.bfloat16()), 0)
+        run.step(optimizer)
+        return run.weights(model)
+
+    cluster.assert_parity(script, 0.01, reduce_dtype="fp32")
+
+
+@pytest.mark.parametrize("which", [True, ["Block"], [Block]])
+def test_activation_checkpointing_recomputes_in_training_only(cluster, which):
+    def script(run):
+        model, optimizer = run.prepared()
+        calls = []
+        model.blocks[1].up.register_forward_pre_hook(lambda *_: calls.append(model.training))
+        run.train(model, optimizer, [0])
+        weights = run.train(model.eval(), optimizer, [1])
+        assert calls == ([True, False] if run.is_reference else [True, True, False])
+        return weights
+
+    cluster.assert_parity(script, activation_checkpointing=which)
+
+
+def test_recomputation_repeats_dropout_and_spectral_norm(cluster):
+    class Noisy(Block):
+        def __init__(self):
+            super().__init__()
+            nn.utils.parametrizations.spectral_norm(self.up)
+            self.norm = nn.Sequential(nn.BatchNorm1d(13), nn.Dropout(0.3))
+
+    def script(run):
+        return run.train(*run.prepared(nn.Sequential(nn.Linear(7, 13), Noisy(), Noisy(), nn.Linear(13, 5))))
+
+    assert_close(cluster.run(script, activation_checkpointing=True), cluster.run(script))
+
+
+def test_compile_builds_graphs_and_keeps_the_keys(cluster):
+    def script(run):
+        torch.compiler.reset()
+        compiled = []
+        model, optimizer = run.prepared()
+        model.blocks[0].up.register_forward_hook(lambda *_: compiled.append(torch.compiler.is_compiling()))
+        weights = run.train(model, optimizer, [0, 1])
+        assert compiled[0] != run.is_reference
+        return weights
+
+    cluster.assert_parity(script, compile="aot_eager")
+
+
+def test_a_model_that_the_user_compiled_keeps_the_keys(cluster):
+    def script(run):
+        torch.compiler.reset()
+        return run.train(
+            *run.prepared(Net() if run.is_reference else torch.compile(Net(), backend="eager")), [0, 1]
+        )
+
+    cluster.assert_parity(script)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"activation_checkpointing": ["Blok"]}, "Did you mean 'Block'?"),
+        ({"compile": "inducter"}, "'inductor'?"),
+    ],
+)
+def test_a_name_that_matches_nothing_is_refused(cluster, options, words):
+    assert all(words in text for text in cluster.errors(plain_training, **options))
+
+
+only_fsdp = pytest.mark.parametrize("name", ["fsdp"])
+
+FSDP_OPTIONS = [
+    {"sharding": "grad_op"},
+    {"sharding": "none"},
+    {"sharding": "hybrid"},
+    {"sharding": "hybrid", "shard_size": 1},
+    {"forward_prefetch": True},
+    {"backward_prefetch": False},
+    {"cpu_offload": True},
+    {"cpu_offload": True, "sharding": "grad_op", "forward_prefetch": True, "activation_checkpointing": True},
+    {"min_num_params": 100},
+    {"find_unused_parameters": True},
+]
+
+
+@only_fsdp
+@pytest.mark.parametrize("options", FSDP_OPTIONS, ids=str)
+def test_every_fsdp_mode_accumulates_in_and_out_of_no_sync(cluster, options):
+    scripts = [
+        accumulating(PATTERNS[pattern], 0.1) for pattern in ("under-outside-under", "outside-under-outside")
+    ]
+    cluster.assert_parity(lambda run: [script(run) for script in scripts], **options)
+
+
+@only_fsdp
+@pytest.mark.parametrize(
+    ("options", "units"),
+    [
+        ({}, ["", "blocks.0", "blocks.1", "blocks.2"]),
+        ({"wrap": ["LayerNorm"]}, ["", "blocks.0.norm", "blocks.1.norm", "blocks.2.norm"]),
+        ({"wrap": lambda module: getattr(module, "out_features", 0) == 5}, ["", "head"]),
+        ({"min_num_params": 235}, ["", *(f"blocks.{i}{part}" for i in range(3) for part in ("", ".up"))]),
+    ],
+)
+def test_fsdp_wraps_by_repetition_class_callable_or_size(cluster, options, units):
+    def script(run):
+        from torch.distributed.fsdp import FSDPModule
+
+        model, optimizer = run.prepared()
+        found = [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
+        assert run.is_reference or found == units
+        return run.train(model, optimizer)
+
+    cluster.assert_parity(script, **options)
+
+
+@only_fsdp
+def test_fsdp_divides_the_gradient_sum_by_a_given_factor(cluster):
+    def script(run):
+        model, optimizer = run.prepared()
+        run.backward(model, 0, run.size / 8 if run.is_reference else 1)
+        run.step(optimizer)
+        return run.weights(model)
+
+    cluster.assert_parity(script, gradient_divide_factor=8)
+
+
+@only_fsdp
+@pytest.mark.parametrize("options", [{"cpu_offload": True}, {"param_dtype": "fp16"}], ids=str)
+def test_fsdp_scales_the_loss_with_offload_and_with_16_bit_gathers(cluster, options):
+    def script(run):
+        model = Net()
+        model.blocks[0].norm = nn.BatchNorm1d(13).eval()
+        model.blocks[1].requires_grad_(False)
+        model, optimizer = run.engine.prepare(model, sgd(model.parameters()))
+        if not run.is_reference:
+            run.backward(model, 0, torch.inf)
+            assert (run.step(optimizer), run.engine.loss_scale) == (False, 128)
+        model.requires_grad_(True)
+        with run.engine.no_sync():
+            run.backward(model, 5)
+        return run.train(model, optimizer)
+
+    cluster.assert_parity(script, 3e-3, precision="fp16", scaler={"init_scale": 256}, **options)
+
+
+@only_fsdp
+def test_saving_an_fsdp_shard_as_if_it_were_the_model_is_refused(cluster, tmp_path):
+    def script(run):
+        torch.save(run.prepared()[0].state_dict(), tmp_path / f"{run.engine.rank}.pt")
+
+    assert all("engine.full_state_dict" in text for text in cluster.errors(script))
