@@ -1,0 +1,113 @@
+"""The `shardwise` command.
+
+A command is a module of this package, named in `COMMANDS`, with a docstring whose first line sums it up,
+`EXAMPLE`, `add_arguments(parser)` and `run(arguments)`, which returns an exit status or None.
+"""
+
+import argparse
+import ast
+import importlib
+import importlib.metadata
+import re
+import signal
+import sys
+import sysconfig
+import textwrap
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+import shardwise  # its names load torch on first use, which --help and --version need not wait for
+
+COMMANDS = ["train", "plan", "check", "config", "export"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status: 2 for bad input, 1 for any other failure."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    names = [name for name in COMMANDS if _source(name).exists()]
+    if not words or words[0].startswith("-"):
+        overview = _overview(names)
+        overview.parse_args(words)
+        overview.print_help(sys.stderr)
+        return 2
+    if words[0] not in names:
+        from shardwise.engines.errors import suggest
+
+        print(f"error: Unknown command {words[0]!r}. {suggest(words[0], names)}", file=sys.stderr)
+        return 2
+    arguments = _parser(words[0]).parse_intermixed_args(words[1:])
+    try:
+        return _command(words[0]).run(arguments) or 0
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if arguments.traceback:
+            raise
+        cause = error.error if isinstance(error, shardwise.RankError) and error.error else error
+        sys.stderr.write(f"{_explained(error, cause)}\n")
+        return 2 if isinstance(cause, shardwise.ConfigError) else 1
+
+
+def _source(name: str) -> Path:
+    return Path(__file__).with_name(f"{name}.py")
+
+
+def _command(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def _overview(names: list[str]) -> argparse.ArgumentParser:
+    docstrings = {name: ast.get_docstring(ast.parse(_source(name).read_bytes())) or "" for name in names}
+    rows = [f"  {name:8}" + docstring.partition("\n")[0] for name, docstring in docstrings.items()]
+    parser = argparse.ArgumentParser(
+        prog="shardwise",
+        usage="shardwise [-h] [--version] COMMAND ...",
+        description="\n".join(["commands:", *rows]),
+        epilog="example:\n  shardwise train gpt engine.name=fsdp\n\nEach command has its own --help.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"shardwise {_version()}")
+    return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("shardwise")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _parser(name: str) -> argparse.ArgumentParser:
+    command = _command(name)
+    parser = argparse.ArgumentParser(
+        prog=f"shardwise {name}",
+        description=command.__doc__,
+        epilog=f"example:\n{textwrap.indent(textwrap.dedent(command.EXAMPLE).strip(), '  ')}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    command.add_arguments(parser)
+    parser.add_argument("--traceback", action="store_true", help="on an error, print the whole traceback")
+    return parser
+
+
+def _explained(error: Exception, cause: BaseException) -> str:
+    """The message, last, and above it the line of the user's own code that led there."""
+    if isinstance(cause, shardwise.ConfigError):  # the same on every rank
+        message = str(cause)
+    else:
+        message = (
+            str(error) if isinstance(error, shardwise.ShardwiseError) else f"{type(error).__name__}: {error}"
+        )
+    report = "".join(
+        traceback.format_exception(error.__cause__ if isinstance(error, shardwise.RankError) else error)
+    )
+    libraries = (*sysconfig.get_paths().values(), str(Path(__file__).parent.parent), "<")
+    frames = re.findall(r'File "(.+)", line (\d+), in (\S+)', report)
+    lines = [f"In {name} ({file}:{line}):" for file, line, name in frames if not file.startswith(libraries)]
+    lines = lines[-1:]
+    if not isinstance(cause, shardwise.ShardwiseError):
+        lines.insert(0, "Add --traceback to see the whole stack.")
+    return "\n".join([*lines, f"error: {message}"])

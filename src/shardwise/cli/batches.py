@@ -1,0 +1,61 @@
+"""Each step's batch as a function of the seed and the step, whatever the host, engine or number of ranks."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from shardwise.cli.recipe import Recipe, seed_everything
+from shardwise.engines.errors import ConfigError
+
+
+def batch_loader(
+    recipe: Recipe, data: Sequence[Any], rank: int = 0, ranks: int = 1, *, steps_done: int = 0
+) -> DataLoader[Any]:
+    """One rank's part of the batch of each step that is still to come, as (input, target).
+
+    Parts may differ in size by one, for which `engine.prepare_loader` weighs the losses.
+    """
+    if recipe.batch_size < ranks:
+        raise ConfigError(
+            f"batch_size={recipe.batch_size} is the batch of all {ranks} ranks together, and leaves some "
+            f"without a sample. Make it at least {ranks}."
+        )
+    stream = _Stream(data, recipe.seed, recipe.steps * recipe.batch_size)
+    share = _Share(stream, rank, ranks, recipe.batch_size, steps_done)
+    return DataLoader(stream, len(share.part), sampler=share, num_workers=recipe.workers)
+
+
+class _Stream(Dataset[Any]):
+    """Shuffled epochs without a gap between them, so that every batch is full and a step says where it is."""
+
+    def __init__(self, data: Sequence[Any], seed: int, length: int) -> None:
+        self._data, self._seed, self._length = data, seed, length
+        self._epoch, self._order = -1, numpy.empty(0, dtype=int)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, position: int) -> Any:
+        epoch, offset = divmod(position, len(self._data))
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._order = numpy.random.default_rng([self._seed, epoch]).permutation(len(self._data))
+        seed_everything(self._seed, 2, position)  # a random augmentation is the same on any rank
+        return self._data[int(self._order[offset])]
+
+
+class _Share(DistributedSampler[int]):
+    """By this base class, engines and hosts know not to shard the loader again."""
+
+    def __init__(self, stream: _Stream, rank: int, ranks: int, batch_size: int, steps_done: int) -> None:
+        super().__init__(stream, ranks, rank, shuffle=False)
+        self.part = range(batch_size * rank // ranks, batch_size * (rank + 1) // ranks)
+        self._starts = range(steps_done * batch_size, len(stream), batch_size)
+
+    def __len__(self) -> int:
+        return len(self._starts) * len(self.part)
+
+    def __iter__(self) -> Iterator[int]:
+        return (start + offset for start in self._starts for offset in self.part)

@@ -1,0 +1,89 @@
+"""The loop of Lightning's `Trainer`, through `ShardwiseStrategy`."""
+
+import logging
+import os
+import warnings
+from typing import Any
+
+from lightning.fabric.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from shardwise.cli.run import Run
+from shardwise.engines.engine import Engine
+from shardwise.engines.errors import ConfigError
+from shardwise.engines.parallelism import call
+from shardwise.plugins.lightning import ShardwiseStrategy
+
+
+class Task(LightningModule):
+    """Under `pipeline` the strategy takes `layers` and `loss_fn` in place of `training_step`."""
+
+    def __init__(self, run: Run, strategy: ShardwiseStrategy) -> None:
+        super().__init__()
+        self.layers = run.model
+        self._run, self._strategy = run, strategy
+
+    def forward(self, inputs: Any) -> Any:
+        return call(self.layers, inputs)
+
+    def loss_fn(self, output: Any, targets: Any) -> Tensor:
+        return self._run.loss(output, targets)
+
+    @override
+    def training_step(self, batch: Any) -> Tensor:
+        return self.loss_fn(self(batch[0]), batch[1])
+
+    @override
+    def configure_optimizers(self) -> Optimizer:
+        return self._run.optimizer
+
+    @override
+    def train_dataloader(self) -> Any:
+        return self._strategy.engine.prepare_loader(self._run.loader())
+
+    @override
+    def on_train_start(self) -> None:
+        self._run.begin(self._strategy.engine)
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._run.before_step()
+
+    @override
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self.trainer.should_stop = self._run.after_step(outputs["loss"])
+
+
+def train(run: Run, engine: Engine) -> None:
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if engine.world_size % devices:
+        raise ConfigError("Lightning needs equally many ranks on every node. Use host=plain.")
+    # Its tips are about arguments that the user of this command cannot set.
+    for package in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(package).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", message=".*LeafSpec")
+    # Gathering the model on every rank at the end would cost what sharding saved.
+    strategy = ShardwiseStrategy(**run.recipe.engine, start_method="popen", keep_sharded=True)
+    trainer = Trainer(
+        strategy=strategy,
+        accelerator=engine.device.type,
+        devices=devices,
+        num_nodes=engine.world_size // devices,
+        plugins=[TorchElasticEnvironment()],  # the ranks exist already
+        max_epochs=1,
+        gradient_clip_val=run.recipe.clip_norm,
+        use_distributed_sampler=False,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    try:
+        trainer.fit(Task(run, strategy))
+    finally:
+        strategy.engine.close()

@@ -1,0 +1,72 @@
+"""Train the model that a config describes, under any engine and host.
+
+An interrupted run goes on from its latest checkpoint when it is started again with the same output.
+"""
+
+import argparse
+import importlib
+import importlib.util
+import os
+from pathlib import Path
+
+from shardwise.cli.config import add_config_arguments, sources_and_overrides
+from shardwise.cli.output import Output
+from shardwise.cli.recipe import Recipe, read_recipe
+from shardwise.cli.run import Run
+from shardwise.engines import create_engine
+from shardwise.engines.errors import ConfigError
+from shardwise.engines.launch import launch, running_as_rank
+
+EXAMPLE = """
+    shardwise train gpt
+    shardwise train gpt host=lightning engine.name=fsdp devices=2 data.path=book.txt output=runs/book
+    torchrun --nproc-per-node 8 --max-restarts 3 -m shardwise train train.yaml output=runs/big
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    sources, overrides = sources_and_overrides(arguments)
+    recipe = read_recipe(sources, overrides)
+    _refuse_early(recipe)
+    name = Path(sources[0]).stem
+    # Lightning wants a process group even for one rank, and `launch` refuses to be one of srun's tasks.
+    alone = recipe.world_size == 1 and recipe.host != "lightning" and "SLURM_STEP_NUM_TASKS" not in os.environ
+    if alone or running_as_rank():
+        _train(recipe, name)
+        return
+    if recipe.output:  # rank 0 decides, but starting it takes seconds
+        Output(recipe.output).check(recipe)
+    launch(_train, recipe.world_size, recipe, name)
+
+
+def _refuse_early(recipe: Recipe) -> None:
+    if recipe.host != "plain" and importlib.util.find_spec(recipe.host) is None:
+        raise ConfigError(f"host={recipe.host} is not installed. Run: pip install 'shardwise[{recipe.host}]'")
+    if recipe.resume and not recipe.output:
+        raise ConfigError("resume=true needs the output of the run to go on with, such as output=runs/gpt-1.")
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not recipe.output:
+        raise ConfigError(
+            "A restarted job finds its checkpoints by its output. Give one, such as output=runs/a."
+        )
+    if recipe.engine["name"] == "single" and recipe.world_size > 1:
+        raise ConfigError(
+            f"Engine 'single' runs in one process, not {recipe.devices}. Use devices=1, or 'ddp'."
+        )
+
+
+def _train(recipe: Recipe, name: str) -> None:
+    with create_engine(**recipe.engine) as engine:
+        if recipe.devices not in ("auto", engine.world_size):
+            raise ConfigError(
+                f"devices={recipe.devices}, but {engine.world_size} ranks were started. Use devices=auto."
+            )
+        training = Run(recipe, engine.device)
+        with training.inside(engine, name):
+            # The other hosts cannot run for no steps, which is all that is left after the last checkpoint.
+            host = recipe.host if training.step < recipe.steps else "plain"
+            importlib.import_module(f"shardwise.cli.hosts.{host}").train(training, engine)
+            training.end()
