@@ -13,6 +13,7 @@ import yaml
 from shardwise.cli import main
 from shardwise.cli.output import Output
 from shardwise.cli.recipe import read_recipe
+from shardwise.engines.errors import ConfigError
 from tests.cli import task
 from tests.cli.reference import TASK, assert_ends_as
 
@@ -172,10 +173,12 @@ def test_saved_config_repeats_the_run(reference, tmp_path):
 
 
 def test_two_runs_cannot_share_an_output(ranks, tmp_path):
-    def claim():
-        with Output(tmp_path / "run").claim(read_recipe([TASK])):
-            pass
+    output, recipe = Output(tmp_path / "run"), read_recipe([TASK])
 
-    with Output(tmp_path / "run").claim(read_recipe([TASK])):
-        message = ranks(2).run(lambda: str(pytest.raises(ValueError, claim).value))[0]
-    assert "Another run is writing" in message
+    def refused():
+        with pytest.raises(ConfigError) as caught, output.claim(recipe):
+            pass
+        return str(caught.value)
+
+    with output.claim(recipe):
+        assert "Another run is writing" in ranks(2).run(refused)[0]
