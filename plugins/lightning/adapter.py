@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.engines import Engine, create_engine
 from shardwise.engines.errors import ConfigError, ShardwiseError
@@ -75,7 +75,7 @@ class Adapter(_Strategy):
                 f"The strategy has device='{wanted}', but Lightning gave this rank {offered}. "
                 "Remove the option, and choose with accelerator= and devices=."
             )
-        self._choose(device=str(offered))
+        self.engine.options.device = str(offered)
         super().setup_environment()
         if dist.get_world_size() != self.world_size:
             raise ShardwiseError(
@@ -86,6 +86,18 @@ class Adapter(_Strategy):
         # Ranks that were seeded apart would each shuffle their own way, and so overlap and miss samples.
         self._seed = self.broadcast(int(os.environ.get("PL_GLOBAL_SEED", 0)))
         self._device = self.engine.device
+
+
+class TrainerBase(Adapter):
+    """What the parts of the Trainer's strategy all read."""
+
+    #: The module that the engine holds.
+    _prepared: nn.Module | None = None
+
+    @property
+    def _trainer(self) -> Any:
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
 
 
 def exact_in_a_mean(tensor: Any, reduce_op: Any) -> Any:

@@ -1,7 +1,6 @@
 """Weight averaging in which each rank keeps only the average of its own shards."""
 
 import contextlib
-
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +9,7 @@ import torch
 from shardwise.engines.averaging import WeightAverage
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.plugins.lightning.adapter import Adapter
+from shardwise.plugins.lightning.folders import InFolder
 from shardwise.plugins.lightning.hosts import trainer_classes
 
 if TYPE_CHECKING:
@@ -49,18 +49,17 @@ class ShardedWeightAveraging(_Callback):
                 f"ShardedWeightAveraging needs a shardwise strategy, not {type(trainer.strategy).__name__}. "
                 "Use strategy='shardwise_ddp', or Lightning's EMAWeightAveraging."
             )
-        if trainer.strategy.checkpoint_format != "full" and stage == "fit":
-            raise ShardwiseError(
-                "ShardedWeightAveraging is saved in full checkpoints only. Use checkpoint_format='full'."
-            )
         self._average = self._saved = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._average = trainer.strategy.engine.average_weights(pl_module, self.decay)
         self._latest_step: int | None = None
         if self._saved is not None:
-            self._average.load_full_state_dict(*self._saved)
-            self._saved = None
+            (state, count), self._saved = self._saved, None
+            if isinstance(state, InFolder):
+                state.load(trainer.strategy.engine, average=self._average)
+            else:
+                self._average.load_full_state_dict(state, count)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._latest_step = trainer.global_step
@@ -89,7 +88,10 @@ class ShardedWeightAveraging(_Callback):
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._average is not None and self._average.count:
             checkpoint["current_model_state"] = checkpoint["state_dict"]
-            checkpoint["state_dict"] = self._average.full_state_dict() or dict(checkpoint["state_dict"])
+            if trainer.strategy.checkpoint_format == "sharded":
+                checkpoint["state_dict"] = self._average
+            else:
+                checkpoint["state_dict"] = self._average.full_state_dict() or dict(checkpoint["state_dict"])
             checkpoint["averaging_state"] = {"n_averaged": torch.tensor(self._average.count)}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -98,14 +100,14 @@ class ShardedWeightAveraging(_Callback):
             trainer.strategy.load_model_state_dict({"state_dict": checkpoint["current_model_state"]})
 
 
-def refuse_whole_averages(callbacks: Iterable[object], shards_weights: bool) -> None:
+def refuse_whole_averages(callbacks: Iterable[object], sharded: bool) -> None:
     """Lightning's averaging callbacks keep a copy of the whole model, which they update on every rank."""
     stock = trainer_classes("callbacks", "WeightAveraging") + trainer_classes(
         "callbacks", "StochasticWeightAveraging"
     )
     for callback in callbacks:
-        if shards_weights and isinstance(callback, stock):
+        if sharded and isinstance(callback, stock):
             raise ShardwiseError(
-                f"{type(callback).__name__} needs the whole model on every rank, which this engine does not keep. "
+                f"{type(callback).__name__} needs whole weights on each rank and in checkpoints, but they are sharded. "
                 "Use shardwise.plugins.lightning.ShardedWeightAveraging."
             )

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.plugins.lightning.adapter import Adapter, exact_in_a_mean
+from shardwise.plugins.lightning.folders import is_folder
 from shardwise.plugins.lightning.hosts import Host
 from shardwise.plugins.lightning.precision import FabricPrecision
 
@@ -81,6 +82,36 @@ class FabricAdapter(_Adapter):
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return super().all_reduce(exact_in_a_mean(tensor, reduce_op), group, reduce_op)
+
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        if self.checkpoint_format == "full":
+            super().save_checkpoint(path, state, storage_options, filter)
+        elif filter:
+            raise ConfigError(
+                "A sharded checkpoint holds whole objects. Remove filter, or use checkpoint_format='full'."
+            )
+        else:
+            self.engine.save(path, **state)
+
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None
+    ) -> dict[str, Any]:
+        if not is_folder(path):
+            return super().load_checkpoint(path, state, strict, weights_only)
+        if isinstance(state, nn.Module | Optimizer):
+            state = {"model" if isinstance(state, nn.Module) else "optimizer": state}
+        objects = {name: value for name, value in (state or {}).items() if hasattr(value, "load_state_dict")}
+        values = self.engine.load(path, strict=strict, restore_rng=False, **objects) or {}
+        for name in (state or {}).keys() - objects.keys():
+            if name in values:
+                state[name] = values.pop(name)
+            elif strict:
+                raise CheckpointError(
+                    f"{path} holds no plain value named '{name}'. Remove it, or pass strict=False."
+                )
+        return values
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         return self.engine.full_state_dict(module)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
-from shardwise.plugins.lightning.adapter import Adapter
+from shardwise.plugins.lightning.adapter import TrainerBase
 from shardwise.plugins.lightning.batches import (
     padded_to_longest,
     uncounted,
@@ -20,7 +20,7 @@ from shardwise.plugins.lightning.batches import (
 )
 
 
-class EvenSteps(Adapter):
+class EvenSteps(TrainerBase):
     """The data side of the Trainer's strategy."""
 
     #: Whether this rank lacks weights, so that its forward needs the other ranks to run theirs.
@@ -29,11 +29,6 @@ class EvenSteps(Adapter):
     _ragged = False
     _ends_epoch = False
     _weight = 1.0
-
-    @property
-    def _trainer(self) -> Any:
-        assert self.lightning_module is not None
-        return self.lightning_module.trainer
 
     def process_dataloader(self, dataloader: object) -> object:
         trainer = self._trainer

@@ -47,7 +47,7 @@ class ShardwiseStrategy(_Strategy):
         _require_choice("checkpoint_format", checkpoint_format, CheckpointFormat)
         if isinstance(options.get("timeout"), datetime.timedelta):  # as Lightning's strategies take it
             options["timeout"] = options["timeout"].total_seconds()
-        #: Replaced, once, by one that also has what the Trainer's own arguments ask for.
+        #: The Trainer's constructor replaces it with one that also has what its own arguments ask for.
         self.engine: Engine = create_engine(name, **options)
         self.checkpoint_format, self.keep_sharded = checkpoint_format, keep_sharded
         self._given_options = options

@@ -1,9 +1,8 @@
-"""The engine behind a Trainer's run: preparing the module, checkpoints, and letting go at the end."""
+"""The engine behind a Trainer's run: preparing the module, and letting go of it at the end."""
 
 import contextlib
-import functools
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,19 +14,18 @@ from shardwise.engines.shards import is_dtensor
 from shardwise.plugins.lightning.adapter import exact_in_a_mean
 from shardwise.plugins.lightning.averaging import refuse_whole_averages
 from shardwise.plugins.lightning.batches import metrics_in
+from shardwise.plugins.lightning.checkpoints import Checkpointing
 from shardwise.plugins.lightning.failures import note_first_failure
 from shardwise.plugins.lightning.hosts import Host
+from shardwise.plugins.lightning.pipeline import SplitStep
 from shardwise.plugins.lightning.precision import TrainerPrecision, unwrapped
 from shardwise.plugins.lightning.steps import EvenSteps
 
 
-class TrainerAdapter(EvenSteps):
+class TrainerAdapter(EvenSteps, Checkpointing):
     def _join(self, host: Host, **launch: Any) -> None:
         super()._join(host, **launch)
-        #: The module that the engine holds.
-        self._prepared: nn.Module | None = None
-        #: Loads weights that could not be loaded before the module was prepared.
-        self._load_later: Callable[[], object] | None = None
+        self._split_step: SplitStep | None = None
         self._run, self._failed = "", False
 
     @property
@@ -72,12 +70,16 @@ class TrainerAdapter(EvenSteps):
             for metric in metrics_in(module):
                 metric.to(self.root_device)
         if fitting:
+            earlier = self.optimizers
             self.setup_optimizers(trainer)
+            if self._prepared is module:  # the engine would keep the last run's state alive
+                for optimizer in set(earlier) - set(self.optimizers):
+                    optimizer.state.clear()
         self._prepare(module, list(map(unwrapped, self.optimizers)) if fitting else [])
         self._prepared = module
-        self._shards_weights = any(is_dtensor(one) or one.is_meta for one in module.parameters())
+        self._shards_weights = self._split_step is not None or any(map(is_dtensor, module.parameters()))
         if fitting:
-            refuse_whole_averages(trainer.callbacks, self._shards_weights)
+            refuse_whole_averages(trainer.callbacks, self._shards_weights or self.checkpoint_format != "full")
             self._prepare_schedulers(trainer)
         if self._load_later is not None:
             self._load_later()
@@ -85,7 +87,18 @@ class TrainerAdapter(EvenSteps):
         self.setup_precision_plugin()
 
     def _prepare(self, module: nn.Module, optimizers: list[Optimizer]) -> None:
-        self.engine.prepare(module, *optimizers)
+        if self.engine.parallelism.splits_forward:
+            self._split_step = SplitStep.of(module, self.engine)
+            for part in module.children():  # such as a loss with class weights
+                if self._split_step.layers not in list(part.modules()):
+                    part.to(self.root_device)
+            self._trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward = True
+        self.engine.prepare(module if self._split_step is None else self._split_step.layers, *optimizers)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._split_step is None:
+            return super().training_step(*args, **kwargs)
+        return self._split_step.run(self.lightning_module, self.engine, args[0], self._weight)
 
     def _prepare_schedulers(self, trainer: Any) -> None:
         for config in self.lr_scheduler_configs:
@@ -109,30 +122,13 @@ class TrainerAdapter(EvenSteps):
             super().model_to_device()
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        return super().reduce(exact_in_a_mean(tensor, reduce_op), group, reduce_op)
-
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self._prepared is None:
-            return super().lightning_module_state_dict()
-        # Only rank 0's is written, but every rank's `on_save_checkpoint` expects all the keys.
-        return self.engine.full_state_dict(self._prepared) or super().lightning_module_state_dict()
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if self._prepared is None or not (self.keep_sharded or self._trainer.state.fn == "fit"):
-            return super().optimizer_state(optimizer)
-        return self.engine.full_optimizer_state_dict(unwrapped(optimizer)) or optimizer.state_dict()
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        load = functools.partial(super().load_model_state_dict, checkpoint, strict)
-        if self._prepared is None and any(one.is_meta for one in self._trainer.lightning_module.parameters()):
-            self._load_later = load
-        else:
-            load()
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        # Lightning would then move the state to the device, from which cpu_offload keeps it away.
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            unwrapped(optimizer).load_state_dict(state)
+        reduced = super().reduce(exact_in_a_mean(tensor, reduce_op), group, reduce_op)
+        copies = self.world_size // self.distributed_sampler_kwargs["num_replicas"]
+        # Ranks that split one model see the same samples, which a logged sum must count once.
+        is_sum = (
+            reduce_op == "sum" and group is None and torch.is_tensor(reduced) and reduced.is_floating_point()
+        )
+        return reduced.div_(copies) if copies > 1 and is_sum else reduced
 
     def on_exception(self, exception: BaseException) -> None:
         self._failed = True
