@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise.engines.activation_checkpoint import Recomputed
 from shardwise.engines.collectives import Collectives
 from shardwise.engines.on_demand import Gathered
 from shardwise.engines.options import Options
-from shardwise.engines.placement import place
+from shardwise.engines.placement import place, to_device
 from shardwise.engines.shards import Shard
 from shardwise.engines.world import World
 
@@ -58,6 +59,10 @@ class Parallelism:
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         """Refuse what `wrap` could not do, while nothing has changed. `earlier` models are prepared already."""
 
+    def recompute(self, module: nn.Module) -> None:
+        """Make `module` run again in backward, instead of keeping its activations."""
+        Recomputed(module)
+
     def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Spread `model` in place, on `device`, starting from rank 0's parameters and buffers."""
         place(model, self.world)
@@ -74,6 +79,10 @@ class Parallelism:
         for parameter in parameters:
             parameter.data = parameter.data.to(self.device)
         self.world.collectives().broadcast_(parameters)
+
+    def place_batch(self, batch: Any) -> Any:
+        """This rank's batch, where forward needs it."""
+        return to_device(batch, self.device)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

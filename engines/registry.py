@@ -32,6 +32,7 @@ def _entries() -> dict[str, _Entry]:
         "sharded_ddp": _Entry("shardwise.engines.zero:ShardedGradients", ("zero2", "ddp_sharded")),
         "fsdp": _Entry("shardwise.engines.fsdp:FullySharded", ("zero3",)),
         "pipeline": _Entry("shardwise.engines.pipeline:Pipeline", ("pipe",)),
+        "xla_fsdp": _Entry("shardwise.engines.xla:XlaFullySharded"),
     }
     for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
         entries.setdefault(entry_point.name, _Entry(entry_point.value))

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from shardwise.engines import compat
-from shardwise.engines.activation_checkpoint import Recomputed
 from shardwise.engines.blocks import (
     count_parameters,
     has_forward,
@@ -64,7 +63,7 @@ def apply_transforms(model: nn.Module, parallelism: Parallelism, counted: Callab
             Compiled(module, "inductor" if options.compile is True else options.compile)
     if chosen := options.activation_checkpointing:
         for module in _blocks(model, parallelism) if chosen is True else modules_of_classes(model, chosen):
-            Recomputed(module)
+            parallelism.recompute(module)
 
 
 def _synchronised(model: nn.Module, options: Options) -> list[tuple[str, nn.Module]]:

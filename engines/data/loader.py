@@ -10,9 +10,10 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from shardwise.engines.data.indexed import SharedOrder, with_order
-from shardwise.engines.data.weights import BatchInHand, Share, count_samples, to_device
+from shardwise.engines.data.weights import BatchInHand, Share, count_samples
 from shardwise.engines.errors import CheckpointError, ShardwiseError
 from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.placement import to_device
 from shardwise.engines.same_batch import fingerprint
 
 _ACTIVITY = "drawing a batch from a prepared loader"
@@ -78,7 +79,7 @@ class PreparedLoader:
             unused, passes = passes == self._in_hand.backward_passes, self._in_hand.backward_passes
             share = Share(sizes[rank], sizes[rank] * len(sizes) / total, len(set(sizes)) > 1, unused)
             with self._in_hand.holding(share):
-                yield to_device(batch, self._parallelism.device)
+                yield self._parallelism.place_batch(batch)
         self._samples = 0
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,12 +5,12 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.placement import to_device
 
 Batch = TypeVar("Batch")
 
@@ -90,13 +90,3 @@ def accumulate(
             parallelism.no_sync() if defer else contextlib.nullcontext(),
         ):
             yield batches[min(index, len(batches) - 1)]
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    def move(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.to(device, non_blocking=device.type == "cuda")
-        # Such as a tokenizer's output, which torch cannot look into.
-        return value.to(device) if device.type != "cpu" and callable(getattr(value, "to", None)) else value
-
-    return compat.tree_map(move, batch)
