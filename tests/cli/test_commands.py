@@ -92,6 +92,16 @@ def test_bad_input_gets_a_short_message_and_leaves_nothing(refusal, tmp_path, ar
     assert not list(tmp_path.iterdir())
 
 
+def test_keys_and_numbers_may_be_spelled_as_people_type_them():
+    recipe = read_recipe(["gpt"], ["host=Lightning", "steps=1e3", "model.blocks='2'", "output=2024"])
+    assert (recipe.host, recipe.steps, recipe.model["blocks"], recipe.output) == (
+        "lightning",
+        1000,
+        2,
+        "2024",
+    )
+
+
 def test_restarts_need_an_output(refusal, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
     assert "Give one, such as output=" in refusal("train", "gpt")

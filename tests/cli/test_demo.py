@@ -52,6 +52,12 @@ def test_text_is_the_same_however_it_was_saved(tmp_path, encoding, newline):
     assert bytes(TextBytes(tmp_path / "text", 4).text) == TEXT.encode()
 
 
+def test_stray_zero_byte_and_legacy_encoding_are_trained_on_as_they_are(tmp_path):
+    content = TEXT.encode("cp1252") * 3 + b"\0."
+    (tmp_path / "text").write_bytes(content)
+    assert bytes(TextBytes(tmp_path / "text").text) == content
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -42,10 +42,13 @@ def test_each_fault_of_a_rank_is_named_last_and_the_run_goes_on_afterwards(
     ("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130), (signal.SIGKILL, -9)]
 )
 def test_signal_to_the_launcher_leaves_no_process_and_sigterm_saves(tmp_path, number, status):
-    arguments = ["train", TASK, "steps=100000", "checkpoint.every=null", f"output={tmp_path}"]
+    arguments = ["train", TASK, "steps=100000", "checkpoint.every=null", "workers=1", f"output={tmp_path}"]
     with Job("-c", COMMAND, *arguments, cwd=ROOT) as job:
         job.wait_for("step 2/")
-        assert len(job.descendants()) >= 2
+        assert len(job.descendants()) >= 4
+        if number == signal.SIGTERM:  # as torchrun and SLURM do
+            for worker in job.rank(1).children():
+                worker.terminate()
         job.process.send_signal(number)
         assert job.finish() == status, job.text
         assert "Traceback" not in job.text

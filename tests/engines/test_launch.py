@@ -124,17 +124,22 @@ assert launch(work, 1) == (Point(torch.rand(()).item()), torch.float64)
         assert job.text.count("top level") == 1
 
 
-def test_two_launchers_make_one_job_and_share_its_first_cause():
+@pytest.mark.parametrize("fails", [False, True])
+def test_two_launchers_make_one_job_and_share_its_first_cause(fails):
     def work():
         dist.init_process_group("gloo")
         total = torch.tensor(dist.get_rank() + 1)
         dist.all_reduce(total)
-        if dist.get_rank() == 1:
+        if fails and dist.get_rank() == 1:
             raise KeyError(f"sum {total}, local rank {os.environ['LOCAL_RANK']}")
+        return total.item()
 
     node = {"port": free_port(), "local_world_size": 1}
     with concurrent.futures.ThreadPoolExecutor() as threads:
         nodes = [threads.submit(launch, work, 2, first_rank=rank, **node) for rank in (1, 0)]
+    if not fails:
+        assert [node.result() for node in nodes] == [None, 3]
+        return
     for error in (node.exception() for node in nodes):
         assert isinstance(error, RankError)
         assert str(error) == "Rank 1 failed: KeyError: 'sum 3, local rank 0'"

@@ -108,6 +108,15 @@ def test_failure_after_rank_0_has_finished_is_raised():
     assert isinstance(caught.value.error, OSError)
 
 
+def test_sigterm_reaches_a_rank_that_has_no_handler_and_ends_the_launcher_as_it_would():
+    def wait():
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(600)
+
+    with pytest.raises(SystemExit, match="143"):
+        launch(wait, 1)
+
+
 def test_ranks_with_different_models_or_engines_are_told_the_difference():
     def disagree():
         rank = int(os.environ["RANK"])

@@ -1,5 +1,9 @@
 """Each step's batch as a function of the seed and the step, whatever the host, engine or number of ranks."""
 
+import os
+import signal
+import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,7 +28,24 @@ def batch_loader(
         )
     stream = _Stream(data, recipe.seed, recipe.steps * recipe.batch_size)
     share = _Share(stream, rank, ranks, recipe.batch_size, steps_done)
-    return DataLoader(stream, len(share.part), sampler=share, num_workers=recipe.workers)
+    return DataLoader(
+        stream, len(share.part), sampler=share, num_workers=recipe.workers, worker_init_fn=_outlive_sigterm
+    )
+
+
+def _outlive_sigterm(worker: int) -> None:
+    """torchrun and SLURM signal loader workers too, whose death would fail the rank before it has saved."""
+    if sys.platform != "linux":
+        return
+    rank = os.getppid()
+
+    def obey_only_the_rank() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != rank:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=obey_only_the_rank, daemon=True).start()
 
 
 class _Stream(Dataset[Any]):

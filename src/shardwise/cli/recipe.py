@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from shardwise.configs import engine_block, load_config
-from shardwise.configs.spelling import canonical_options, fold
+from shardwise.configs.spelling import canonical_options, canonical_value, fold
 from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
 from shardwise.engines.options import Checked, option, option_types
 
@@ -191,7 +191,9 @@ def _checked_target(key: str, block: Any) -> Target | None:
                 f"Unknown key '{key}.{name}' for {block['_target_']}. {suggest(name, parameters)}"
             )
         if name in parameters and parameters[name].annotation in (int, float) and isinstance(value, str):
-            raise ConfigError(f"'{key}.{name}' takes a number, not {value!r}.")
+            block[name] = canonical_value(value, parameters[name].annotation)  # a number in quotes
+            if isinstance(block[name], str):
+                raise ConfigError(f"'{key}.{name}' takes a number, not {value!r}.")
     return block
 
 

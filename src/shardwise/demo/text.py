@@ -54,13 +54,21 @@ def _read(path: Path) -> bytes:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from None
     if encoding := _wide_encoding(data):
         data = data.decode(encoding, errors="replace").encode()
-    if b"\0" in data or data.startswith(b"%PDF-"):
+    if _is_binary(data):
         raise ConfigError(f"{path} is not plain text. Unpack it, or save it as a .txt file.")
     data = data.replace(codecs.BOM_UTF8, b"").rstrip(b"\x1a")
     data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if not data.strip():
         raise ConfigError(f"{path} is empty. Give the path of a file with text in it.")
     return data
+
+
+def _is_binary(data: bytes) -> bool:
+    """A stray zero byte occurs in scraped text. Archives and documents have many, or are no UTF-8 either."""
+    zeros = data.count(0)
+    if zeros > len(data) / 100 or data.startswith(b"%PDF-"):
+        return True
+    return zeros > 0 and data.decode(errors="replace").count("\ufffd") > len(data) / 10
 
 
 def _wide_encoding(data: bytes) -> str | None:
