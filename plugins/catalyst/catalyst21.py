@@ -1,5 +1,6 @@
 """The sharded engines that Catalyst 22 dropped, by their old names, arguments and methods."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -7,6 +8,7 @@ from torch.optim import Optimizer
 
 from shardwise.configs.legacy import LAUNCH_ARGUMENTS, from_catalyst
 from shardwise.engines.data.weights import to_device
+from shardwise.engines.launch import running_as_rank
 from shardwise.plugins.catalyst.engine import ShardwiseEngine
 
 
@@ -64,6 +66,11 @@ class FullySharedDataParallelFairScaleEngine(_Catalyst21Engine):
 
 
 class PipelineParallelFairScaleEngine(_Catalyst21Engine):
-    """`pipeline`, set up by `pipe_kwargs`."""
+    """`pipeline`, set up by `pipe_kwargs`. By default it starts one rank for each entry of `balance`."""
 
     _target = "PipelineParallelFairScaleEngine"
+
+    def __init__(self, pipe_kwargs: Mapping[str, Any] | None = None, **arguments: Any) -> None:
+        super().__init__(pipe_kwargs=pipe_kwargs, **arguments)
+        if self._world_size is None and self._num_node_workers is None and not running_as_rank():
+            self._world_size = getattr(self.core.options, "given_stretches", None)

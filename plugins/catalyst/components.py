@@ -44,9 +44,11 @@ def prepare_components(core: Engine, runner: Any) -> list[nn.Module]:
     held = [parameter for model in models for parameter in model.parameters()]
     if len(set(held)) < len(held):  # a shared trunk can be spread only once
         models = [nn.ModuleList(models)]
+    waiting = list(dict.fromkeys(members(runner.optimizer)))
     for model in models:
         own = set(model.parameters())
-        core.prepare(model, *(one for one in members(runner.optimizer) if own & set(parameters_of(one))))
-    for optimizer in members(runner.optimizer):  # one may hold no model's parameters, but the criterion's
-        core.prepare(models[0], optimizer)
+        # One that holds no model's parameters, but perhaps the criterion's, goes with the last model.
+        taken = [one for one in waiting if model is models[-1] or own & set(parameters_of(one))]
+        waiting = [one for one in waiting if one not in taken]
+        core.prepare(model, *taken)
     return models

@@ -21,6 +21,7 @@ from shardwise.configs.spelling import canonical_options
 from shardwise.engines import compat, create_engine
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.launch import launch, running_as_rank
+from shardwise.engines.parallelism import LossFunction
 from shardwise.engines.registry import options_class
 from shardwise.plugins.catalyst import stock
 from shardwise.plugins.catalyst.checkpoint import write_whole
@@ -28,6 +29,7 @@ from shardwise.plugins.catalyst.components import members
 from shardwise.plugins.catalyst.experiment import Experiment
 from shardwise.plugins.catalyst.handback import Handback, callers_objects, outline
 from shardwise.plugins.catalyst.overrides import Overrides
+from shardwise.plugins.catalyst.pipeline import refusal
 from shardwise.plugins.catalyst.prediction import predicted_batches
 
 
@@ -149,7 +151,16 @@ class ShardwiseEngine:
         return self.core.autocast()
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """As `loss.backward(**kwargs)`. It does nothing for the loss that `forward_backward` returned."""
+        if self._running().forward_backward.has_backpropagated(loss):
+            return
+        if self.core.parallelism.splits_forward:
+            raise refusal(self.core, "backward was called on a loss computed apart from it")
         self.core.backward(loss, **kwargs)
+
+    def forward_backward(self, model: nn.Module, inputs: Any, targets: Any, loss_fn: LossFunction) -> Tensor:
+        """Add the gradients of `loss_fn(model(inputs), targets)` and return that loss, under any engine."""
+        return self._running().forward_backward(model, inputs, targets, loss_fn)
 
     def unscale_gradients(self, optimizer: Optimizer | None = None) -> None:
         """Of one optimizer, or of all the runner's. All ranks must call."""
@@ -175,6 +186,13 @@ class ShardwiseEngine:
 
     def save(self, content: Any, path: str | os.PathLike[str]) -> None:
         """All ranks must call. Rank 0 writes `content` with `torch.save`, with sharded tensors made whole."""
+        if self.core.parallelism.splits_forward and any(
+            getattr(leaf, "is_meta", False) for leaf in compat.tree_leaves(content)
+        ):
+            raise ShardwiseError(
+                f"Under '{self.core.name}' a rank's state_dict lacks the other stages' weights. "
+                "Save engine.core.full_state_dict(model) instead."
+            )
         whole = compat.tree_map(
             lambda one: one.full_tensor() if hasattr(one, "full_tensor") else one, content
         )

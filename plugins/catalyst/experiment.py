@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from catalyst.core.misc import get_loader_num_samples, get_original_callback, sort_callbacks_by_order
 from catalyst.utils.misc import set_global_seed
-from torch import Tensor, nn
+from torch import nn
 
-from shardwise.engines import Engine, compat
+from shardwise.engines import Engine
 from shardwise.plugins.catalyst import stock
 from shardwise.plugins.catalyst.components import members, prepare_components
-from shardwise.plugins.catalyst.metrics import CombinedMetrics
+from shardwise.plugins.catalyst.metrics import CombinedMetrics, in_fp32
 from shardwise.plugins.catalyst.overrides import Overrides
+from shardwise.plugins.catalyst.pipeline import ForwardBackward
 
 
 class Experiment:
@@ -22,6 +22,7 @@ class Experiment:
     def __init__(self, runner: Any, core: Engine, overrides: Overrides) -> None:
         self.runner, self._core, self._overrides = runner, core, overrides
         self.metrics = CombinedMetrics(core)
+        self.forward_backward = ForwardBackward(runner, core, self.metrics)
         #: What the engine has prepared, and must release.
         self.models: list[nn.Module] = []
         #: Until this is set, the runner's own calls of `prepare` wait, so that all is prepared together.
@@ -64,6 +65,8 @@ class Experiment:
             stock.repair(callback, self._core, self._overrides)
             self.metrics.adapt(callback, self._overrides)
         runner.callbacks = sort_callbacks_by_order(runner.callbacks)
+        if self._core.parallelism.splits_forward:
+            self.forward_backward.take_over_supervised_runner(self._overrides)
         wanted = any(getattr(logger, "log_batch_metrics", False) for logger in runner.loggers.values())
         self._logs_batches = self._agree("starting the experiment", wanted)
 
@@ -87,6 +90,7 @@ class Experiment:
         samples = {name: getattr(runner, name) for name in ("sample_step", "loader_sample_step")}
         handler(runner)
         self.metrics.start_batch(runner.batch_size)
+        self.forward_backward.start_batch()
         vars(runner).update({name: count + 1 for name, count in steps.items()})
         vars(runner).update({name: count + self.metrics.batch_size for name, count in samples.items()})
 
@@ -124,13 +128,3 @@ class Experiment:
 
     def _agree(self, activity: str, flag: bool) -> bool:
         return self._core.parallelism.world.lockstep.any(activity, [bool(flag)])[0]
-
-
-def in_fp32(values: Any) -> Any:
-    """Losses and metrics are computed outside autocast, and numpy has no bf16."""
-
-    def widen(value: Any) -> Any:
-        is_narrow = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
-        return value.float() if is_narrow else value
-
-    return compat.tree_map(widen, values)

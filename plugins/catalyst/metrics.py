@@ -18,7 +18,7 @@ from catalyst.callbacks.metric import _MetricCallback
 from catalyst.metrics import AccumulativeMetric, CMCMetric, IMetric, ReidCMCMetric
 from torch import Tensor
 
-from shardwise.engines import Engine
+from shardwise.engines import Engine, compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.plugins.catalyst.overrides import Overrides
 
@@ -59,6 +59,11 @@ class CombinedMetrics:
                 combined[key] = terms[0][0]
         return combined
 
+    def gradient_factor(self, criterion: Any, targets: Any) -> float:
+        """What to multiply this rank's loss by, so that the gradients are those of the combined batch."""
+        count = self._count(criterion, targets)
+        return self._factor(criterion, count, self._sum("weighing the loss", count)[0])
+
     def adapt(self, callback: Any, overrides: Overrides) -> None:
         """Make a stock metric callback see what it would see in one process."""
         classes = {base.__name__ for base in type(callback).__mro__}
@@ -82,7 +87,7 @@ class CombinedMetrics:
         self._gathered[key] = own, combined
 
     def _run_criterion(self, callback: Any, on_batch_end: Callable[[Any], None], runner: Any) -> None:
-        if _needs_combined_batch(callback.criterion):
+        if needs_combined_batch(callback.criterion):
             self._run_on_combined_batch(on_batch_end, runner)
             return
         with Overrides() as overrides:
@@ -94,16 +99,22 @@ class CombinedMetrics:
         """The combined batch's loss, with the gradient of this rank's part in it."""
         loss = compute(*args, **kwargs)
         targets = args[1] if len(args) > 1 else kwargs.get("target")
-        is_sum = getattr(criterion, "reduction", None) == "sum"
-        count = 0.0
-        if self.own_batch_size:
-            count = 1.0 if is_sum else _denominator(criterion, targets, self.own_batch_size)
+        count = self._count(criterion, targets)
         value, total = self._sum("combining the loss", loss.item() * count if count else 0.0, count)
-        total = 1.0 if is_sum else total
-        # `backward` weighs this rank by its samples, and the loss by what it counts.
-        factor = count / total * self.batch_size / self.own_batch_size if count else 0.0
-        own = (loss if count else loss.nan_to_num()) * factor
-        return own - own.detach() + (value / total if total else math.nan)
+        own = (loss if count else loss.nan_to_num()) * self._factor(criterion, count, total)
+        combined = value if _is_sum(criterion) else value / total if total else math.nan
+        return own - own.detach() + combined
+
+    def _count(self, criterion: Any, targets: Any) -> float:
+        if not self.own_batch_size:
+            return 0.0
+        return 1.0 if _is_sum(criterion) else _denominator(criterion, targets, self.own_batch_size)
+
+    def _factor(self, criterion: Any, count: float, total: float) -> float:
+        """`backward` weighs this rank by its samples, where the loss weighs it by what it counts."""
+        if not count:
+            return 0.0
+        return (1.0 if _is_sum(criterion) else count / total) * self.batch_size / self.own_batch_size
 
     def _run_on_combined_batch(self, on_batch_end: Callable[[Any], None], runner: Any) -> None:
         with Overrides() as overrides:
@@ -167,6 +178,16 @@ class _CombinedBatch(MutableMapping[str, Any]):
         return len(self._own)
 
 
+def in_fp32(values: Any) -> Any:
+    """Losses and metrics are computed outside autocast, and numpy has no bf16."""
+
+    def widen(value: Any) -> Any:
+        is_narrow = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+        return value.float() if is_narrow else value
+
+    return compat.tree_map(widen, values)
+
+
 def _reset_alone(metric: Any, reset: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Reset a metric, and keep it from reducing what is combined already."""
     if isinstance(metric, CMCMetric | ReidCMCMetric):  # theirs adds only an assertion that no group exists
@@ -177,10 +198,14 @@ def _reset_alone(metric: Any, reset: Callable[..., None], *args: Any, **kwargs: 
         metric._ddp_backend = None
 
 
-def _needs_combined_batch(criterion: Any) -> bool:
+def needs_combined_batch(criterion: Any) -> bool:
     """Catalyst's own losses, such as Dice and the triplet loss, are no means over samples."""
     is_catalysts = type(criterion).__module__.startswith("catalyst.contrib.losses")
     return is_catalysts and not list(criterion.parameters())
+
+
+def _is_sum(criterion: Any) -> bool:
+    return getattr(criterion, "reduction", None) == "sum"
 
 
 def _denominator(criterion: Any, targets: Any, samples: int) -> float:

@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+import torch
 from catalyst.callbacks.optimizer import OptimizerCallback
 from catalyst.core.callback import IBackwardCallback
 
@@ -49,7 +50,9 @@ class ShardwiseOptimizerCallback(OptimizerCallback, IBackwardCallback):
             is_last = position % self.accumulation_steps == 0 or position == runner.loader_batch_len
             defer = not is_last and core.parallelism.no_sync_is_free
             with core.no_sync() if defer else contextlib.nullcontext():
-                runner.engine.backward(runner.batch_metrics[self.metric_key] / self.batches_in_step(runner))
+                # Not divided: the engine knows by identity a loss that forward_backward has dealt with.
+                loss = runner.batch_metrics[self.metric_key]
+                runner.engine.backward(loss, gradient=torch.full_like(loss, 1 / self.batches_in_step(runner)))
             if is_last:
                 self._step(runner, core)
         runner.batch_metrics.update(self._get_lr_momentum_stats())

@@ -8,7 +8,7 @@ from torch import nn
 from shardwise.engines import Engine
 from shardwise.engines.blocks import has_forward
 from shardwise.engines.data.weights import to_device
-from shardwise.plugins.catalyst.experiment import in_fp32
+from shardwise.plugins.catalyst.metrics import in_fp32
 from shardwise.plugins.catalyst.overrides import Overrides
 
 

@@ -7,7 +7,7 @@ import dataclasses
 import json
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args, get_origin
 
 import jsonschema
 import pytest
@@ -18,18 +18,30 @@ from shardwise.configs.schema import option_classes
 from shardwise.configs.sources import bundled
 from shardwise.configs.spelling import option_class_in
 from shardwise.engines import registry
-from shardwise.engines.options import Checked, Options, describe, option, option_types
+from shardwise.engines.options import Checked, Options, alternatives, option, option_types
 
 PAGE = Path(__file__).parents[2] / "docs" / "yaml.md"
 TABLE = re.compile(r"(?<=<!-- options -->\n).*(?=<!-- /options -->)", re.DOTALL)
 
 
+def _takes(annotation):
+    words = {bool: "bool", int: "integer", float: "number", str: "string", type(None): "null"}
+    found = []
+    for member in alternatives(annotation):
+        origin, arguments = get_origin(member), get_args(member)
+        if origin is Literal:
+            found += [f"`{choice}`" for choice in arguments]
+        elif origin in (list, dict):
+            found.append(f"{'list' if origin is list else 'mapping'} of ({_takes(arguments[-1])})")
+        elif member in words or option_class_in(member):
+            found.append(words.get(member, "mapping"))
+    return re.sub(r"\((\w+)\)", r"\1s", ", ".join(found))
+
+
 def _rows(options, prefix=""):
     for field in dataclasses.fields(options):
         annotation = option_types(options)[field.name]
-        takes = (
-            describe(annotation).replace("'", "`").replace(" or a class", "").replace(" or a function", "")
-        )
+        takes = _takes(annotation)
         default = "" if field.default is dataclasses.MISSING else f"`{json.dumps(field.default)}`"
         yield f"`{prefix}{field.name}`", takes, default.replace('"', ""), field.metadata["description"]
         if nested := option_class_in(annotation):

@@ -55,7 +55,7 @@ def test_an_old_runner_under_an_old_engine_matches(ranks, target, arguments, nam
 
 
 def test_an_argument_with_no_counterpart_is_named():
-    with pytest.raises(ConfigError, match="ddp_kwargs.reduce_bufer_size.*reduce_buffer_size"):
+    with pytest.raises(ConfigError, match=r"ddp_kwargs.reduce_bufer_size.*reduce_buffer_size"):
         plugin.SharedDataParallelFairScaleEngine(ddp_kwargs={"reduce_bufer_size": 0})
 
 

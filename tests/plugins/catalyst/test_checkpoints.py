@@ -123,10 +123,10 @@ def test_our_callback_loads_the_best_epoch_and_never_overwrites_a_run(tmp_path):
         ShardwiseCheckpointCallback(tmp_path, "valid", "error", load_best_on_end=True),
     ]
     assert_same(train("fsdp", callbacks=callbacks, num_epochs=3).model.state_dict(), plain_loop()[-1])
-    with pytest.raises(ConfigError, match="earlier run.*resume=True"):
+    with pytest.raises(ConfigError, match=r"earlier run.*resume=True"):
         train("fsdp", callbacks=callbacks)
 
 
 def test_a_resume_that_catalyst_would_ignore_is_refused():
-    with pytest.raises(ConfigError, match="ignores train.*ShardwiseCheckpointCallback"):
+    with pytest.raises(ConfigError, match=r"ignores train.*ShardwiseCheckpointCallback"):
         train("single", resume="model.last.pth")

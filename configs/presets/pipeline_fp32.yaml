@@ -1,0 +1,4 @@
+# Gives each rank some of the layers.
+engine:
+  name: pipeline
+  precision: fp32

@@ -1,0 +1,100 @@
+"""Ranks that the engine starts, on one node or two, and those of torchrun and catalyst-run."""
+
+import concurrent.futures
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from catalyst import dl
+
+from shardwise.demo import gpt
+from shardwise.engines.launch import RankError
+from shardwise.plugins.catalyst import ShardwiseEngine
+from tests.plugins.catalyst import task
+from tests.plugins.catalyst.task import assert_same, assert_same_metrics, plain_loop, train
+from tests.plugins.catalyst.test_training import Custom
+from tests.ranks import free_port
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+
+
+def test_after_spawning_the_callers_objects_hold_the_trained_state(tmp_path):
+    model = task.network()
+    # A first epoch in this process leaves closed log files on the runner, and momentum in the optimizer.
+    runner = train("single", model=model, schedule=task.halving, num_epochs=1, logdir=str(tmp_path))
+    optimizer, scheduler = runner.optimizer, runner.scheduler
+    runner.train(
+        engine=ShardwiseEngine("fsdp", world_size=2),
+        criterion=runner.criterion,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        loaders=task.loaders(2),
+        seed=task.SEED + 1,
+    )
+    assert (runner.model, runner.optimizer, runner.scheduler) == (model, optimizer, scheduler)
+    assert_same(model.state_dict(), plain_loop(schedule=task.halving)[-1])
+    unbroken = train(task.OneProcess(), schedule=task.halving, callbacks=[dl.SchedulerCallback()])
+    assert_same(optimizer.state_dict()["state"], unbroken.optimizer.state_dict()["state"])
+    assert scheduler.state_dict() == unbroken.scheduler.state_dict()
+    assert_same_metrics(runner.epoch_metrics, unbroken.epoch_metrics)
+    assert not dist.is_initialized()
+
+
+class OnNode(Custom):
+    def on_experiment_end(self, runner):
+        self.loader_metrics["timeout"] = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
+        super().on_experiment_end(runner)
+
+
+def test_two_nodes_meet_and_the_first_gets_the_model_that_its_ranks_built():
+    meeting = {"address": "127.0.0.1", "port": str(free_port()), "world_size": 2, "num_node_workers": 1}
+    meeting["process_group_kwargs"] = {"backend": "gloo", "timeout": 321}
+    nodes = [OnNode("sharded_ddp", workers_dist_rank=rank, **meeting) for rank in range(2)]
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        first, _ = threads.map(OnNode.run, nodes)
+    assert_same(first.model.state_dict(), plain_loop()[-1])
+    assert first.loader_metrics["timeout"].total_seconds() == 321
+
+
+class FailsOnRankOne(dl.Callback):
+    def on_batch_end(self, runner):
+        if runner.engine.process_index == 1:
+            raise KeyError("planted")
+
+
+def test_a_ranks_error_reaches_the_caller_whose_model_is_untouched():
+    model = task.network()
+    with pytest.raises(RankError, match=r"Rank 1.*planted"):
+        train(ShardwiseEngine("oss", world_size=2), model=model, ranks=2, callbacks=[FailsOnRankOne(100)])
+    assert_same(model.state_dict(), task.network().state_dict(), 0)
+
+
+def output_of(tmp_path, *command):
+    environment = os.environ | {"PYTHONWARNINGS": "ignore"}
+    done = subprocess.run(
+        [sys.executable, *command], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_example_trains_under_torchrun(tmp_path):
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    output = output_of(
+        tmp_path, *torchrun, f"--master-port={free_port()}", EXAMPLES / "catalyst_train.py", "fsdp"
+    )
+    accuracies = re.findall(r"Best accuracy: ([\d.]+)", output)
+    assert len(accuracies) == 2
+    assert float(accuracies[0]) == float(accuracies[1]) > 0.8
+
+
+def test_catalyst_run_trains_the_example_file(tmp_path):
+    output = output_of(tmp_path, "-m", "catalyst.contrib.scripts.run", "-C", EXAMPLES / "catalyst_run.yaml")
+    first, second = map(float, re.findall(r"^train .* loss: ([\d.]+)", output, re.MULTILINE))
+    assert second < first
+    assert torch.load(tmp_path / "logs/checkpoints/model.last.pth").keys() == gpt(2, 32).state_dict().keys()
