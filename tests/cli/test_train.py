@@ -34,7 +34,7 @@ def train(*arguments, fault=""):
         assert main(["train", *arguments, "--traceback"]) == 0
 
 
-@pytest.mark.parametrize("engine", ["ddp", "oss", "sharded_ddp", "fsdp"])
+@pytest.mark.parametrize("engine", ["ddp", "oss", "sharded_ddp", "fsdp", "pipeline"])
 @pytest.mark.parametrize("host", HOSTS)
 def test_users_own_task_ends_as_one_plain_process(ranks, reference, tmp_path, host, engine):
     ranks(2).run(train, TASK, f"host={host}", f"engine.name={engine}", f"output={tmp_path / 'run'}")
@@ -83,6 +83,14 @@ def test_demo_learns_and_samples_alike_under_sharding(ranks, tmp_path, monkeypat
     assert [row["step"] for row in Output("runs/gpt-1").rows()] == [1, 10, 12]
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("step 12/12", "throughput", "peak memory", "The "))
+
+
+def test_demo_under_pipeline_is_the_same_for_every_host(ranks, tmp_path):
+    small = ["gpt", "steps=3", "model.width=16", "model.context=16", "sample.length=20"]
+    assert main(["train", *small, "devices=1", f"output={tmp_path / 'alone'}"]) == 0
+    for host in HOSTS:
+        ranks(2).run(train, *small, "engine.name=pipeline", f"host={host}", f"output={tmp_path / host}")
+        assert outcome(tmp_path / host)[0] == pytest.approx(outcome(tmp_path / "alone")[0], abs=1e-5)
 
 
 def test_terminal_gets_a_progress_bar(tmp_path, monkeypatch, capsys):

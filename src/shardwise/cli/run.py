@@ -81,7 +81,7 @@ class Run:
             self._output.begin(self.recipe, self.step)
             parameters = sum(parameter.numel() for parameter in self.model.parameters())
             self._display.say(
-                f"{parameters:,} parameters, {len(self.data):,} samples. Engine {engine.name} in "
+                f"{parameters:,} parameters, {len(self.data):,} samples. Engine {engine.parallelism.name} in "
                 f"{engine.options.precision}, {engine.world_size} x {engine.device.type}, host {self.recipe.host}."
             )
             if self.step:

@@ -7,7 +7,6 @@ from catalyst.runners import Runner
 
 from shardwise.cli.run import Run
 from shardwise.engines.engine import Engine
-from shardwise.engines.parallelism import call
 from shardwise.plugins.catalyst import ShardwiseEngine, ShardwiseOptimizerCallback
 
 
@@ -21,7 +20,7 @@ class Task(Runner):
 
     def handle_batch(self, batch: Any) -> None:
         inputs, targets = batch
-        self.batch_metrics["loss"] = self._loss(call(self.model, inputs), targets)
+        self.batch_metrics["loss"] = self.engine.forward_backward(self.model, inputs, targets, self._loss)
 
 
 class Steps(Callback):

@@ -8,10 +8,11 @@ from typing import Any
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from shardwise.cli.recipe import Loss
 from shardwise.cli.run import Run
 from shardwise.engines.engine import Engine
 from shardwise.engines.errors import ConfigError
@@ -20,8 +21,6 @@ from shardwise.plugins.lightning import ShardwiseStrategy
 
 
 class Task(LightningModule):
-    """Under `pipeline` the strategy takes `layers` and `loss_fn` in place of `training_step`."""
-
     def __init__(self, run: Run, strategy: ShardwiseStrategy) -> None:
         super().__init__()
         self.layers = run.model
@@ -30,12 +29,13 @@ class Task(LightningModule):
     def forward(self, inputs: Any) -> Any:
         return call(self.layers, inputs)
 
-    def loss_fn(self, output: Any, targets: Any) -> Tensor:
-        return self._run.loss(output, targets)
+    def configure_pipeline(self) -> tuple[nn.Module, Loss]:
+        """Under `pipeline` the strategy takes these in place of `training_step`."""
+        return self.layers, self._run.loss
 
     @override
     def training_step(self, batch: Any) -> Tensor:
-        return self.loss_fn(self(batch[0]), batch[1])
+        return self._run.loss(self(batch[0]), batch[1])
 
     @override
     def configure_optimizers(self) -> Optimizer:
@@ -63,7 +63,7 @@ def train(run: Run, engine: Engine) -> None:
     if engine.world_size % devices:
         raise ConfigError("Lightning needs equally many ranks on every node. Use host=plain.")
     # Its tips are about arguments that the user of this command cannot set.
-    for package in ("lightning.pytorch", "lightning.fabric"):
+    for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(package).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", message=".*LeafSpec")
