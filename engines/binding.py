@@ -1,5 +1,6 @@
 """Ties the user's own optimizer to an engine, in place, so that every reference to it keeps working."""
 
+import contextlib
 import functools
 import operator
 import types
@@ -67,10 +68,9 @@ class Binding:
 
         self._patch("step", lambda _, *args, **kwargs: step(*args, **kwargs))
         self._patch("add_param_group", add_param_group)
-        self._hooks = [
-            optimizer.register_state_dict_post_hook(self._mark_as_shard),
-            optimizer.register_load_state_dict_pre_hook(self._keep_own_shard),
-        ]
+        self.on_undo = contextlib.ExitStack()
+        self.on_undo.enter_context(optimizer.register_state_dict_post_hook(self._mark_as_shard))
+        self.on_undo.enter_context(optimizer.register_load_state_dict_pre_hook(self._keep_own_shard))
 
     def refresh(self) -> list[Any]:
         """Catch up with the optimizer's groups, however they were changed, and return its parameters."""
@@ -108,8 +108,7 @@ class Binding:
             del vars(self.optimizer)[name]
             if method is not None:
                 vars(self.optimizer)[name] = method
-        for hook in self._hooks:
-            hook.remove()
+        self.on_undo.close()
 
     def _patch(self, name: str, function: Callable[..., Any]) -> None:
         """A bound method with the old one's attributes, which is what torch's schedulers look for."""

@@ -82,6 +82,11 @@ def plain_key(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
+def mark_as_stepped(optimizer: Any) -> None:
+    """What a scheduler looks at before it warns that it was stepped first."""
+    optimizer._opt_called = True
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The live table of a module's direct parameters, which bypasses `__setattr__`."""
     return module._parameters

@@ -15,7 +15,7 @@ from shardwise.engines import compat
 from shardwise.engines.buckets.bucket import Route
 from shardwise.engines.buckets.pool import BufferPool
 from shardwise.engines.buckets.reducer import Reducer
-from shardwise.engines.grid import Grid
+from shardwise.engines.grid import Grid, mesh_dim
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.precision import DTYPES
@@ -168,7 +168,7 @@ class DataParallel(Parallelism):
         from torch.distributed.device_mesh import DeviceMesh
 
         group = self.world.new_group(self.grid.groups("tensor"))
-        return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("tensor",))
+        return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=(mesh_dim("tensor"),))
 
     def split_layer(self, layer: nn.Module, style: Style) -> None:
         assert self.tensor_parallel is not None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines import registry, state
+from shardwise.engines import compat, registry, state
 from shardwise.engines.averaging import WeightAverage
 from shardwise.engines.checkpoint import BackgroundSave, Checkpoints
 from shardwise.engines.data.evaluation import gather_samples
@@ -163,7 +163,7 @@ class Engine:
                 [inputs] if isinstance(inputs, Tensor) else list(inputs)
             )
         scaled = self._begin_backward()(loss)
-        with self.parallelism.backward_pass():
+        with self._precision.exact(self.device), self.parallelism.backward_pass():
             run(scaled, **kwargs)
 
     def forward_backward(self, model: nn.Module, inputs: Any, targets: Any, loss_fn: LossFunction) -> Tensor:
@@ -317,6 +317,7 @@ class Engine:
         """Returns whether it stepped, and what the closure or the optimizer returned."""
         session = self._session
         binding = session.prepared.bind(optimizer)
+        compat.mark_as_stepped(optimizer)
         if closure is not None and needs_closure(optimizer):
             binding.refresh()
             return True, binding.own_step(functools.partial(self._shared_loss, closure), **kwargs)
@@ -327,7 +328,8 @@ class Engine:
             assert self.scaler is not None
             self.scaler.record_overflow(session.gradients.scale)
             return False, loss
-        self.parallelism.update(optimizer, functools.partial(binding.own_step, **kwargs))
+        with self._precision.exact(self.device):
+            self.parallelism.update(optimizer, functools.partial(binding.own_step, **kwargs))
         if self.scaler is not None:
             self.scaler.record_clean_step()
         return True, loss

@@ -1,6 +1,7 @@
 """The ranks as a grid of pipeline stages, data replicas and tensor shards."""
 
 import dataclasses
+import itertools
 from typing import Literal
 
 import numpy
@@ -45,3 +46,11 @@ class Grid:
     @property
     def _ranks(self) -> numpy.ndarray:
         return numpy.arange(self.world_size).reshape(self.stages, -1, self.tensor_size)
+
+
+_meshes = itertools.count()
+
+
+def mesh_dim(role: str) -> str:
+    """A name that no other mesh has. DTensor caches by equal meshes, and would reach for a closed group."""
+    return f"{role}-{next(_meshes)}"

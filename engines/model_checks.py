@@ -59,7 +59,7 @@ def describe_model(model: nn.Module) -> list[str]:
     return lines
 
 
-def describe_optimizer(optimizer: Optimizer, names: dict[torch.Tensor, str]) -> list[str]:
+def describe_optimizer(optimizer: Optimizer, names: dict[nn.Parameter, str]) -> list[str]:
     lines = [f"optimizer {type(optimizer).__name__}"]
     for index, group in enumerate(optimizer.param_groups):
         settings = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}

@@ -56,7 +56,7 @@ class GatheredOnDemand:
 
     __slots__ = ()
 
-    def gather(self) -> Gathered:
+    def gathered(self) -> Gathered:
         raise NotImplementedError
 
 
@@ -73,7 +73,7 @@ def call_on_whole(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] |
         elif isinstance(value, GatheredOnDemand):
             if id(value) not in wholes:
                 with compat.outside_inference_mode():
-                    sources.append(value.gather())
+                    sources.append(value.gathered())
                 wholes[id(value)] = sources[-1].whole
                 originals[id(sources[-1].whole)] = value
             return wholes[id(value)]

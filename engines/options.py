@@ -2,7 +2,6 @@
 
 import collections.abc
 import dataclasses
-import functools
 import math
 import re
 import types
@@ -29,8 +28,9 @@ class Checked:
     """A dataclass that refuses values outside its annotations, and builds nested ones from mappings."""
 
     def __post_init__(self) -> None:
+        annotations = option_types(type(self))
         for field in dataclasses.fields(self):
-            value = _checked(field.name, getattr(self, field.name), option_types(type(self))[field.name])
+            value = _checked(field.name, getattr(self, field.name), annotations[field.name])
             bound = field.metadata.get("above")
             if bound is not None and isinstance(value, int | float) and not bound < value < math.inf:
                 raise ConfigError(f"Option '{field.name}' must be above {bound:g}, not {value!r}.")
@@ -84,7 +84,6 @@ class Options(Checked):
             )
 
 
-@functools.cache
 def option_types(options_class: type) -> dict[str, Any]:
     """Each option's annotation, by name."""
     hints = get_type_hints(options_class)

@@ -65,3 +65,11 @@ class Precision:
             return contextlib.nullcontext()
         # The cache would serve a weight's old cast after a step inside the block, as hosts take them.
         return torch.autocast(device.type, self.dtype, cache_enabled=False)
+
+    def exact(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Hosts call backward and step inside autocast, which would narrow their matrix products too."""
+        return (
+            contextlib.nullcontext()
+            if self.dtype == torch.float32
+            else torch.autocast(device.type, enabled=False)
+        )

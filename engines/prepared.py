@@ -96,7 +96,7 @@ class Prepared:
         settings = dataclasses.asdict(dataclasses.replace(parallelism.options, device="auto"))
         lines = [f"engine '{parallelism.name}'"]
         lines += [f"{key}={getattr(value, '__name__', value)!r}" for key, value in settings.items()]
-        lines += describe_model(model)
+        lines += describe_model(model) if is_new else []
         names = {parameter: name for name, parameter in model.named_parameters()}
         lines += [line for optimizer in optimizers for line in describe_optimizer(optimizer, names)]
         require_same_on_all_ranks(lines, parallelism.world.lockstep)

@@ -13,7 +13,7 @@ class ReplacedParameter(nn.Parameter):
     successor: Tensor
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         args, kwargs = compat.tree_map(current, (args, kwargs or {}))
         if getattr(func, "__name__", "") == "__get__":
             return getattr(args[0], func.__self__.__name__)

@@ -21,4 +21,5 @@ def follow_steps(scheduler: Any, bind: Callable[[Optimizer], Binding]) -> None:
         if not binding.skipped:
             plain.step(self, *args, **kwargs)
 
+    binding.on_undo.callback(setattr, scheduler, "__class__", plain)
     scheduler.__class__ = type(plain.__name__, (plain,), {"step": step, "__module__": plain.__module__})

@@ -57,7 +57,7 @@ class ShardedGradient(GatheredOnDemand, Tensor):
     def __init__(self, like: Tensor, pieces: GradientPieces) -> None:
         """Nothing is left to do, but Tensor's own would reject the arguments."""
 
-    def gather(self) -> Gathered:
+    def gathered(self) -> Gathered:
         return self.pieces.gather()
 
     def to_local(self) -> Tensor:

@@ -44,7 +44,7 @@ class ComposableOptions(Options):
 
 
 class TensorParallel:
-    """A column-wise layer returns a DTensor, and a row-wise one a plain tensor.
+    """A column-wise layer returns a `SplitActivation`, and a row-wise one a plain tensor.
 
     So whatever happens between them, such as cutting a fused projection into heads, keeps the meaning that it
     has on the whole tensor, where local slices would silently change it.
@@ -84,6 +84,8 @@ class TensorParallel:
         from torch.distributed.tensor import Replicate
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+        from shardwise.engines.split_activation import as_dtensor, settled
+
         styles = {
             "colwise": ColwiseParallel(use_local_output=False),
             "colwise_gather": ColwiseParallel(output_layouts=Replicate()),
@@ -94,12 +96,14 @@ class TensorParallel:
         for name, parameter in layer.named_parameters():
             parameter.requires_grad_(before[name].requires_grad)
             replace(before[name], parameter)
+        layer.register_forward_pre_hook(lambda _, args: tuple(map(as_dtensor, args)), prepend=True)
+        layer.register_forward_hook(lambda _, args, output: settled(output))
         layer.register_load_state_dict_pre_hook(_accept_whole_tensors)
 
     def is_primary(self, tensor: Tensor) -> bool:
         """Whether this rank of the tensor group counts its copy or shard."""
         spread: Any = tensor
-        is_split = is_dtensor(tensor) and "tensor" in (spread.device_mesh.mesh_dim_names or ())
+        is_split = is_dtensor(tensor) and spread.device_mesh.mesh_dim_names[-1].startswith("tensor")
         return (is_split and not spread.placements[-1].is_replicate()) or self._is_first
 
     def share_randomness(self) -> None:

@@ -52,6 +52,7 @@ class Reducer:
         self._pass = 0
         self._running = False
         self._plan_key = b""
+        self._trainable: list[Bucket] = []
         self._plan: list[Bucket] = []
         self._filled: list[Bucket] = []
         self._sent: dict[Bucket, list[bool]] = {}
@@ -151,15 +152,16 @@ class Reducer:
             bucket.finish()
         self._pass += 1
         self._running, self._filled, self._sent = True, [], {}
-        for bucket in self._buckets:
-            bucket.awaited = sum(slot.parameter.requires_grad for slot in bucket.slots)
+        trainable = [bytes(slot.parameter.requires_grad for slot in bucket.slots) for bucket in self._buckets]
+        for bucket, flags in zip(self._buckets, trainable, strict=True):
+            bucket.awaited = sum(flags)
         self._trainable = [bucket for bucket in self._buckets if bucket.awaited]
         planned = [self._overlap and b.awaited > 0 and b.streak >= 2 for b in self._buckets]
         self._plan_key = bytes(planned)
         order = self._orders.get(self._plan_key) or itertools.compress(itertools.count(), planned)
         self._plan = [self._buckets[index] for index in order]
         if self._overlap:
-            self._lockstep.announce("backward", digest(self._plan_key), _require_one_plan)
+            self._lockstep.announce("backward", digest(b"".join(trainable)), _require_same_frozen)
 
     @torch.no_grad()
     def _send_plan(self, *, only_full: bool) -> None:
@@ -221,7 +223,7 @@ def _weak_hook(reducer: Reducer) -> Callable[[Tensor], None]:
     return hook
 
 
-def _require_one_plan(digests: list[bytes]) -> None:
+def _require_same_frozen(digests: list[bytes]) -> None:
     if len(set(digests)) > 1:
         raise ShardwiseError(
             "The ranks have frozen different parameters, so they would not train one model. "

@@ -1,6 +1,7 @@
 """The backend's own collectives, for tensors on a GPU."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,7 +29,7 @@ class NativeCollectives(Collectives):
         if not self._nccl:
             finish = self.start_all_reduce(flat)
             return self._finish("", [], lambda: (finish(), output.copy_(segments(flat, sizes)[self.rank])))
-        how = {"op": dist.ReduceOp.AVG, "group": self.group, "async_op": True}
+        how: dict[str, Any] = {"op": dist.ReduceOp.AVG, "group": self.group, "async_op": True}
         if len(set(sizes)) == 1:
             work = compat.reduce_scatter_flat(_real(output), _real(flat), **how)
         else:

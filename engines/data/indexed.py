@@ -77,7 +77,7 @@ class SharedOrder:
         batches: Any = self._loader.batch_sampler
         if self._plain and type(batches.sampler) is DistributedSampler:
             # Its order before it is dealt out, and without the repeats that it pads with.
-            whole = copy.copy(batches.sampler)
+            whole: Any = copy.copy(batches.sampler)
             whole.rank, whole.num_replicas = 0, 1
             whole.num_samples = whole.total_size = whole.total_size if whole.drop_last else len(whole.dataset)
             return BatchSampler(whole, batches.batch_size, batches.drop_last)
@@ -88,18 +88,20 @@ class SharedOrder:
 
     def _randomness(self) -> dict[str, Any]:
         """In types that a checkpoint can hold without pickling."""
-        generator, legacy = self._generator(), numpy.random.get_state(legacy=True)
+        generator = self._generator()
+        legacy: Any = numpy.random.get_state(legacy=True)
         return {
             "torch": torch.get_rng_state(),
             "generator": None if generator is None else generator.get_state(),
             "python": list(random.getstate()[1]),
-            "numpy": [legacy[1].tolist(), *legacy[2:]],  # type: ignore[index, union-attr]
+            "numpy": [legacy[1].tolist(), *legacy[2:]],
         }
 
     def _set_randomness(self, state: dict[str, Any]) -> None:
         torch.set_rng_state(state["torch"])
         random.setstate((random.getstate()[0], tuple(state["python"]), None))
-        numpy.random.set_state(("MT19937", *state["numpy"]))
+        legacy: Any = ("MT19937", *state["numpy"])
+        numpy.random.set_state(legacy)
 
     @contextlib.contextmanager
     def _replaying(self, state: dict[str, Any] | None) -> Iterator[None]:
@@ -118,8 +120,8 @@ class SharedOrder:
 
 
 def with_order(loader: DataLoader[Any], order: SharedOrder) -> DataLoader[Any]:
-    settings = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator")
-    settings += ("multiprocessing_context", "prefetch_factor", "persistent_workers")  # type: ignore[assignment]
+    settings = ["num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"]
+    settings += ["multiprocessing_context", "prefetch_factor", "persistent_workers"]
     return DataLoader(
         loader.dataset, batch_sampler=order, **{name: getattr(loader, name) for name in settings}
     )

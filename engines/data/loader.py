@@ -43,10 +43,10 @@ class PreparedLoader:
             self._shard = False
         elif shard is None and len(set(lengths)) > 1:
             self._found_per_rank("lengths")
-        self._order = (
-            SharedOrder(loader, parallelism) if self._shard is not False and _is_indexed(loader) else None
-        )  # type: ignore[arg-type]
-        self._indexed = with_order(loader, self._order) if self._order is not None else None  # type: ignore[arg-type]
+        self._order: SharedOrder | None = None
+        if self._shard is not False and isinstance(loader, DataLoader) and _is_indexed(loader):
+            self._order = SharedOrder(loader, parallelism)
+            self._indexed = with_order(loader, self._order)
         self._samples = self._sampler_epoch = 0
         self._resuming = False
 
@@ -112,7 +112,6 @@ class PreparedLoader:
 
     def _by_index(self, skip: int | None) -> Iterator[tuple[Any, list[int]]]:
         assert self._order is not None
-        assert self._indexed is not None
         self._order.resume_at = skip
         self._order.sizes.clear()
         for batch in _start(self._indexed, resumed=skip is not None):

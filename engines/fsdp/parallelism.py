@@ -24,6 +24,7 @@ from shardwise.engines.fsdp.parameter import ShardedParameter
 from shardwise.engines.fsdp.traffic import Traffic
 from shardwise.engines.fsdp.unit import ACTIVITY, REMEDY, Unit
 from shardwise.engines.fsdp.wrapping import UnitPlan, plan_units
+from shardwise.engines.grid import mesh_dim
 from shardwise.engines.model_checks import refuse_overlapping_parameters
 from shardwise.engines.placement import materialise, start_from_rank_zero
 from shardwise.engines.precision import DTYPES
@@ -51,6 +52,7 @@ class FullySharded(DataParallel):
         self.overlaps = not self._shards_anything
         if options.gradient_divide_factor is not None:
             self.loss_factor = self.data_size / options.gradient_divide_factor
+        self._dims = mesh_dim("shard"), mesh_dim("tensor")
         self.names: dict[Tensor, str] = {}
         self._units: dict[Tensor, Unit] = {}
         self._shards: dict[Tensor, Shard | None] = {}
@@ -185,17 +187,15 @@ class FullySharded(DataParallel):
         shards = self._traffic.shards.group
         assert shards is not None
         if self.tensor_parallel is None:
-            return DeviceMesh.from_group(shards, self.device.type, mesh_dim_names=("shard",))
+            return DeviceMesh.from_group(shards, self.device.type, mesh_dim_names=self._dims[:1])
         tensor_groups = self.grid.groups("tensor")
         rows = [row for row in tensor_groups if set(row) & set(dist.get_process_group_ranks(shards))]
         groups = [shards, self.world.new_group(tensor_groups)]
-        return DeviceMesh.from_group(
-            groups, self.device.type, torch.tensor(rows), mesh_dim_names=("shard", "tensor")
-        )
+        return DeviceMesh.from_group(groups, self.device.type, torch.tensor(rows), mesh_dim_names=self._dims)
 
     @override
     def make_tensor_mesh(self) -> Any:
-        return self._mesh["tensor"] if self._shards_anything else super().make_tensor_mesh()
+        return self._mesh[self._dims[1]] if self._shards_anything else super().make_tensor_mesh()
 
     def _shard_unit(self, plan: UnitPlan) -> Unit:
         options = self.options
@@ -219,7 +219,7 @@ class FullySharded(DataParallel):
         )
         fully_shard(
             plan.module,
-            mesh=self._mesh["shard"],
+            mesh=self._mesh[self._dims[0]],
             # A root's backward starts where its forward ends.
             reshard_after_forward=options.sharding != "grad_op" and not plan.is_root,
             mp_policy=MixedPrecisionPolicy(**dtypes, cast_forward_inputs=False),
@@ -228,7 +228,8 @@ class FullySharded(DataParallel):
         )
         unit = Unit(plan.name, plan.module, self, self._traffic)
         for name, parameter in plan.module.named_parameters():
-            if before[name] in members:
+            # FSDP2 passes over a tied parameter that only inner units hold, which therefore stays whole.
+            if parameter is not before[name]:
                 self._units[parameter] = unit
                 primary = self.data_rank < self._shard_size and self.leads_tensor_group(parameter)
                 self._shards[parameter] = dtensor_shard(parameter, primary=primary)

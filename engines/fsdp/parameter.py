@@ -38,7 +38,7 @@ class ShardedParameter(DTensor, GatheredOnDemand):
         dtensor.parallelism, dtensor.origin = parallelism, dtensor if origin is None else origin
         return dtensor
 
-    def gather(self) -> Gathered:
+    def gathered(self) -> Gathered:
         return Gathered(_Gather.apply(self), self._write)
 
     def gradient_pieces(self) -> GradientPieces | None:

@@ -69,7 +69,8 @@ class Execution:
             done.inputs[source] = [t.requires_grad_(flag) for t, flag in zip(tensors, trainable, strict=True)]
 
         def compute(*leaves: Tensor) -> dict[fx.Node, Any]:
-            values, remaining = {}, iter(leaves)
+            values: dict[fx.Node, Any] = {}
+            remaining = iter(leaves)
             for source, nodes in stage.receives.items():
                 # Copies, which a layer may change in place, as it could not a leaf.
                 copies = [next(remaining).clone() for _ in done.inputs[source]]

@@ -92,7 +92,7 @@ class Pipeline(DataParallel):
         self._ties.remove(list(model.parameters()))
         for tensor in tensors_of(model):
             shard = self.shard(tensor)
-            whole = self.assemble(tensor, shard and shard.values, "release")
+            whole = self.assemble(tensor, None if shard is None else shard.values, "release")
             self._holders.pop(tensor, None)
             substitute(model, tensor, whole.to(device))
         for module in model.modules():

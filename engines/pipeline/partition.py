@@ -90,7 +90,8 @@ def even_starts(sizes: Sequence[int], count: int) -> list[int]:
     """Where stages 2 to `count` start, so that the largest sum of `sizes` is least and none is empty."""
 
     def greedy(limit: int) -> list[int]:
-        starts, held = [], 0
+        starts: list[int] = []
+        held = 0
         for index, size in enumerate(sizes):
             one_each_is_left = len(sizes) - index <= count - 1 - len(starts)
             if index and (held + size > limit or one_each_is_left):

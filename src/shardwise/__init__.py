@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from shardwise.engines import Engine, create_engine
     from shardwise.engines.errors import CheckpointError, ConfigError, PeerError, ShardwiseError
     from shardwise.engines.launch import RankError, launch
+    from shardwise.engines.planning import plan
 
 __all__ = [
     "CheckpointError",
@@ -19,6 +20,7 @@ __all__ = [
     "create_engine",
     "from_config",
     "launch",
+    "plan",
 ]
 
 # Resolved on first use, so that `shardwise --help` does not wait for torch.
@@ -27,6 +29,7 @@ _HOMES = {
     "engines": ["Engine", "create_engine"],
     "engines.errors": ["CheckpointError", "ConfigError", "PeerError", "ShardwiseError"],
     "engines.launch": ["RankError", "launch"],
+    "engines.planning": ["plan"],
 }
 
 

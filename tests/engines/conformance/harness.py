@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 
+import pytest
 import torch
 from torch import nn
 
@@ -161,6 +162,12 @@ def on_rank(script, name, options):
         return script(Run(engine, [engine.data_rank], engine.data_world_size))
 
 
+def error_on_rank(script, name, options):
+    with pytest.raises(shardwise.ShardwiseError) as caught:
+        on_rank(script, name, options)
+    return str(caught.value)
+
+
 def reference(script, size, device="cpu"):
     torch.manual_seed(0)
     return script(Run(Plain(torch.device(device)), list(range(size)), size))
@@ -181,10 +188,12 @@ class Cluster:
         return self.pool.size
 
     def run(self, script, **options):
-        """Every rank's result. Buckets are tiny, so that a tiny model has many."""
-        return self.pool.run(
-            on_rank, script, self.name, {"bucket_mb": 0.002, "timeout": 60} | self.options | options
-        )
+        """Every rank's result."""
+        return self.pool.run(on_rank, script, self.name, self._options(options))
+
+    def _options(self, given):
+        """Buckets are tiny, so that a tiny model has many."""
+        return {"bucket_mb": 0.002, "timeout": 60} | self.options | given
 
     def assert_parity(self, script, tolerance=1e-6, replicas=None, **options):
         """The script returns on every rank what it returns in one plain process."""
@@ -196,12 +205,4 @@ class Cluster:
 
     def errors(self, script, **options):
         """The message of the error that the script must raise on every rank."""
-
-        def catching(run):
-            try:
-                script(run)
-            except shardwise.ShardwiseError as error:
-                return str(error)
-            raise AssertionError("nothing was refused")
-
-        return self.run(catching, **options)
+        return self.pool.run(error_on_rank, script, self.name, self._options(options))

@@ -87,13 +87,14 @@ def test_a_batch_sampler_of_the_users_weighs_batches_by_their_size(cluster):
 @pytest.mark.parametrize("shard", [False, None])
 def test_ranks_with_loaders_of_uneven_length_finish_and_use_every_batch(cluster, kind, shard):
     def script(run):
+        model, optimizer = run.prepared()
         own = [DataLoader(kind([6, 10, 0][rank % 3], seed=rank), batch_size=2) for rank in run.ranks]
         if run.is_reference:
             rounds = (filter(None, batches) for batches in itertools.zip_longest(*own))
             loader = [list(map(torch.cat, zip(*batches, strict=True))) for batches in rounds]
-            return train_on(run, *run.prepared(), loader)
+            return train_on(run, model, optimizer, loader)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            result = train_on(run, *run.prepared(), run.engine.prepare_loader(own[0], shard=shard))
+            result = train_on(run, model, optimizer, run.engine.prepare_loader(own[0], shard=shard))
         assert any("shard=False" in str(warning.message) for warning in caught) == (
             shard is None and run.size > 1
         )
