@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate.state import DistributedType
+from accelerate.state import DistributedType  # type: ignore[import-untyped, unused-ignore]
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -18,7 +19,7 @@ from shardwise.configs import engine_block
 from shardwise.configs.sources import Overrides as ConfigOverrides
 from shardwise.configs.sources import Source
 from shardwise.configs.spelling import canonical_options
-from shardwise.engines import compat, create_engine
+from shardwise.engines import Engine, compat, create_engine
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.launch import launch, running_as_rank
 from shardwise.engines.parallelism import LossFunction
@@ -70,11 +71,11 @@ class ShardwiseEngine:
 
     @property
     def device(self) -> torch.device:
-        return self.core.device
+        return self._here.device
 
     @property
     def process_index(self) -> int:
-        return self.core.rank
+        return self._here.rank
 
     @property
     def local_process_index(self) -> int:
@@ -82,7 +83,7 @@ class ShardwiseEngine:
 
     @property
     def num_processes(self) -> int:
-        return self.core.world_size
+        return self._here.world_size
 
     @property
     def is_main_process(self) -> bool:
@@ -201,6 +202,21 @@ class ShardwiseEngine:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.core.name!r}, precision={self.core.options.precision!r})"
 
+    @property
+    def _here(self) -> Engine:
+        return self.core if self._experiment is not None or running_as_rank() else self._callers_engine
+
+    @functools.cached_property
+    def _callers_engine(self) -> Engine:
+        """For the process that spawns the ranks and predicts.
+
+        The real one may need several ranks to set up, or make a group of one that would pass for torchrun's.
+        """
+        with contextlib.suppress(ConfigError), self.core:
+            if self.core.device.type not in ("cpu", "cuda"):
+                return self.core
+        return create_engine("single", precision=self.core.options.precision, device=self.core.options.device)
+
     def _prepare(self, value: Any) -> Any:
         experiment = self._experiment
         is_model = isinstance(value, nn.Module | Mapping)
@@ -211,7 +227,7 @@ class ShardwiseEngine:
             if isinstance(value, Optimizer):
                 self._running()
             models, self._predicting = self._predicting, []
-            return predicted_batches(self.core, value, models)
+            return predicted_batches(self._here, value, models)
         if not experiment.is_prepared:
             return value
         if is_model:
@@ -275,5 +291,5 @@ class ShardwiseEngine:
             raise ConfigError("process_group_kwargs asks for NCCL, which needs GPUs. Leave the backend out.")
         if isinstance(arguments.get("timeout"), int | float):  # YAML has no timedelta
             arguments["timeout"] = datetime.timedelta(seconds=arguments["timeout"])
-        place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+        place: dict[str, Any] = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
         dist.init_process_group(**(place | arguments))

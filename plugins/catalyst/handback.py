@@ -61,7 +61,8 @@ class Handback:
     ) -> "Handback":
         """All ranks must call. Rank 0's is the one to keep."""
         index = {id(one): position for position, one in enumerate(known)}
-        states, positions, outgrown = {}, {}, []
+        states: dict[int, dict[str, Any]] = {}
+        positions, outgrown = {}, []
         for kind in KINDS:
             component = getattr(runner, kind)
             places = {index[id(one)]: one for one in members(component) if id(one) in index}

@@ -35,7 +35,7 @@ class ShardwiseOptimizerCallback(OptimizerCallback, IBackwardCallback):
                 raise ConfigError(f"{name} must be above 0, not {bound!r}. Leave it out not to clip.")
         # Catalyst's initialisers do not cooperate: through them, IBackwardCallback's would get an order.
         plain = OptimizerCallback(metric_key, optimizer_key, accumulation_steps)
-        vars(self).update(vars(plain))
+        self.__dict__.update(vars(plain))
         self.max_norm, self.norm_type, self.clip_value = max_norm, norm_type, clip_value
 
     def batches_in_step(self, runner: Any) -> int:

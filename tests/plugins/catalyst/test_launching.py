@@ -28,8 +28,10 @@ def test_after_spawning_the_callers_objects_hold_the_trained_state(tmp_path):
     # A first epoch in this process leaves closed log files on the runner, and momentum in the optimizer.
     runner = train("single", model=model, schedule=task.halving, num_epochs=1, logdir=str(tmp_path))
     optimizer, scheduler = runner.optimizer, runner.scheduler
+    engine = ShardwiseEngine("fsdp", world_size=2)
     runner.train(
-        engine=ShardwiseEngine("fsdp", world_size=2),
+        model=model.to(engine.device),
+        engine=engine,
         criterion=runner.criterion,
         optimizer=optimizer,
         scheduler=scheduler,

@@ -41,7 +41,8 @@ def test_supervised_runner_gives_the_weights_and_metrics_of_one_process(ranks, s
 
 def test_ranks_that_split_layers_share_their_batches_and_their_dropout(ranks):
     def run(engine):
-        model = task.network().insert(4, nn.Dropout())
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 3), nn.Dropout())
         runner = train(engine, model=model, ranks=1, callbacks=[dl.AccuracyCallback("logits", "targets")])
         return {**model.state_dict(), **runner.loader_metrics}
 
