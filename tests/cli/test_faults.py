@@ -75,6 +75,6 @@ def test_two_torchrun_nodes_train_save_and_resume_by_themselves(reference, tmp_p
 
 def test_soak_ends_on_exactly_the_uninterrupted_weights(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    difference, hits = soak([TASK, "model.dropout=0.1"], kills=2, seed=0, folder=tmp_path, steps_per_kill=30)
+    difference, hits = soak([TASK, "model.dropout=0.1"], kills=2, seed=0, folder=tmp_path, steps_per_kill=50)
     assert difference == 0
     assert (hits["saving"], hits["training"]) == (1, 1)
