@@ -33,6 +33,7 @@ def _entries() -> dict[str, _Entry]:
         "fsdp": _Entry("shardwise.engines.fsdp:FullySharded", ("zero3",)),
         "pipeline": _Entry("shardwise.engines.pipeline:Pipeline", ("pipe",)),
         "xla_fsdp": _Entry("shardwise.engines.xla:XlaFullySharded"),
+        "auto": _Entry("shardwise.engines.auto:Auto"),
     }
     for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
         entries.setdefault(entry_point.name, _Entry(entry_point.value))

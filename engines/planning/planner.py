@@ -1,0 +1,202 @@
+"""`plan`: checks the question, and asks each engine's estimate."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise.engines import compat, registry
+from shardwise.engines.blocks import count_parameters, require_classes
+from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
+from shardwise.engines.fsdp.wrapping import plan_units
+from shardwise.engines.model_checks import refuse_overlapping_parameters, refuse_unusable_model
+from shardwise.engines.options import Options, option_types
+from shardwise.engines.parallelism import LossFunction
+from shardwise.engines.planning import counts
+from shardwise.engines.planning.bucketed import estimate_bucketed, estimate_single
+from shardwise.engines.planning.estimate import Estimate
+from shardwise.engines.planning.fully_sharded import estimate_fully_sharded
+from shardwise.engines.planning.pipelined import estimate_pipelined
+from shardwise.engines.planning.report import Plan
+from shardwise.engines.planning.setting import Setting
+from shardwise.engines.planning.sizes import parse_bytes
+from shardwise.engines.planning.timeline import Batch
+from shardwise.engines.update import needs_closure, parameters_of, require_elementwise
+
+LAYOUTS = ("engines", "mixed-adam")
+
+_ESTIMATES: dict[str, Callable[[Setting, Any], Estimate]] = {
+    "single": lambda setting, _: estimate_single(setting),
+    "ddp": lambda setting, _: estimate_bucketed(setting, stage=0),
+    "oss": lambda setting, _: estimate_bucketed(setting, stage=1),
+    "sharded_ddp": lambda setting, _: estimate_bucketed(setting, stage=2),
+    "fsdp": estimate_fully_sharded,
+    "pipeline": estimate_pipelined,
+}
+PLANNED_ENGINES = tuple(_ESTIMATES)
+
+
+def plan(
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    world_size: int,
+    batch: tuple[Any, Any] | None = None,
+    loss_fn: LossFunction | None = None,
+    memory: int | str | None = None,
+    params: float | None = None,
+    layout: Literal["engines", "mixed-adam"] = "engines",
+    **options: Any,
+) -> Plan:
+    """What a rank holds and sends in a step under each engine. Needs no ranks, and changes none of its arguments.
+
+    Give a `model`, which may be on the meta device, or only its number of `params`. `batch` is one rank's
+    (inputs, targets), for `loss_fn(model(inputs), targets)`. Without it activations are left out, and without
+    an `optimizer` AdamW is assumed. `memory` is one rank's budget, such as "24GB". Each of the `options` goes to
+    the engines that take it. The plan is for GPUs unless `device="cpu"`.
+    """
+    world_size = _whole_number("world_size", world_size)
+    budget = None if memory is None else parse_bytes("memory", memory)
+    if layout not in LAYOUTS:
+        raise ConfigError(f"Unknown layout {layout!r}. {suggest(layout, LAYOUTS)}")
+    if (model is None) == (params is None):
+        raise ConfigError("plan takes either a model or its number of parameters, as in params=7e9.")
+    if (batch is None) != (loss_fn is None):
+        raise ConfigError("'batch' and 'loss_fn' describe a step together. Give both, or neither.")
+    by_engine = _options_by_engine(options)
+    notes = []
+    if model is None:
+        if batch is not None or optimizer is not None:
+            raise ConfigError("A batch or an optimizer needs its model. Give that in place of 'params'.")
+        model = counts.stand_in(_whole_number("params", params))
+        notes.append(f"The model is taken to be {counts.LAYERS} equal layers in fp32.")
+    model = _usable(model)
+    count = count_parameters(model)
+    subject = f"{count:,} parameters on {world_size} {'rank' if world_size == 1 else 'ranks'}"
+    if layout == "mixed-adam":
+        notes = [
+            f"{subject}, in the ZeRO paper's layout.",
+            "16-bit weights and gradients, fp32 master weights and moments, and nothing else.",
+        ]
+        return Plan(
+            estimates=counts.mixed_adam(count, world_size), refusals={}, memory_bytes=budget, notes=notes
+        )
+
+    shared = by_engine["ddp"]
+    setting = Setting(model, _optimizers(model, optimizer), world_size, shared, _batch(batch, loss_fn))
+    for option, classes in (
+        ("activation_checkpointing", shared.activation_checkpointing),
+        ("wrap", by_engine["fsdp"].wrap),
+    ):
+        if isinstance(classes, list):
+            require_classes([model], classes, option)
+    setting.units = list(plan_units(model, by_engine["fsdp"]))
+    setting.timeline  # noqa: B018  # a model that cannot be traced is no one engine's refusal
+    estimates, refusals = {}, {}
+    for name in _candidates(setting):
+        try:
+            _refuse_as_prepare_would(name, setting)
+            estimates[name] = _ESTIMATES[name](setting, by_engine[name])
+        except ShardwiseError as error:
+            refusals[name] = str(error)
+    return Plan(
+        estimates=estimates,
+        refusals=refusals,
+        memory_bytes=budget,
+        notes=[_title(subject, setting), *notes, *_assumptions(setting, by_engine["fsdp"].cpu_offload)],
+    )
+
+
+def _candidates(setting: Setting) -> list[str]:
+    sharded = ["ddp", "oss", "sharded_ddp", "fsdp"]
+    if setting.world_size == 1:
+        return ["single", *sharded]
+    return sharded if setting.batch is None else [*sharded, "pipeline"]
+
+
+def _refuse_as_prepare_would(name: str, setting: Setting) -> None:
+    if name in ("single", "ddp"):
+        return
+    refuse_overlapping_parameters(setting.model, name)
+    for optimizer in setting.optimizers:
+        if needs_closure(optimizer):
+            raise ShardwiseError(f"{type(optimizer).__name__} needs whole gradients.")
+        if name == "fsdp":
+            require_elementwise(optimizer, "'fsdp'")
+
+
+def _options_by_engine(given: Mapping[str, Any]) -> dict[str, Any]:
+    known = {name: option_types(registry.options_class(name)) for name in _ESTIMATES}
+    for key in given:
+        if not any(key in keys for keys in known.values()):
+            choices = dict.fromkeys(one for keys in known.values() for one in keys)
+            raise ConfigError(f"Unknown option '{key}' for a plan. {suggest(key, choices)}")
+    built: dict[str, Any] = {
+        name: registry.build_options(name, {key: value for key, value in given.items() if key in keys})
+        for name, keys in known.items()
+    }
+    if (split := built["ddp"].tensor_parallel) is not None and split.size > 1:
+        raise ConfigError("A plan does not cover tensor_parallel. Remove it to plan the other options.")
+    return built
+
+
+def _usable(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"plan takes an nn.Module, not a {type(model).__name__}. For a count, use params=, and for a config, "
+            "the command `shardwise plan CONFIG`."
+        )
+    refuse_unusable_model(model)
+    return compat.uncompiled(model)
+
+
+def _optimizers(model: nn.Module, given: Any) -> list[Optimizer]:
+    optimizers = list(given) if isinstance(given, Sequence) else [] if given is None else [given]
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise ConfigError(
+                f"'optimizer' takes an optimizer of the model, not a {type(optimizer).__name__}."
+            )
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if optimizers and set(model.parameters()).isdisjoint(p for one in optimizers for p in parameters_of(one)):
+        raise ConfigError("The optimizer holds none of this model's parameters. Build it from them.")
+    return optimizers or ([torch.optim.AdamW(trainable)] if trainable else [])
+
+
+def _batch(batch: Any, loss_fn: LossFunction | None) -> Batch | None:
+    if loss_fn is None:
+        return None
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise ConfigError(f"'batch' takes a pair (inputs, targets), not a {type(batch).__name__}.")
+    return Batch(batch[0], batch[1], loss_fn)
+
+
+def _whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < 1e18 or value % 1:
+        raise ConfigError(f"'{name}' takes a whole number of at least 1, not {value!r}.")
+    return math.floor(value)
+
+
+def _title(subject: str, setting: Setting) -> str:
+    facts = ["GPUs" if setting.on_gpu else "CPU", setting.options.precision]
+    facts += dict.fromkeys(type(optimizer).__name__ for optimizer in setting.optimizers)
+    facts += [f"a batch of {setting.batch.rows} a rank"] if setting.batch else []
+    return f"{subject} ({', '.join(facts)})."
+
+
+def _assumptions(setting: Setting, offloaded: bool) -> list[str]:
+    options: Options = setting.options
+    notes = {
+        "Activations are not counted.": setting.batch is None,
+        "The model branches on values, and one branch was followed.": setting.guessed,
+        "Activations are those of the model before it is compiled.": options.compile and setting.batch,
+        "With cpu_offload, fsdp's shards are in the host's memory and not counted.": offloaded
+        and setting.on_gpu,
+    }
+    unknown = [
+        f"{name} could not be tried, and is counted as Adam." for name in sorted(setting.costs.unknown)
+    ]
+    return [note for note, applies in notes.items() if applies] + unknown

@@ -1,0 +1,123 @@
+"""`shardwise plan`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+
+import shardwise
+from shardwise.cli import main
+from tests.cli.reference import TASK
+
+MEASURED = """
+import re, sys
+from shardwise.cli import main
+status = main(sys.argv[1:])
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], file=sys.stderr)
+sys.exit(status)
+"""
+
+
+@pytest.fixture
+def output(capsys):
+    def run(*words):
+        assert main(["plan", *words, "--traceback"]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_json_is_keyed_by_engine_and_has_the_zero_papers_figures(output):
+    words = [
+        "--params",
+        "7.5e9",
+        "--world-size",
+        "64",
+        "--layout",
+        "mixed-adam",
+        "--memory",
+        "24GB",
+        "--json",
+    ]
+    figures = json.loads(output(*words))
+    states = {name: float(f"{one['state_bytes'] / 1e9:.3g}") for name, one in figures.items()}
+    assert states == {"ddp": 120, "oss": 31.4, "sharded_ddp": 16.6, "fsdp": 1.88}
+    verdicts = [(one["fits"], one["best"]) for one in figures.values()]
+    assert verdicts == [(False, False), (False, False), (True, True), (True, False)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_seven_billion_parameters_on_64_ranks_are_traced_without_being_allocated():
+    model = ["model.blocks=35", "model.width=4096", "model.heads=32", "model.context=2048", "batch_size=64"]
+    command = [sys.executable, "-c", MEASURED, "plan", "gpt", *model, "--world-size", "64", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    figures = json.loads(done.stdout)
+    assert figures["ddp"]["parameter_bytes"] == pytest.approx(4 * 7e9, rel=0.01)
+    assert figures["fsdp"]["state_bytes"] == pytest.approx(16 * 7e9 / 64, rel=0.01)
+    # A block keeps 16 tensors of the size of its input.
+    assert figures["fsdp"]["activation_bytes"] == pytest.approx(35 * 16 * 2048 * 4096 * 4, rel=0.05)
+    if torch.version.cuda is None:  # CUDA's libraries alone take more
+        assert int(done.stderr.split()[-1]) < 400 * 1024
+
+
+def test_the_yaml_to_paste_selects_the_engine_that_fits_with_the_configs_options(output):
+    large = ["model.blocks=8", "model.width=1024", "model.context=8", "engine.precision=bf16"]
+    text = output("gpt", *large, "--world-size", "12", "--memory", "0.8GB")
+    block = yaml.safe_load(text[text.index("engine:") :])
+    assert block == {"engine": {"name": "sharded_ddp", "precision": "bf16"}}
+    assert shardwise.from_config(block).name == "sharded_ddp"
+    bars = {line.split()[0]: line for line in text.splitlines() if "█" in line}
+    assert bars["ddp"].endswith("too large")
+    assert bars["fsdp"].endswith("fits")
+    assert bars["ddp"].count("█") > bars["oss"].count("█") > bars["sharded_ddp"].count("█")
+
+
+def test_when_nothing_fits_it_suggests_what_would_help(output):
+    assert "Nothing fits into 1 GB: fsdp comes nearest" in (
+        text := output("--params", "7e9", "--world-size", "8", "--memory", "1GB")
+    )
+    assert "cpu_offload" in text
+    assert "activation_checkpointing" in output("gpt", "model.blocks=1", "--memory", "2MB")
+
+
+def test_the_ranks_and_the_budget_default_to_the_configs(output):
+    text = output(TASK, "devices=3", "engine.name=auto", "engine.memory=1GB", "--no-activations")
+    assert "on 3 ranks" in text
+    assert text.endswith("engine:\n  name: ddp\n")
+
+
+def reads_a_value():
+    return torch.nn.Linear(5, int(torch.tensor([2.0]).sum()))
+
+
+def test_a_model_that_needs_real_tensors_to_be_built_is_still_planned(capsys):
+    assert main(["plan", TASK, f"model._target_={__name__}.reads_a_value", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["ddp"]["parameter_bytes"] == 4 * 12
+    assert "it was allocated" in err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "No config given"),
+        ("--params 7e9", "--world-size 8"),
+        ("gpt --params 7e9", "only one"),
+        ("gpt --world-size 0", "at least 1"),
+        ("gpt --world-size 64", "batch_size=64"),
+        ("gpt --memory 24", "24GB"),
+        ("gpt model.width=7", "does not split"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_two(capsys, words, message):
+    assert main(["plan", *words.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_help_has_an_example(capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", "--help"])
+    assert "example:\n  shardwise plan gpt" in capsys.readouterr().out

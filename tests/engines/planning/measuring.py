@@ -1,0 +1,102 @@
+"""What real ranks allocate and send in a step, read from torch's allocator and the kernel's TCP counters."""
+
+import contextlib
+import dataclasses
+import gc
+import os
+import socket
+import stat
+import struct
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch.autograd import profiler
+
+import shardwise
+from shardwise import demo
+
+
+@dataclasses.dataclass
+class Task:
+    model: Callable
+    #: From a number of rows to (inputs, targets).
+    batch: Callable
+    loss_fn: Callable
+    rows: int
+    optimizer: Callable = torch.optim.AdamW
+
+    def plan(self, size, **options):
+        with torch.device("meta"):
+            model = self.model()
+        step = {"batch": self.batch(self.rows), "loss_fn": self.loss_fn}
+        return shardwise.plan(
+            model, self.optimizer(model.parameters()), world_size=size, device="cpu", **step, **options
+        )
+
+
+def tokens(length):
+    return lambda rows: (torch.randint(256, (rows, length)), torch.randint(256, (rows, length)))
+
+
+def distilgpt2():
+    """The architecture of distilbert/distilgpt2. Memory does not depend on the values of its weights."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    with torch.device("meta"):
+        model = GPT2LMHeadModel(GPT2Config(n_layer=6))
+    if torch.get_default_device().type != "meta":
+        for parameter in model.parameters():
+            torch.utils.swap_tensors(parameter, torch.nn.Parameter(torch.full(parameter.shape, 0.01)))
+    return model
+
+
+DEMO = Task(lambda: demo.gpt(3, 96, 4, 64), tokens(64), demo.next_byte_loss, rows=6)
+#: Its state outweighs its activations, so that a wrong layout shows.
+WIDE = Task(lambda: demo.gpt(4, 128, 4, 8), tokens(8), demo.next_byte_loss, rows=2)
+DISTILGPT2 = Task(distilgpt2, tokens(16), lambda out, y: demo.next_byte_loss(out.logits, y), rows=1)
+
+
+def measure(task, name, options, steps=2):
+    """On a rank: the most bytes of tensors at any moment of the last step, and the bytes sent in it."""
+    gc.collect()
+    with (
+        profiler.profile(profile_memory=True, use_kineto=True) as profile,
+        shardwise.create_engine(name, device="cpu", **options) as engine,
+    ):
+        model = task.model()
+        model, optimizer = engine.prepare(model, task.optimizer(model.parameters()))
+        batch = task.batch(task.rows * engine.world_size // engine.data_world_size)
+        torch.distributed.broadcast_object_list(batch := list(batch))
+        for step in range(steps):
+            dist.barrier()
+            sent = _sent_bytes()
+            with profiler.record_function(f"step {step}"):
+                engine.forward_backward(model, *batch, task.loss_fn)
+                engine.step(optimizer)
+                engine.zero_grad(optimizer)
+            dist.barrier()
+            sent = _sent_bytes() - sent
+        del model, optimizer, batch
+        engine.close()
+        gc.collect()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    (last,) = (event for event in events if event.name() == f"step {steps - 1}")
+    held = peak = 0
+    for event in events:
+        if event.name() == "[memory]":
+            held += event.nbytes()
+            if last.start_ns() <= event.start_ns() <= last.end_ns():
+                peak = max(peak, held)
+    return peak, sent
+
+
+def _sent_bytes():
+    total = 0
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with socket.socket(fileno=os.dup(descriptor)) as one:
+                    info = one.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+                total += struct.unpack_from("Q", info, 120)[0]  # tcpi_bytes_acked
+    return total

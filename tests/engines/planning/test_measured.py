@@ -1,0 +1,100 @@
+"""Predictions against what real ranks allocate and send."""
+
+import dataclasses
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from tests.engines.planning.measuring import DEMO, DISTILGPT2, WIDE, measure
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's TCP counters")
+
+DATA_PARALLEL = ["ddp", "oss", "sharded_ddp", "fsdp"]
+
+
+def compare(ranks, task, size, names, **options):
+    """By engine, the predicted over the measured figure of the fullest rank: for memory, and for traffic."""
+    planned = task.plan(size, **options)
+    memory, traffic = {}, {}
+    for name in names:
+        peaks, sent = zip(*ranks(size).run(measure, task, name, options, seconds=170), strict=True)
+        memory[name], traffic[name] = (
+            planned[name].peak_bytes / max(peaks),
+            planned[name].sent_bytes / max(*sent, 1),
+        )
+    print(size, options, memory, traffic)
+    return memory, traffic
+
+
+def assert_within_a_tenth(ratios):
+    assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.1)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_demo_peaks_as_predicted(ranks, size):
+    assert_within_a_tenth(compare(ranks, DEMO, size, [*DATA_PARALLEL, "pipeline"])[0])
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("name", DATA_PARALLEL)
+def test_distilgpt2_peaks_as_predicted(ranks, size, name):
+    assert_within_a_tenth(compare(ranks, DISTILGPT2, size, [name])[0])
+
+
+def test_ranks_send_what_is_predicted_and_hold_the_buffers_for_it(ranks):
+    memory, traffic = compare(ranks, WIDE, 4, DATA_PARALLEL, transport="network")
+    assert_within_a_tenth(memory)
+    assert traffic == pytest.approx(dict.fromkeys(traffic, 1), abs=0.02)
+
+
+def test_a_pipeline_sends_what_is_predicted(ranks):
+    assert_within_a_tenth(compare(ranks, DEMO, 2, ["pipeline"], schedule="gpipe")[1])
+
+
+@pytest.mark.parametrize(
+    ("task", "size", "name", "options"),
+    [
+        (DEMO, 2, "sharded_ddp", {"activation_checkpointing": True}),
+        (DEMO, 2, "fsdp", {"activation_checkpointing": True, "forward_prefetch": True}),
+        (WIDE, 2, "oss", {"precision": "bf16", "reduce_dtype": "bf16", "bucket_mb": 0.3}),
+        (WIDE, 2, "fsdp", {"precision": "bf16", "param_dtype": "bf16"}),
+        (WIDE, 2, "fsdp", {"sharding": "grad_op", "wrap": ["Linear"]}),
+        (WIDE, 4, "fsdp", {"sharding": "hybrid", "shard_size": 2}),
+        (DEMO, 2, "pipeline", {"schedule": "interleaved", "checkpoint": "always"}),
+        (DEMO, 2, "pipeline", {"schedule": "zero_bubble"}),
+        (WIDE, 4, "pipeline", {"stages": 2}),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else value if isinstance(value, str) else "",
+)
+def test_options_change_the_peak_as_predicted(ranks, task, size, name, options):
+    assert_within_a_tenth(compare(ranks, task, size, [name], **options)[0])
+
+
+def half_frozen():
+    model = WIDE.model()
+    model[:3].requires_grad_(False)
+    return model
+
+
+def test_frozen_layers_cost_as_predicted(ranks):
+    task = dataclasses.replace(WIDE, model=half_frozen)
+    assert_within_a_tenth(compare(ranks, task, 2, ["sharded_ddp", "fsdp"])[0])
+
+
+def test_an_optimizer_that_needs_whole_tensors_costs_as_predicted(ranks):
+    task = dataclasses.replace(WIDE, optimizer=torch.optim.Adafactor)
+    assert_within_a_tenth(compare(ranks, task, 2, ["sharded_ddp"])[0])
+
+
+def test_one_process_with_convolutions_peaks_as_predicted(ranks):
+    def model():
+        layers = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True)) for _ in range(8)]
+        return nn.Sequential(*(nn.Sequential(*layer) for layer in layers))
+
+    def batch(rows):
+        return torch.randn(rows, 8, 16, 16), torch.randn(rows, 8, 16, 16)
+
+    task = dataclasses.replace(DEMO, model=model, batch=batch, loss_fn=nn.functional.mse_loss)
+    assert_within_a_tenth(compare(ranks, task, 1, ["single"])[0])
