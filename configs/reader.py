@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ _FLOAT = re.compile(
     r"[-+]?(([0-9][0-9_]*\.[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9][0-9_]*[eE][-+]?[0-9]+"
     r"|\.(inf|Inf|INF))$|\.(nan|NaN|NAN)$"
 )
+_SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
 
 
 class _Loader(_SafeLoader):
@@ -115,7 +117,10 @@ def _decode(data: bytes) -> str:
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
     # Files joined with cat keep their byte order marks, and DOS editors end with Ctrl-Z.
-    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
+    text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
+    if text.lstrip().startswith("{"):  # JSON escapes an emoji as two halves, which YAML refuses
+        text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
+    return re.sub(r"(?m)^( *[\w.-]+:)\u00a0", r"\1 ", text)  # pasted from a web page
 
 
 def _key_lines(node: yaml.Node, path: tuple[str, ...], label: str) -> Iterator[tuple[tuple[str, ...], int]]:
@@ -149,7 +154,7 @@ def _syntax_message(error: yaml.MarkedYAMLError, text: str, label: str) -> str:
     number = min(error.problem_mark.line if error.problem_mark else 0, len(rows) - 1)
     row = rows[number]
     place = f"{label}, line {number + 1}"
-    if re.match(r" *\t", row):
+    if re.match(r" *\t", row) and re.search("tab|cannot start any token", str(error.problem)):
         return f"{place}: {row.strip()[:60]!r} is indented with a tab. YAML takes only spaces there."
     if "nesting depth" in str(error.problem):  # libyaml looks ahead, and meets its own limit first
         return f"{place}: nested more than {MAX_DEPTH} levels deep."

@@ -1,8 +1,10 @@
 """Files as people save them give the clean file's result, or a message with the file, the key and a remedy."""
 
 import contextlib
+import json
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -35,6 +37,8 @@ VARIANTS = {
     "hyphens": CLEAN.replace("_", "-"),
     "document markers": f"---\n{CLEAN}---\n",
     "tabs between and after": CLEAN.replace(": ", ":\t").replace("true", "true\t"),
+    "no-break space after a key": CLEAN.replace(": ", ":\u00a0"),
+    "json with an escaped emoji": json.dumps({"note": "\U0001f680", **yaml.safe_load(CLEAN)}, indent="\t"),
     "alias": CLEAN.replace("sharded_ddp", "ZeRO2"),
     "16": CLEAN.replace("fp16", "16"),
     "16-mixed": CLEAN.replace("fp16", "16-mixed"),

@@ -22,7 +22,7 @@ def test_every_kind_of_source_builds_the_engine(saved):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_each_engine_has_a_preset_per_precision(precision):
-    for name in set(engine_names()) - {"auto", "xla_fsdp"}:
+    for name in set(engine_names()) - ({"xla_fsdp"} if precision == "fp16" else set()):
         block = engine_block(f"{name}_{precision}")
         assert (block["name"], block["precision"]) == (name, precision)
 

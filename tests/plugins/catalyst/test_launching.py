@@ -15,6 +15,7 @@ from catalyst import dl
 from shardwise.demo import gpt
 from shardwise.engines.launch import RankError
 from shardwise.plugins.catalyst import ShardwiseEngine
+from shardwise.plugins.catalyst.handback import callers_objects
 from tests.plugins.catalyst import task
 from tests.plugins.catalyst.task import assert_same, assert_same_metrics, plain_loop, train
 from tests.plugins.catalyst.test_training import Custom
@@ -61,6 +62,46 @@ def test_two_nodes_meet_and_the_first_gets_the_model_that_its_ranks_built():
         first, _ = threads.map(OnNode.run, nodes)
     assert_same(first.model.state_dict(), plain_loop()[-1])
     assert first.loader_metrics["timeout"].total_seconds() == 321
+
+
+def as_if_spawned(ranks, runner, engine):
+    """What `spawn` does around `launch`, on ranks that are running already."""
+    known = callers_objects(runner)
+    runner.engine = engine
+    ranks(2).run(engine._run_spawned, runner._run_local, known)[0].apply(runner, known)
+
+
+def test_a_dict_of_meta_models_that_get_model_refers_to_arrives_materialised(ranks):
+    with torch.device("meta"):
+        models = {"student": task.network()}
+
+    class FromOutside(Custom):
+        def get_model(self):
+            return models
+
+        def get_optimizer(self, model):
+            return task.sgd(model["student"])
+
+        def handle_batch(self, batch):
+            self.loader_metrics["sum"] = self.model["student"](torch.ones(5)).sum().item()
+
+    runner = FromOutside("fsdp")
+    as_if_spawned(ranks, runner, runner.get_engine())
+    assert runner.model == models
+    assert models["student"](torch.ones(5)).sum().item() == pytest.approx(runner.loader_metrics["sum"])
+
+
+def test_training_is_not_lost_when_the_model_outgrows_the_callers(ranks):
+    class Growing(Custom):
+        def get_model(self):
+            self.model.register_buffer("added", torch.ones(1))
+            return self.model
+
+    runner = Growing("oss")
+    runner.model = task.network()
+    with pytest.warns(UserWarning, match=r"The trained one is runner\.model"):
+        as_if_spawned(ranks, runner, runner.get_engine())
+    assert_same(runner.model.state_dict(), plain_loop()[-1] | {"added": torch.ones(1)})
 
 
 class FailsOnRankOne(dl.Callback):

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, one_hot
 from torch.utils.data import DataLoader
 
+from shardwise.engines import registry
 from shardwise.engines.errors import ConfigError
 from shardwise.plugins.catalyst import ShardwiseEngine, ShardwiseOptimizerCallback
 from tests.plugins.catalyst import task
@@ -212,6 +213,34 @@ def test_one_runner_trains_twice_evaluates_and_predicts(ranks, engine):
         assert_same(found, expected)
 
 
+def test_a_model_and_a_loader_that_the_runner_prepares_itself_are_spread_and_released(ranks):
+    class Distilling(OwnStep):
+        def on_experiment_start(self, runner):
+            super().on_experiment_start(runner)
+            self.teacher, loader = self.engine.prepare(
+                task.network(self.engine.process_index), task.loaders(2)["valid"]
+            )
+            self.taught = torch.cat([self.engine.core.gather_samples(self.teacher(x)) for x, _ in loader])
+
+    def run():
+        runner = train("fsdp", runner=Distilling())
+        return runner.teacher.state_dict() | {"taught": runner.taught}
+
+    teacher = task.network()
+    assert_same(ranks(2).run(run)[1], teacher.state_dict() | {"taught": teacher(task.dataset(11).tensors[0])})
+
+
+def test_a_third_party_engine_needs_no_further_code(ranks):
+    def run():
+        registry.register_parallelism("borrowed", type("Borrowed", (registry.parallelism_class("oss"),), {}))
+        try:
+            return weights("borrowed")
+        finally:
+            del registry._entries()["borrowed"]
+
+    assert_same(ranks(2).run(run)[0], plain_loop()[-1])
+
+
 def test_prediction_runs_under_autocast_and_leaves_the_model_plain():
     model, loader = task.network(), task.loaders()["valid"]
     engine = ShardwiseEngine("fsdp", world_size=2, precision="bf16")
@@ -222,7 +251,7 @@ def test_prediction_runs_under_autocast_and_leaves_the_model_plain():
     assert "forward" not in vars(model)
 
 
-@pytest.mark.parametrize("engine", ["single", *ENGINES])
+@pytest.mark.parametrize("engine", ["single", "auto", *ENGINES])
 def test_a_lone_process_trains_and_is_left_without_a_process_group(engine):
     runner = train(engine)
     assert_same(runner.model.state_dict(), plain_loop()[-1])

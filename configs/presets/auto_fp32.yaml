@@ -1,0 +1,4 @@
+# Chooses the engine with the least traffic that fits.
+engine:
+  name: auto
+  precision: fp32
