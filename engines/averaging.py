@@ -29,7 +29,7 @@ class WeightAverage:
         self._parameters = [p for p in model.parameters() if p.is_floating_point() or p.is_complex()]
         # At least fp32, where a decay of 0.999 still changes something.
         self._averages = {
-            parameter: shard.values.to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
+            parameter: _copy(shard.values.to(torch.promote_types(parameter.dtype, torch.float32)))
             for parameter, shard in self._shards()
         }
 
@@ -49,7 +49,7 @@ class WeightAverage:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """All ranks must call. Inside the block the model computes with the averaged weights."""
-        trained = {parameter: shard.values.clone() for parameter, shard in self._shards()}
+        trained = {parameter: _copy(shard.values) for parameter, shard in self._shards()}
         self._write(self._averages)
         try:
             yield
@@ -71,6 +71,11 @@ class WeightAverage:
         for name, part in self.parts().items():
             for box in part.boxes:
                 box.values.copy_(box.within(state[name]))
+        self.resume_at(count)
+
+    def resume_at(self, count: int) -> None:
+        """After an average of `count` updates was written into `parts`."""
+        self._parallelism.restore_layout(list(self._averages.values()))
         self.count = count
 
     def parts(self, *, tied: bool = False) -> dict[str, Part]:
@@ -91,5 +96,10 @@ class WeightAverage:
     def _write(self, values: Mapping[Any, Tensor]) -> None:
         self._parallelism.world.lockstep.exchange("applying a weight average")
         for parameter, shard in self._shards():
-            shard.values.copy_(values[parameter])
+            shard.values.copy_(_copy(values[parameter]))
         self._parallelism.publish(self._parameters)
+
+
+def _copy(values: Tensor) -> Tensor:
+    """On XLA a clone shares its source's buffer, which an update of one may take away from the other."""
+    return values * 1 if values.device.type == "xla" else values.clone()

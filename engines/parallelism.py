@@ -141,6 +141,9 @@ class Parallelism:
     def publish(self, parameters: Sequence[Tensor]) -> None:
         """Make the model compute with what was written to these parameters' shards."""
 
+    def restore_layout(self, tensors: Sequence[Tensor]) -> None:
+        """Called for tensors laid out like shards, such as averages, that were overwritten from the host."""
+
     def assemble(self, parameter: Tensor, values: Tensor | None, activity: str) -> Tensor:
         """The whole tensor, on every rank, of which `values` is laid out like the parameter's shard."""
         self.world.lockstep.exchange(f"{activity} of shape {tuple(parameter.shape)}")

@@ -28,7 +28,7 @@ def latest(folder: str | os.PathLike[str]) -> Path | None:
 
 def create(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
-        raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.")
+        raise CheckpointError(f"{folder} is a file, where a folder is needed. Choose another path.")
     new = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for path in new:
@@ -57,8 +57,8 @@ def commit(folder: Path, token: str, body: Mapping[str, Any]) -> None:
                 pass
         except FileNotFoundError:
             raise CheckpointError(
-                f"Rank 0 cannot see {file['name']}, which was just written. All ranks must share the folder's "
-                "file system, and no other job may save there."
+                "All ranks must share the folder's file system, and no other job may save there. "
+                f"Rank 0 cannot see {file['name']}, which was just written."
             ) from None
     draft = folder / f"{token}-manifest.tmp"
     with draft.open("xb") as stream:

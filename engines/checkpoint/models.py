@@ -60,7 +60,7 @@ def plan_average(
 
     def load() -> None:
         copy_into(copies)
-        average.count = entry["count"]
+        average.resume_at(entry["count"])
 
     return load
 
@@ -91,7 +91,7 @@ def _live_state(module: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
         if nn.parameter.is_lazy(value):
             raise CheckpointError(f"'{key}' of a lazy module has no shape yet. Run one forward pass first.")
         if id(value) in own and not (value.is_sparse or value.is_quantized):
-            value = parts[id(value)] = parts.get(id(value)) or Part.of(value, parallelism.shard(value))
+            value = parts.setdefault(id(value), Part.of(value, parallelism.shard(value)))
         live[compat.plain_key(key)] = value
     vars(live).update(vars(state))  # the modules' versions, which load_state_dict reads
     return live

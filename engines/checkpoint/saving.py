@@ -25,6 +25,7 @@ from shardwise.engines.precision import LossScaler
 from shardwise.engines.prepared import Prepared
 
 ACTIVITY = "engine.save"
+_REMEDY = "Free some space, or choose another path."
 _WRITTEN, _FAILED, _UNSYNCED = b"w", b"f", b"u"
 
 
@@ -56,11 +57,11 @@ class Save:
         reports = lockstep.exchange(f"{ACTIVITY}: writing", report[:PAYLOAD_BYTES])
         for rank, report in enumerate(reports):
             if report.startswith(_FAILED):
-                self._abandon(lockstep, f"Rank {rank} could not write its file: {_text(report)}")
+                self._abandon(lockstep, f"Rank {rank} could not write its file: {_text(report)} {_REMEDY}")
         verdict, failure = self._commit([report[1:33] for report in reports]) if self.rank == 0 else (b"", "")
         verdict = lockstep.exchange(f"{ACTIVITY}: committing", verdict[:PAYLOAD_BYTES])[0]
         if verdict.startswith(_FAILED):
-            self._abandon(lockstep, failure or f"Rank 0 could not write the manifest: {_text(verdict)}")
+            self._abandon(lockstep, failure or f"Rank 0 could not finish: {_text(verdict)}")
         if verdict.startswith(_UNSYNCED):
             raise CheckpointError(f"Saved {self.path}, but the disk did not confirm it: {_text(verdict)}")
 
@@ -85,7 +86,7 @@ class Save:
     def _abandon(self, lockstep: Lockstep, why: str) -> None:
         folder.discard(self.path, self.token)
         lockstep.exchange(f"{ACTIVITY}: cleaning up")
-        raise CheckpointError(f"{_refusal(self.path)} {why} Free some space, or choose another path.")
+        raise CheckpointError(f"{_refusal(self.path)} {why}")
 
 
 def begin_save(

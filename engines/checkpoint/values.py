@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import importlib
 import random
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping
@@ -43,7 +44,7 @@ def access(value: Any) -> Access:
     if isinstance(value, MutableMapping):
         return Access("value", lambda: value, lambda state: _replace_items(value, state))
     if isinstance(value, list):
-        return Access("value", lambda: value, lambda state: value.__setitem__(slice(None), state))
+        return Access("value", lambda: value, lambda state: _replace_entries(value, state))
     if isinstance(value, Tensor):
         return Access("value", value.detach, lambda state: _replace_elements(value, state))
     return Access("value", lambda: value, None)
@@ -142,7 +143,8 @@ def _generators(device: torch.device) -> dict[str, Access]:
         "numpy": Access("state", lambda: numpy.random.get_state(legacy=False), numpy.random.set_state),
     }
     if device.type != "cpu":
-        module = torch.get_device_module(device.type)
+        name = "torch_xla.core.xla_model" if device.type == "xla" else f"torch.{device.type}"
+        module = importlib.import_module(name)
         generators[device.type] = Access(
             "state", lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)
         )
@@ -154,6 +156,12 @@ def _replace_items(mapping: MutableMapping[Any, Any], state: Any) -> None:
         raise TypeError(f"it was a {type(state).__name__}")
     mapping.clear()
     mapping.update(state)
+
+
+def _replace_entries(entries: list[Any], state: Any) -> None:
+    if not isinstance(state, list):
+        raise TypeError(f"it was a {type(state).__name__}")
+    entries[:] = state
 
 
 def _replace_elements(tensor: Tensor, state: Any) -> None:

@@ -1,4 +1,4 @@
-"""What a unit and a recomputed block add to the traced graph. Nothing here outlives one pass."""
+"""What units, BatchNorm and recomputed blocks add to the traced graph. Nothing here outlives one pass."""
 
 import contextlib
 import dataclasses
@@ -43,6 +43,21 @@ class Unit(ForwardOverride):
             runtime.barrier([gradient, *gradients])
 
         handle = tensor.register_hook(close)
+
+
+class UnbiasedVariance(ForwardOverride):
+    """torch_xla 2.9 moves BatchNorm's running variance towards the biased estimate, and torch does not."""
+
+    def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        norm: Any = self.module
+        if not (norm.training and norm.track_running_stats):
+            return self.__wrapped__(input, *args, **kwargs)
+        before = norm.running_var * 1
+        output = self.__wrapped__(input, *args, **kwargs)
+        variance = input.detach().to(before.dtype).var([0, *range(2, input.ndim)])
+        weight = norm.momentum if norm.momentum is not None else 1 / norm.num_batches_tracked
+        norm.running_var = before + weight * (variance - before)  # autograd has saved the old tensor
+        return output
 
 
 @dataclasses.dataclass

@@ -5,8 +5,8 @@ optimizer state along their longest dimension, and batches and each unit's outpu
 """
 
 import contextlib
+import functools
 import importlib.util
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,7 +24,7 @@ from shardwise.engines.model_checks import refuse_overlapping_parameters
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.placement import materialise
 from shardwise.engines.replaced import replace
-from shardwise.engines.update import needs_closure
+from shardwise.engines.update import needs_closure, parameters_of
 from shardwise.engines.world import World
 from shardwise.engines.xla.options import XlaOptions
 from shardwise.engines.xla.recompiles import RecompileWatch
@@ -55,8 +55,9 @@ class XlaFullySharded(Parallelism):
                 f"'{name}' drives the devices of one host, and this slice has {self.mesh.hosts}. Use one host."
             )
         self._watch = RecompileWatch(runtime.compilations())
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._hooks: dict[nn.Module, RemovableHandle] = {}
+        #: Each with the hook that splits what its `load_state_dict` has brought in whole.
+        self._optimizers: dict[Optimizer, RemovableHandle] = {}
+        self._models: dict[nn.Module, RemovableHandle] = {}
         self._accumulating = False
 
     @property
@@ -89,19 +90,27 @@ class XlaFullySharded(Parallelism):
             pass
         _move(model, lambda tensor: tensor.to(self.device))
         self.publish(list(model.parameters()))
+        for module in model.modules():
+            if isinstance(module, compat.BatchNorm):
+                self._modules.UnbiasedVariance(module)
         for module in dict.fromkeys([*choose_units(model, self.options), *filter(has_forward, [model])]):
             self._modules.Unit(module, self.mesh)
-        self._hooks[model] = model.register_load_state_dict_post_hook(_SplitAfterLoading(self.mesh))
+        self._models[model] = model.register_load_state_dict_post_hook(_SplitAfterLoading(self.mesh))
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
-        self._hooks.pop(model).remove()
+        self._models.pop(model).remove()
+        parameters = set(model.parameters())
+        for optimizer in [one for one in self._optimizers if not parameters.isdisjoint(parameters_of(one))]:
+            self._optimizers.pop(optimizer).remove()
         _move(model, lambda tensor: tensor.cpu().to(device))
 
     @override
     def bind(self, optimizer: Optimizer) -> None:
         self._refuse_line_search(optimizer)
-        self._optimizers.add(optimizer)
+        if optimizer not in self._optimizers:
+            hook = functools.partial(self._split_state, split=self.mesh.split_anew)
+            self._optimizers[optimizer] = optimizer.register_load_state_dict_post_hook(hook)
 
     @override
     def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
@@ -126,7 +135,7 @@ class XlaFullySharded(Parallelism):
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:
         yield
-        for model in self._hooks:
+        for model in self._models:
             for parameter in model.parameters():
                 if parameter.grad is not None:
                     self.mesh.split(parameter.grad, self.mesh.weight_dim(parameter))
@@ -146,11 +155,11 @@ class XlaFullySharded(Parallelism):
 
     @override
     def publish(self, parameters: Sequence[Tensor]) -> None:
-        for parameter in parameters:
-            if parameter.device == self.device:
-                self.mesh.split_anew(parameter, self.mesh.weight_dim(parameter))
-        for optimizer in self._optimizers:
-            self._split_state(optimizer, self.mesh.split)
+        self.mesh.split_weights_anew(parameters)
+
+    @override
+    def restore_layout(self, tensors: Sequence[Tensor]) -> None:
+        self.mesh.split_weights_anew(tensors)
 
     def _split_state(self, optimizer: Optimizer, split: Callable[[Tensor, int | None], None]) -> None:
         for parameter, state in optimizer.state.items():
@@ -176,9 +185,7 @@ class _SplitAfterLoading:
         self._mesh = mesh
 
     def __call__(self, model: nn.Module, _: object) -> None:
-        for parameter in model.parameters():
-            if parameter.device == self._mesh.device:
-                self._mesh.split_anew(parameter, self._mesh.weight_dim(parameter))
+        self._mesh.split_weights_anew(model.parameters())
 
 
 def _require_torch_xla(name: str) -> None:

@@ -1,7 +1,7 @@
 """All calls into torch_xla, its one private name included."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch_xla
@@ -38,6 +38,11 @@ class Mesh:
             spmd.mark_sharding(
                 tensor, self._mesh, tuple(_AXIS if d == dim else None for d in range(tensor.ndim))
             )
+
+    def split_weights_anew(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.device == self.device:
+                self.split_anew(tensor, self.weight_dim(tensor))
 
     def weight_dim(self, tensor: Tensor) -> int | None:
         """The longest dimension, which wastes the least on padding."""

@@ -14,13 +14,14 @@ from torch.utils.data import DataLoader, TensorDataset
 from tests.engines.checkpoint.training import (
     Model,
     Training,
+    adam,
     assert_equal,
     engine_named,
     plain,
     resume,
     train_and_save,
 )
-from tests.engines.conformance.harness import ENGINES, Net, assert_close, mse, sgd
+from tests.engines.conformance.harness import ENGINES, Block, Net, assert_close, mse, sgd
 
 
 @pytest.mark.parametrize("saver", ["single", *ENGINES])
@@ -45,6 +46,42 @@ def test_a_checkpoint_moves_between_gpu_and_cpu(ranks, tmp_path, name):
     assert_close(resume("single", tmp_path), expected, 1e-3)
     train_and_save("single", tmp_path)
     assert_close(ranks(2).run(resume, name, tmp_path, options=cuda)[0], expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("pipeline", {"chunks": 2}),
+        ("ddp", {"tensor_parallel": {"size": 2, "plan": {"*.up": "colwise", "*.down": "rowwise"}}}),
+    ],
+    ids=["pipeline", "tensor"],
+)
+def test_a_model_split_by_layer_or_within_layers_saves_and_resumes(ranks, tmp_path, name, options):
+    def script(name, options, start, stop):
+        with engine_named(name, **options) as engine:
+            torch.manual_seed(start)
+            blocks = [Block() for _ in range(4)]
+            for block in blocks:
+                block.up, block.down = nn.Linear(13, 8), nn.Linear(8, 13)
+            blocks[3].norm.weight = blocks[0].norm.weight
+            blocks[2].register_buffer("count", torch.tensor(start + 5))
+            model = nn.Sequential(*blocks)
+            model, optimizer = engine.prepare(model, adam(list(model.parameters())))
+            objects = {"model": model, "optimizer": optimizer, "average": engine.average_weights(model, 0.5)}
+            if start:
+                engine.load(tmp_path / str(start), **objects)
+            for step in range(start, stop):
+                x = torch.randn(4, 13, generator=torch.Generator().manual_seed(step))
+                engine.forward_backward(model, x, -x, mse)
+                engine.step(optimizer)
+                engine.zero_grad(optimizer)
+                objects["average"].update()
+            engine.save(tmp_path / str(stop), **objects)
+            return engine.full_state_dict(model), objects["average"].full_state_dict()
+
+    ranks(2).run(script, name, options, 0, 1)
+    script("single", {}, 1, 2)
+    assert_close(ranks(2).run(script, name, options, 2, 4)[0], script("single", {}, 0, 4), 1e-5)
 
 
 def test_hybrid_sharding_writes_each_element_once(ranks, tmp_path):

@@ -17,7 +17,7 @@ class Model(nn.Module):
         self.conv = nn.Conv2d(3, 7, 2).to(memory_format=torch.channels_last)
         self.stem = nn.Linear(7, width)
         self.blocks = nn.ModuleList(Block(width) for _ in range(3))
-        self.blocks[0].down.bias = self.blocks[0].norm.bias
+        self.blocks[2].up.weight = self.blocks[0].up.weight
         self.blocks[1].down.requires_grad_(False)
         self.gain = nn.Parameter(torch.tensor(0.7))
         self.head = nn.Linear(width, 5)
