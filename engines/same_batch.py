@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.lockstep import Lockstep, digest
+from shardwise.engines.shards import as_bytes
 
 # Reading a batch waits for the device, and a loader that is wrong is wrong from the start.
 _CHECKED_BATCHES = 3
@@ -15,11 +15,9 @@ _CHECKED_BATCHES = 3
 
 def fingerprint(batch: Any) -> bytes:
     leaves = compat.tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
-    tensors = [
-        leaf.detach().to_dense().cpu().reshape(-1).contiguous() for leaf in leaves if isinstance(leaf, Tensor)
-    ]
+    tensors = [as_bytes(leaf.to_dense().cpu()) for leaf in leaves if isinstance(leaf, Tensor)]
     plain = repr([leaf for leaf in leaves if isinstance(leaf, str | int | float | bytes)]).encode()
-    return digest(plain + b"".join(tensor.view(torch.uint8).numpy().tobytes() for tensor in tensors))
+    return digest(plain + b"".join(tensor.numpy().tobytes() for tensor in tensors))
 
 
 class SameBatch:

@@ -69,6 +69,12 @@ def local(tensor: Tensor) -> Tensor:
     return compat.local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Flat bytes, which share memory with a contiguous tensor. One element is contiguous at any stride."""
+    dense = tensor.detach().resolve_conj().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
 def dtensor_shard(dtensor: Tensor, *, primary: bool) -> Shard | None:
     values = compat.local_tensor(dtensor).detach()
     if not values.numel():

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from shardwise.engines import compat
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.shards import Box, Shard, one_box
+from shardwise.engines.shards import Box, Shard, as_bytes, one_box
 from shardwise.engines.update import parameters_of
 
 Key = TypeVar("Key", bound=Hashable)
@@ -75,10 +75,13 @@ def optimizer_parts(optimizer: Optimizer, parallelism: Parallelism) -> dict[tupl
 
 def local_state(parameter: Tensor, shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
     """This rank's share of one parameter's whole optimizer state."""
-    return {
-        name: shard.take(value) if is_per_element(value, parameter) else value
-        for name, value in entry.items()
-    }
+    state = dict(entry)
+    for name, value in entry.items():
+        if is_per_element(value, parameter):
+            state[name] = shard.take(value)
+        elif isinstance(value, Tensor) and name != "step":  # which torch keeps on the CPU
+            state[name] = value.to(shard.values.device)
+    return state
 
 
 def is_per_element(value: Any, parameter: Tensor) -> bool:
@@ -164,7 +167,7 @@ class _Outline:
 
 
 def _move_to_rank_zero(values: Tensor, source: int, group: dist.ProcessGroup | None) -> None:
-    raw = values.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    raw = as_bytes(values.cpu())
     if dist.get_rank() == source:
         dist.send(raw, 0, group=group)
     else:

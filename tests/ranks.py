@@ -67,6 +67,16 @@ class RankPool:
             self.stop()
             raise
 
+    def run_to_the_end(self, function, seconds=120):
+        """Let every rank return, raise or die, and then end them all. For tests of faults."""
+        self._start()
+        try:
+            for connection in self._ranks:
+                connection.send_bytes(cloudpickle.dumps((function, (), {})))
+            assert all(connection.poll(seconds) for connection in self._ranks), "a rank hangs"
+        finally:
+            self.stop()
+
     def stop(self):
         for connection, process in self._ranks.items():
             process.kill()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.engines import compat
+from shardwise.engines.shards import as_bytes
 
 #: Completes a started collective. On CUDA it makes the current stream wait, not the host.
 Finish = Callable[[], None]
@@ -95,7 +96,7 @@ class Collectives:
             flat = torch.empty(sum(t.numel() for t in batch), dtype=batch[0].dtype, device=self.device)
         if not flat.numel():
             return
-        self._broadcast_bytes(flat.view(torch.uint8), source)
+        self._broadcast_bytes(as_bytes(flat), source)
         if not in_place and self.rank != source:
             pieces = flat.split([tensor.numel() for tensor in batch])
             compat.foreach_copy_(batch, [p.view(t.shape) for p, t in zip(pieces, batch, strict=True)])

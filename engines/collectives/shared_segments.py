@@ -37,7 +37,7 @@ def share_segments(group: dist.ProcessGroup, size: int, timeout: float) -> Share
         address = None
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
-                descriptor = os.memfd_create("shardwise")
+                descriptor = _nameless_memory()
                 temporary.callback(os.close, descriptor)
                 os.posix_fallocate(descriptor, 0, size)  # fails now, where a first write would be SIGBUS
                 listener = temporary.enter_context(_socket())
@@ -81,6 +81,13 @@ def share_segments(group: dist.ProcessGroup, size: int, timeout: float) -> Share
         return SharedSegments(
             [memory[one] for one in range(ranks)], [sockets[one] for one in sorted(sockets)]
         )
+
+
+def _nameless_memory() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("shardwise")
+    # A Python built against an old glibc, as conda's is. If /dev/shm is too small, the ranks fall back.
+    return os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
 
 
 def _socket() -> socket.socket:

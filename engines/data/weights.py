@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from shardwise.engines import compat
@@ -80,7 +81,9 @@ def accumulate(
     counts, totals = zip(*lockstep.numbers("accumulate", len(batches), sum(sizes)), strict=True)
     rounds, mean = int(max(counts)), sum(totals) / len(totals)
     if rounds and not min(counts):
-        borrowed = lockstep.broadcast("accumulate", batches[:1], source=counts.index(rounds))
+        borrowed = lockstep.broadcast(
+            "accumulate", to_device(batches[:1], torch.device("cpu")), source=counts.index(rounds)
+        )
         batches = batches or to_device(borrowed, parallelism.device)
     for index in range(rounds):
         size = sizes[index] if index < len(sizes) else 0.0

@@ -118,5 +118,7 @@ class _Gather(torch.autograd.Function):
         values = torch.empty_like(compat.local_tensor(parameter))
         if (shard := parallelism.shard(parameter)) is not None:
             shard.fill(values, mean)
+        if mean.is_cuda:  # FSDP2 may still be writing this parameter's gradient on its own stream
+            torch.cuda.synchronize()
         compat.after_backward(parameter.gradient_pieces)
         return compat.dtensor_like(values, parameter)

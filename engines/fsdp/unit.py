@@ -33,7 +33,8 @@ class Unit:
         self.internals.intercept("unshard", self._start_gather)
         self.internals.intercept("wait_for_unshard", self._finish_gather)
         self.internals.intercept("post_backward", self._after_backward)
-        if not owner.options.backward_prefetch:
+        # A transport that keeps this thread busy gains nothing from an early start, and would hold two units.
+        if not owner.options.backward_prefetch or traffic.shards.buffers_in_flight == 1:
             self.internals.intercept("_backward_prefetch", _ignore)
         module.register_forward_pre_hook(_own_the_input)
         module.register_forward_hook(_own_the_outputs, prepend=True)

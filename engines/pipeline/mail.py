@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise.engines.shards import is_dtensor
+from shardwise.engines.shards import as_bytes, is_dtensor
 from shardwise.engines.world import World
 
 Kind = Literal["activations", "gradients"]
@@ -97,7 +97,7 @@ class Mail:
             if part.numel():
                 group = self._group(kind, self.rank < peer, on_cpu=part.device.type == "cpu")
                 part = part.cpu() if group is self._headers else part
-                part = part.contiguous().view(-1).view(torch.uint8)
+                part = as_bytes(part)
                 with self._world.waiting("sending to another pipeline stage"):
                     self._in_flight[kind, key].append((group.send([part], peer, KINDS.index(kind)), part))
         self.sent[peer, kind] += 1
@@ -146,7 +146,7 @@ class Mail:
         )
         if tensor.numel():
             with self._world.waiting("waiting for another pipeline stage"):
-                self._wait(group.recv([tensor.view(-1).view(torch.uint8)], peer, KINDS.index(kind)), tensor)
+                self._wait(group.recv([as_bytes(tensor)], peer, KINDS.index(kind)), tensor)
         return tensor if on_cpu else tensor.to(self._world.device)
 
     def _wait(self, work: Any, tensor: Tensor) -> None:

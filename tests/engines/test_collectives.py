@@ -1,0 +1,120 @@
+"""Both CPU transports, on segments that are uneven, empty, or longer than the staging buffers."""
+
+import os
+import pathlib
+import resource
+import signal
+import time
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardwise
+from tests.ranks import RankPool
+
+TRANSPORTS = {"auto": "SharedMemoryCollectives", "network": "PointToPointCollectives"}
+
+
+def values(rank, count, dtype):
+    return torch.randint(-40, 40, (count,), generator=torch.Generator().manual_seed(rank)).to(dtype) * 3
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@settings(max_examples=8)
+@given(
+    sizes=st.lists(st.sampled_from([0, 1, 17, 400_001]), min_size=3, max_size=3),
+    dtype=st.sampled_from([torch.float32, torch.float16, torch.complex64]),
+)
+def test_each_collective_gives_the_exact_result(ranks, transport, sizes, dtype):
+    def script():
+        with shardwise.create_engine("ddp", transport=transport) as engine:
+            collectives, rank = engine.parallelism.replicas, engine.rank
+            assert type(collectives).__name__ == TRANSPORTS[transport]
+            everyones = [values(one, sum(sizes), dtype) for one in range(3)]
+            mean = sum(one / 3 for one in everyones)
+            output, reduced, gathered = (
+                torch.empty(sizes[rank], dtype=dtype),
+                *(everyones[rank].clone() for _ in "ab"),
+            )
+            strided = everyones[rank].repeat(2)[::2]
+            finishes = [
+                collectives.start_reduce_scatter(output, everyones[rank].clone(), sizes),
+                collectives.start_all_gather(gathered, sizes),
+                collectives.start_all_reduce(reduced),
+            ]
+            for finish in finishes * 2:
+                finish()
+            collectives.broadcast_([strided], source=1)
+            torch.testing.assert_close(output, mean.split(sizes)[rank])
+            torch.testing.assert_close(reduced, mean, atol=0.1 if dtype == torch.float16 else 1e-4, rtol=0)
+            assert torch.equal(gathered, torch.cat([one.split(sizes)[r] for r, one in enumerate(everyones)]))
+            return torch.equal(strided, everyones[1].repeat(2)[::2])
+
+    assert ranks(3).run(script) == [True] * 3
+
+
+def test_weights_stay_private_and_shared_memory_is_small_and_nameless(ranks):
+    def script():
+        before = set(os.listdir("/dev/shm"))
+        with shardwise.create_engine("sharded_ddp") as engine:
+            model = engine.prepare(torch.nn.Linear(2000, 2000))
+            mapped = [line.split() for line in pathlib.Path("/proc/self/maps").read_text().splitlines()]
+            spans = [
+                [int(end, 16) for end in line[0].split("-")] for line in mapped if "/memfd:shardwise" in line
+            ]
+            assert not any(start <= model.weight.data_ptr() < stop for start, stop in spans)
+            assert not any("shardwise" in name for name in set(os.listdir("/dev/shm")) - before)
+            return sum(one.nbytes for one in engine.parallelism.replicas._shared.memory)
+
+    assert all(0 < size <= 8 * 2**20 for size in ranks(2).run(script))
+
+
+def test_all_ranks_fall_back_to_gloo_if_one_gets_no_shared_memory(ranks):
+    def script():
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        with shardwise.create_engine("ddp") as engine:
+            if engine.rank == 1:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+            try:
+                collectives = engine.parallelism.replicas
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            flat = torch.full((3,), float(engine.rank))
+            collectives.start_all_reduce(flat)()
+            return type(collectives).__name__, flat.tolist()
+
+    assert ranks(2).run(script) == [("PointToPointCollectives", [0.5] * 3)] * 2
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_rank_that_dies_inside_a_collective_is_named(transport, tmp_path):
+    def script():
+        engine = shardwise.create_engine("ddp", transport=transport)
+        collectives = engine.parallelism.replicas
+        if engine.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(shardwise.PeerError) as caught:
+            collectives.start_all_gather(torch.zeros(2), [1, 1])()
+        (tmp_path / "error").write_text(str(caught.value))
+
+    pool = RankPool(2)
+    pool.run_to_the_end(script)
+    assert "Rank 1 left early" in (tmp_path / "error").read_text()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_rank_that_stalls_is_named_after_the_timeout(transport, tmp_path):
+    def script():
+        engine = shardwise.create_engine("ddp", transport=transport, timeout=3)
+        collectives = engine.parallelism.replicas
+        while engine.rank == 1 and len(os.listdir(tmp_path)) < 2:
+            time.sleep(0.05)
+        if engine.rank != 1:
+            with pytest.raises(shardwise.PeerError) as caught:
+                collectives.start_all_gather(torch.zeros(3), [1, 1, 1])()
+            (tmp_path / str(engine.rank)).write_text(str(caught.value))
+
+    RankPool(3).run_to_the_end(script)
+    assert ["Rank 1 stalled" in path.read_text() for path in tmp_path.iterdir()] == [True, True]

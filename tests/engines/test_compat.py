@@ -1,0 +1,134 @@
+"""Each private torch name in `compat` still means what we take it to."""
+
+import copy
+import datetime
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardwise.engines import compat
+
+
+def test_tree_functions_see_into_containers():
+    leaves, structure = compat.tree_flatten({"a": (1, [2])})
+    assert leaves == compat.tree_leaves({"a": (1, [2])}) == [1, 2]
+    assert compat.tree_unflatten([2, 4], structure) == compat.tree_map(lambda x: 2 * x, {"a": (1, [2])})
+
+
+def test_foreach_kernels():
+    tensors, flag = [torch.zeros(4)], torch.zeros(())
+    compat.foreach_copy_(tensors, [torch.ones(4)])
+    compat.foreach_mul_(tensors, 4.0)
+    compat.foreach_lerp_(tensors, [torch.zeros(4)], 0.5)
+    compat.unscale_and_flag_(tensors, flag, torch.tensor(0.5))
+    assert (compat.foreach_norm(tensors, 2)[0], flag) == (2, 0)
+    compat.unscale_and_flag_([torch.tensor([torch.inf])], flag, torch.tensor(1.0))
+    assert flag == 1
+
+
+def test_a_callback_runs_after_backward():
+    events, x = [], torch.ones(1, requires_grad=True)
+    x.register_hook(
+        lambda _: (compat.after_backward(lambda: events.append(x.grad)), events.append(compat.in_backward()))[
+            0
+        ]
+    )
+    (2 * x).backward()
+    assert events == [True, 2]
+    assert not compat.in_backward()
+
+
+def test_views_share_a_base_and_a_version():
+    base = torch.zeros(2)
+    before = compat.version(base)
+    assert compat.view_base(base[0].add_(1)) is base
+    assert compat.version(base) > before
+
+
+def test_a_subclass_without_memory_and_without_its_overrides():
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            return "overridden"
+
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise AssertionError
+
+    hollow = compat.storageless(Hollow, torch.zeros(100, 100))
+    assert hollow.size() == "overridden"
+    with compat.without_subclass_overrides():
+        assert (hollow.size(), hollow.untyped_storage().nbytes()) == ((100, 100), 4)
+
+
+def test_module_tables_hooks_and_compiled_keys():
+    norm = nn.BatchNorm1d(2)
+    norm.register_buffer("cache", torch.zeros(1), persistent=False)
+    assert isinstance(norm, compat.BatchNorm)
+    assert list(compat.own_parameters(norm)) == ["weight", "bias"]
+    assert (len(compat.own_buffers(norm)), len(compat.saved_buffers(norm))) == (4, 3)
+    first = compat.next_hook_id()
+    norm.register_forward_hook(lambda *_: 1 / 0, with_kwargs=True)
+    compat.remove_hooks(norm, range(first, compat.next_hook_id()))
+    assert norm(torch.ones(2, 2)).shape == (2, 2)
+    compiled = torch.compile(norm, backend="eager")
+    assert compat.uncompiled(compiled) is norm
+    assert list(map(compat.plain_key, compiled.state_dict())) == list(norm.state_dict())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scheduler_believes_the_mark():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    compat.mark_as_stepped(optimizer)
+    scheduler.step()
+    assert scheduler.get_last_lr() == [0.1]
+
+
+def test_torchs_interleaved_orders_need_no_real_stage():
+    assert compat.pipeline_order(False, 1, 2, 1, 2) == [("F", 1, 0), ("B", 1, 0), ("F", 1, 1), ("B", 1, 1)]
+    assert {kind for kind, _, _ in compat.pipeline_order(True, 0, 2, 2, 2)} == {"F", "I", "W"}
+
+
+def test_groups_dtensors_and_fsdp_units(ranks):
+    def script():
+        from torch.distributed.fsdp import fully_shard
+
+        rank, group = dist.get_rank(), dist.new_group()
+        compat.set_group_timeout(group, datetime.timedelta(seconds=77))
+        assert group._get_backend(torch.device("cpu")).options._timeout.seconds == 77
+        assert isinstance(compat.default_store(), dist.Store)
+        gathered, reduced = torch.zeros(2), torch.zeros(1)
+        compat.all_gather_flat(gathered, torch.tensor([rank + 1.0]))
+        compat.reduce_scatter_flat(reduced, gathered)
+        assert reduced == 2 * (rank + 1)
+
+        first_hook = compat.next_hook_id()
+        layer = fully_shard(nn.Linear(2, 3, bias=False), reshard_after_forward=False)
+        unit, calls = compat.FsdpInternals(layer), []
+        (weight,) = unit.sharded
+        assert compat.local_offsets(weight) == (2 * rank, 0)
+        assert (
+            compat.dtensor_like(torch.ones_like(compat.local_tensor(weight)), weight).full_tensor().sum() == 6
+        )
+        for name in unit.INTERCEPTED:
+            unit.intercept(name, lambda original, name=name: (calls.append(name), original()))
+        unit.initialise_as_root([weight])
+        output = layer(torch.ones(1, 2))
+        assert unit.is_gathered
+        assert layer.weight is unit.gathered[0]
+        unit.register_on_modules(gathered=False)
+        assert layer.weight is weight
+        output.sum().backward()
+        assert set(calls) == set(unit.INTERCEPTED)
+        unit.return_to_idle()
+        unit.drop_prefetched()
+        unit.finish_backward()
+        compat.FsdpInternals.undo(layer)
+        compat.remove_hooks(layer, range(first_hook, compat.next_hook_id()))
+        layer.weight = nn.Parameter(torch.ones(3, 2))
+        return type(layer), copy.deepcopy(layer)(torch.ones(2)).tolist()
+
+    assert ranks(2).run(script) == [(nn.Linear, [2, 2, 2])] * 2
