@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+XLA_VENV ?= .venv-xla
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-install bench
+.PHONY: demo test lint test-install test-xla bench
 
 # pip 24.1 and later reject the metadata of Catalyst 22.4.
 $(VENV)/.base: pyproject.toml constraints.txt
@@ -17,7 +18,13 @@ $(VENV)/.dev: $(VENV)/.base
 	touch $@
 
 # fairscale ships as source and imports torch to build.
-$(VENV)/.bench: $(VENV)/.dev
+$(VENV)/.# torch_xla needs torch 2.9, the oldest that is supported, so the core suite runs in its environment too.
+test-xla:
+	bash tests/xla/environment.sh $(XLA_VENV)
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(XLA_VENV)/bin/python -m pytest -m xla tests/xla
+	$(XLA_VENV)/bin/python -m pytest tests/engines --ignore tests/engines/planning
+
+bench: $(VENV)/.dev
 	$(PIP) "setuptools>=77" wheel
 	$(PIP) --no-build-isolation fairscale==0.4.13
 	touch $@
@@ -36,6 +43,12 @@ test: lint
 
 test-install: $(VENV)/.dev
 	$(BIN)/python -m pytest -m install
+
+# torch_xla needs torch 2.9, the oldest that is supported, so the core suite runs in its environment too.
+test-xla:
+	bash tests/xla/environment.sh $(XLA_VENV)
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(XLA_VENV)/bin/python -m pytest -m xla tests/xla
+	$(XLA_VENV)/bin/python -m pytest tests/engines --ignore tests/engines/planning
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
