@@ -1,7 +1,9 @@
 """What the strategies of Trainer and Fabric share: settling the engine's options, and joining the ranks."""
 
+import contextlib
 import datetime
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise.engines import Engine, create_engine
-from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.errors import ConfigError, PeerError, ShardwiseError
 from shardwise.plugins.lightning.failures import await_children_at_exit
 from shardwise.plugins.lightning.hosts import Host
 from shardwise.plugins.lightning.precision import EnginePrecision, adapted_plugin
@@ -35,7 +37,9 @@ class Adapter(_Strategy):
         self._device: torch.device | None = None
         if launch["start_method"] == "auto":
             launch["start_method"] = "fork" if host.is_interactive else "popen"
-        kept = {name: getattr(self, name, None) for name in ("parallel_devices", "cluster_environment")}
+        kept: dict[str, Any] = {
+            name: getattr(self, name, None) for name in ("parallel_devices", "cluster_environment")
+        }
         # Connecting waits for the slowest rank's imports, which a short timeout is not meant to bound.
         timeout = datetime.timedelta(seconds=max(self.engine.options.timeout, 300))
         super().__init__(timeout=timeout, **kept, **launch)
@@ -57,6 +61,9 @@ class Adapter(_Strategy):
     def root_device(self) -> torch.device:
         return self._device or super().root_device
 
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return tensor.unsqueeze(0) if self.world_size == 1 else super().all_gather(tensor, group, sync_grads)
+
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         if self._device is None:
@@ -75,7 +82,10 @@ class Adapter(_Strategy):
                 f"The strategy has device='{wanted}', but Lightning gave this rank {offered}. "
                 "Remove the option, and choose with accelerator= and devices=."
             )
-        self.engine.options.device = str(offered)
+        if offered.type not in ("cpu", "cuda"):
+            raise ConfigError(f"Engines do not run on '{offered.type}'. Pass accelerator='cpu' or 'cuda'.")
+        if offered.type == "cuda":  # with a gloo group the engine stays off the GPU unasked
+            self.engine.options.device = str(offered)
         super().setup_environment()
         if dist.get_world_size() != self.world_size:
             raise ShardwiseError(
@@ -93,6 +103,16 @@ class TrainerBase(Adapter):
 
     #: The module that the engine holds.
     _prepared: nn.Module | None = None
+    #: An error that every rank raises at one point, after which they can still act together.
+    _shared_error: BaseException | None = None
+
+    @contextlib.contextmanager
+    def _refusing_together(self) -> Iterator[None]:
+        try:
+            yield
+        except ShardwiseError as error:
+            self._shared_error = None if isinstance(error, PeerError) else error
+            raise
 
     @property
     def _trainer(self) -> Any:

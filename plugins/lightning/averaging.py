@@ -1,7 +1,6 @@
 """Weight averaging in which each rank keeps only the average of its own shards."""
 
 import contextlib
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -98,16 +97,3 @@ class ShardedWeightAveraging(_Callback):
         if trainer.state.fn == "fit" and "averaging_state" in checkpoint:
             self._saved = checkpoint["state_dict"], int(checkpoint["averaging_state"]["n_averaged"])
             trainer.strategy.load_model_state_dict({"state_dict": checkpoint["current_model_state"]})
-
-
-def refuse_whole_averages(callbacks: Iterable[object], sharded: bool) -> None:
-    """Lightning's averaging callbacks keep a copy of the whole model, which they update on every rank."""
-    stock = trainer_classes("callbacks", "WeightAveraging") + trainer_classes(
-        "callbacks", "StochasticWeightAveraging"
-    )
-    for callback in callbacks:
-        if sharded and isinstance(callback, stock):
-            raise ShardwiseError(
-                f"{type(callback).__name__} needs whole weights on each rank and in checkpoints, but they are sharded. "
-                "Use shardwise.plugins.lightning.ShardedWeightAveraging."
-            )

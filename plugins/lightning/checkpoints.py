@@ -48,6 +48,8 @@ class Checkpointing(TrainerBase):
         save_folder(
             self.engine, self.broadcast(str(filepath)), checkpoint, self._trainer.lightning_module, optimizers
         )
+        if self._prepared is None:  # after the run, which had closed the engine
+            self.engine.close()
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         # Likewise, only rank 0's ModelCheckpoint is sure to know the name that "best" was saved under.
@@ -73,7 +75,7 @@ class Checkpointing(TrainerBase):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         optimizers, states = list(map(unwrapped, self.optimizers)), checkpoint["optimizer_states"]
         if isinstance(states, InFolder):
-            states.load(self.engine, **named_optimizers(optimizers))
+            states.load(self.engine, strict=True, **named_optimizers(optimizers))
             return
         # Lightning would go on to move the state to the device, from which cpu_offload keeps it away.
         for optimizer, state in zip(optimizers, states, strict=False):

@@ -35,7 +35,7 @@ class FabricAdapter(_Adapter):
 
     def module_to_device(self, module: nn.Module) -> None:
         if not any(parameter.is_meta for parameter in module.parameters()):  # the engine creates those
-            super().module_to_device(module)
+            module.to(self.parallel_devices[self.local_rank])
 
     def setup_module(self, module: nn.Module) -> nn.Module:
         return self.setup_module_and_optimizers(module, [])[0]
@@ -81,6 +81,8 @@ class FabricAdapter(_Adapter):
         self.engine.clip_grad_value(optimizer, clip_val)
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if self.world_size == 1:  # the engine's device may be one that gloo cannot read
+            return tensor
         return super().all_reduce(exact_in_a_mean(tensor, reduce_op), group, reduce_op)
 
     def save_checkpoint(

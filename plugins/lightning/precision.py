@@ -51,11 +51,14 @@ class EnginePrecision(_Precision):
         return super().state_dict() if self._engine.scaler is None else self._engine.scaler.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        (super() if self._engine.scaler is None else self._engine.scaler).load_state_dict(state_dict)
+        if self._engine.scaler is None:
+            super().load_state_dict(state_dict)
+        else:
+            self._engine.scaler.load_state_dict(state_dict)
 
 
 class TrainerPrecision(EnginePrecision):
-    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         def run(loss: Tensor, **kwargs: Any) -> None:
             super(TrainerPrecision, self).backward(loss, model, optimizer, *args, **kwargs)
 
@@ -77,7 +80,7 @@ class TrainerPrecision(EnginePrecision):
 
 
 class FabricPrecision(EnginePrecision):
-    def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:
         self._engine.backward(tensor, run=lambda loss, **kwargs: loss.backward(*args, **kwargs), **kwargs)
 
     def forward_context(self) -> AbstractContextManager[Any]:

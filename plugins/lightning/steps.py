@@ -60,12 +60,13 @@ class EvenSteps(TrainerBase):
     def on_train_start(self) -> None:
         self._epoch, self._drawn = -1, 0
         counts = self._each_ranks("starting to train", self._trainer.num_training_batches)
-        if len(set(counts)) > 1:
-            raise ShardwiseError(
-                f"The ranks have {', '.join(f'{count:g}' for count in counts)} training batches, and all must step "
-                "together. Set limit_train_batches to the smallest, or return "
-                "self.trainer.strategy.engine.prepare_loader(loader, shard=False) from train_dataloader()."
-            )
+        with self._refusing_together():
+            if len(set(counts)) > 1:
+                raise ShardwiseError(
+                    f"The ranks have {', '.join(f'{count:g}' for count in counts)} training batches, and all "
+                    "must step together. Set limit_train_batches to the smallest, or return "
+                    "self.trainer.strategy.engine.prepare_loader(loader, shard=False) from train_dataloader()."
+                )
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         trainer = self._trainer

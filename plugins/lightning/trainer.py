@@ -9,10 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.engines.errors import ConfigError
+from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.shards import is_dtensor
 from shardwise.plugins.lightning.adapter import exact_in_a_mean
-from shardwise.plugins.lightning.averaging import refuse_whole_averages
 from shardwise.plugins.lightning.batches import metrics_in
 from shardwise.plugins.lightning.checkpoints import Checkpointing
 from shardwise.plugins.lightning.failures import note_first_failure
@@ -75,15 +74,18 @@ class TrainerAdapter(EvenSteps, Checkpointing):
             if self._prepared is module:  # the engine would keep the last run's state alive
                 for optimizer in set(earlier) - set(self.optimizers):
                     optimizer.state.clear()
-        self._prepare(module, list(map(unwrapped, self.optimizers)) if fitting else [])
+        # Lightning makes up an optimizer without groups for a module that has none.
+        self._prepare(module, [unwrapped(one) for one in self.optimizers if fitting and one.param_groups])
         self._prepared = module
         self._shards_weights = self._split_step is not None or any(map(is_dtensor, module.parameters()))
-        if fitting:
-            refuse_whole_averages(trainer.callbacks, self._shards_weights or self.checkpoint_format != "full")
-            self._prepare_schedulers(trainer)
-        if self._load_later is not None:
-            self._load_later()
-            self._load_later = None
+        with self._refusing_together():
+            if fitting:
+                for callback in trainer.callbacks:
+                    self._refuse_unfit_callback(callback)
+                self._prepare_schedulers(trainer)
+            load, self._load_later = self._load_later, None
+            if load is not None:
+                load()
         self.setup_precision_plugin()
 
     def _prepare(self, module: nn.Module, optimizers: list[Optimizer]) -> None:
@@ -99,6 +101,19 @@ class TrainerAdapter(EvenSteps, Checkpointing):
         if self._split_step is None:
             return super().training_step(*args, **kwargs)
         return self._split_step.run(self.lightning_module, self.engine, args[0], self._weight)
+
+    def _refuse_unfit_callback(self, callback: object) -> None:
+        stock, name = self._host.module("callbacks"), type(callback).__name__
+        averages = isinstance(callback, stock.WeightAveraging | stock.StochasticWeightAveraging)
+        if averages and (self._shards_weights or self.checkpoint_format != "full"):
+            raise ShardwiseError(
+                f"{name} needs whole weights on each rank and in checkpoints, but they are sharded. "
+                "Use shardwise.plugins.lightning.ShardedWeightAveraging."
+            )
+        if isinstance(callback, stock.ModelPruning) and self._shards_weights:
+            raise ShardwiseError(
+                f"{name} replaces parameters, which '{self.engine.name}' has sharded. Use 'shardwise_sharded_ddp'."
+            )
 
     def _prepare_schedulers(self, trainer: Any) -> None:
         for config in self.lr_scheduler_configs:
@@ -121,7 +136,15 @@ class TrainerAdapter(EvenSteps, Checkpointing):
         if self._prepared is None:
             super().model_to_device()
 
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        moved = super().batch_to_device(batch, device, dataloader_idx)
+        # Lightning's hook has the last word on its own devices. Others may also need the batch laid out.
+        is_lightnings = self.root_device.type in ("cpu", "cuda")
+        return moved if is_lightnings else self.engine.parallelism.place_batch(moved)
+
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if self.world_size == 1:  # the engine's device may be one that gloo cannot read
+            return tensor
         reduced = super().reduce(exact_in_a_mean(tensor, reduce_op), group, reduce_op)
         copies = self.world_size // self.distributed_sampler_kwargs["num_replicas"]
         # Ranks that split one model see the same samples, which a logged sum must count once.
@@ -131,7 +154,7 @@ class TrainerAdapter(EvenSteps, Checkpointing):
         return reduced.div_(copies) if copies > 1 and is_sum else reduced
 
     def on_exception(self, exception: BaseException) -> None:
-        self._failed = True
+        self._failed, self._shared_error = exception is not self._shared_error, None
         if self._run:
             note_first_failure(exception, self._run)
 

@@ -97,6 +97,7 @@ class Scene:
 
     def __init__(self, strategy, ranks, package="lightning.pytorch"):
         self.strategy, self.ranks, self.package = strategy, ranks, package
+        self.hosts = []
 
     def trainer(self, plugins=(), strategy=None, **arguments):
         quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
@@ -104,7 +105,8 @@ class Scene:
         if self.strategy is not None:
             plugins = [*plugins, pool_environment(self.package)]
             arguments |= {"strategy": strategy or self.strategy, "devices": self.ranks}
-        return importlib.import_module(self.package).Trainer(plugins=list(plugins), **arguments)
+        self.hosts.append(importlib.import_module(self.package).Trainer(plugins=list(plugins), **arguments))
+        return self.hosts[-1]
 
     def train_loader(self, count=12):
         """The plain device gets the ranks' batches joined, in the order that Lightning shuffles them to."""
@@ -125,7 +127,12 @@ class Scene:
 def play(script, *args, **kwargs):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return script(Scene(*args, **kwargs))
+        result = script(scene := Scene(*args, **kwargs))
+    # A Fabric, or a Trainer that failed, keeps its engine's groups, whose threads would pile up in the pool.
+    for host in scene.hosts:
+        if hasattr(host.strategy, "engine"):
+            host.strategy.engine.close()
+    return result
 
 
 def assert_as_one_device(pool, engine, script, tolerance=1e-6, **kwargs):

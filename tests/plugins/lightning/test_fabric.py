@@ -26,6 +26,7 @@ def start(scene, *, jointly=True, strategy=None, **arguments):
         arguments |= {"strategy": strategy or scene.strategy, "devices": scene.ranks, "plugins": plugins}
     fabric = importlib.import_module(scene.package).Fabric(accelerator="cpu", **arguments)
     fabric.launch()
+    scene.hosts.append(fabric)
     torch.manual_seed(fabric.global_rank)
     model = nn.Sequential(nn.Linear(5, 7), Block(), Block(), nn.Linear(7, 3))
     if jointly:
@@ -87,3 +88,19 @@ def test_fp16_scales_the_loss_and_clips_unscaled_gradients(ranks, engine):
     expected = play(lambda scene: train(*start(scene)), None, 2, package="lightning.fabric")
     for result in ranks(2).run(play, script, engine, 2, package="lightning.fabric"):
         torch.testing.assert_close(result, (expected, 256.0), atol=0.01, rtol=0)
+
+
+def test_sharded_folder_resumes_under_another_engine(ranks, tmp_path):
+    def script(scene):
+        path = tmp_path / str(scene.strategy)
+        fabric, model, optimizer = start(
+            scene, strategy=ShardwiseStrategy("fsdp", checkpoint_format="sharded")
+        )
+        train(fabric, model, optimizer)
+        fabric.save(path, {"model": model, "optimizer": optimizer, "step": 3, "note": 7})
+        assert path.is_dir() == (scene.strategy is not None)
+        fabric, model, optimizer = start(scene)
+        state = {"model": model, "optimizer": optimizer, "step": 0}
+        return fabric.load(path, state), state["step"], train(fabric, model, optimizer)
+
+    assert_as_one_device(ranks(2), "oss", script, 2e-6, package="lightning.fabric")

@@ -4,10 +4,12 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch import callbacks
+from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
+from shardwise.engines.errors import ShardwiseError
 from shardwise.plugins.lightning import ShardwiseStrategy
 from tests.plugins.lightning.scene import (
     ENGINES,
@@ -64,7 +66,7 @@ def test_stages_run_in_any_order_and_again_on_one_trainer(ranks, engine):
 
 @every_engine
 def test_training_goes_on_after_evaluating_under_inference_mode(ranks, engine):
-    """Lightning evaluates so under NCCL, but not under gloo."""
+    """Lightning's validate, test and predict run so under NCCL, but not under gloo."""
 
     class Checked(Task):
         def validation_step(self, batch, batch_idx):
@@ -298,3 +300,41 @@ def test_lone_rank_reads_its_loader_in_order(ranks):
 
     for engine in ("single", "fsdp"):
         assert_as_one_device(ranks(1), engine, script)
+
+
+@pytest.mark.parametrize("engine", ["sharded_ddp", "fsdp"])
+def test_pruning_works_on_whole_weights_and_else_is_refused(ranks, engine):
+    def script(scene):
+        pruning = callbacks.ModelPruning("l1_unstructured", amount=0.2, use_lottery_ticket_hypothesis=False)
+        if scene.strategy != "shardwise_fsdp":
+            return scene.fit(callbacks=[pruning])
+        with pytest.raises(ShardwiseError, match="Use 'shardwise_sharded_ddp'"):
+            scene.fit(callbacks=[pruning])
+
+    (on_ranks if engine == "fsdp" else assert_as_one_device)(ranks(2), engine, script)
+
+
+def test_module_without_an_optimizer_runs(ranks):
+    class Fixed(Task):
+        def configure_optimizers(self):
+            return None
+
+    assert_as_one_device(ranks(2), "fsdp", lambda scene: scene.fit(Fixed(), max_epochs=1))
+
+
+def test_hook_reads_whole_gradients_with_all_default_callbacks_on(ranks, tmp_path):
+    class Watched(WithForward):
+        def on_before_optimizer_step(self, optimizer):
+            self.log_dict(grad_norm(self, 2))
+
+    def script(scene):
+        module = Watched()
+        module.example_input_array = torch.zeros(2, 5)
+        defaults = dict.fromkeys(
+            ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], True
+        )
+        trainer = scene.trainer(default_root_dir=tmp_path, max_epochs=1, **defaults)
+        trainer.fit(module, scene.train_loader(), scene.loader())
+        return module.state_dict(), trainer.callback_metrics
+
+    assert_as_one_device(ranks(2), "fsdp", script, 1e-5)
