@@ -32,6 +32,7 @@ class WeightAverage:
             parameter: _copy(shard.values.to(torch.promote_types(parameter.dtype, torch.float32)))
             for parameter, shard in self._shards()
         }
+        parallelism.restore_layout(list(self._averages.values()))
 
     @torch.no_grad()
     def update(self) -> None:
@@ -44,6 +45,7 @@ class WeightAverage:
                 for (_, shard), average in zip(self._shards(), averages, strict=True)
             ]
             compat.foreach_lerp_(averages, weights, weight)
+            self._parallelism.restore_layout(averages)
         self.count += 1
 
     @contextlib.contextmanager

@@ -142,7 +142,7 @@ class Parallelism:
         """Make the model compute with what was written to these parameters' shards."""
 
     def restore_layout(self, tensors: Sequence[Tensor]) -> None:
-        """Called for tensors laid out like shards, such as averages, that were overwritten from the host."""
+        """Called for tensors laid out like shards, such as averages, after they were written to."""
 
     def assemble(self, parameter: Tensor, values: Tensor | None, activity: str) -> Tensor:
         """The whole tensor, on every rank, of which `values` is laid out like the parameter's shard."""

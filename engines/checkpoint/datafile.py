@@ -21,8 +21,13 @@ _SLAB_BYTES = 4 * 2**20
 MOST_OPEN_FILES = 128
 
 
+def host_copy(values: Tensor) -> Tensor:
+    # torch_xla compiles a gather for every copy of a sharded tensor, and caches it only as part of a graph.
+    return values.detach().to("cpu", copy=True) if _has_views(values) else values.detach().mul(True).cpu()
+
+
 def bytes_of(values: Tensor) -> Iterator[memoryview]:
-    values = values.detach() if _has_views(values) else values.detach().cpu()
+    values = values.detach() if _has_views(values) else host_copy(values)
     if not values.numel():
         return
     for slab in values.split(_rows_in_a_slab(values.shape, values.dtype)) if values.ndim else [values]:

@@ -43,7 +43,7 @@ class Save:
     keep_last: int | None
 
     def detach_from_training(self) -> None:
-        self.tensors = [tensor.to("cpu", copy=True) for tensor in self.tensors]
+        self.tensors = [datafile.host_copy(tensor) for tensor in self.tensors]
 
     def finish(self, lockstep: Lockstep) -> None:
         """Uses only `exchange`, which still works if the program has destroyed its process groups meanwhile."""

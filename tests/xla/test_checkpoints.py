@@ -11,8 +11,6 @@ from tests.xla.conftest import assert_sharded
 
 pytestmark = pytest.mark.xla
 
-NETWORK = {"transport": "network"}
-
 
 @pytest.mark.parametrize("background", [False, True])
 def test_other_engines_resume_from_xla(ranks, tmp_path, background):
@@ -23,19 +21,20 @@ def test_other_engines_resume_from_xla(ranks, tmp_path, background):
     expected = plain(4).state()
     assert_close(uninterrupted, expected, 1e-5)
     assert_close(resume("single", tmp_path), expected, 1e-5)
-    assert_close(ranks(2).run(resume, "sharded_ddp", tmp_path, options=NETWORK)[0], expected, 1e-5)
+    assert_close(ranks(2).run(resume, "sharded_ddp", tmp_path)[0], expected, 1e-5)
 
 
 def test_xla_resumes_from_another_engine_and_stays_sharded(ranks, tmp_path):
-    ranks(2).run(train_and_save, "sharded_ddp", tmp_path, options=NETWORK)
+    ranks(2).run(train_and_save, "fsdp", tmp_path)
     with shardwise.create_engine("xla_fsdp") as engine:
         training = Training(engine, seed=1)
         engine.load(tmp_path, **training.objects)
         weight = training.model.stem.weight
         for tensor in (weight, training.optimizer.state[weight]["exp_avg"]):
             assert_sharded(tensor)
-        assert_close(training.train(2).state(), plain(4).state(), 1e-5)
-        assert_sharded(training.average.parts()["stem.weight"].boxes[0].values)
+        training.train(1).state()  # reading a pending average leaves it whole, until its next update
+        assert_sharded(training.train(1).average.parts()["stem.weight"].boxes[0].values)
+        assert_close(training.state(), plain(4).state(), 1e-5)
 
 
 def test_dropout_goes_on_bit_for_bit(tmp_path):

@@ -100,7 +100,7 @@ def test_lightning_trains_validates_and_resumes(tmp_path, checkpoint_format):
         return module, trainer
 
     _, first = fit(3)
-    assert seen[-1] == seen[-4]
+    assert seen[-1] == seen[-3]  # within an epoch: the checkpoint at its end gathers with graphs of its own
     module, trainer = fit(4, ckpt_path=first.checkpoint_callback.best_model_path)
     assert_close(module.net.state_dict(), plain_weights(4, clip=0.5), 1e-5)
     x, y = loader().dataset.tensors

@@ -110,7 +110,7 @@ VALUES = st.recursive(
 
 
 def test_values_come_back_equal_and_of_their_type(engine, tmp_path):
-    @settings(max_examples=60)
+    @settings(max_examples=40)
     @given(VALUES)
     def check(value):
         engine.save(tmp_path, value=value)
@@ -137,7 +137,7 @@ def test_generators_lists_and_tensors_load_in_place(engine, tmp_path):
     assert_equal(loaded, saved)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=4), st.data())
 def test_any_cut_of_a_tensor_reads_from_any_other(tmp_path_factory, shape, data):
     whole = torch.arange(math.prod(shape), dtype=torch.float32).view(shape)

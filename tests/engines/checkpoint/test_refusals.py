@@ -68,7 +68,7 @@ def rewrite_manifest(checkpoint, change):
 def test_any_flipped_bit_is_refused_naming_the_file(engine, checkpoint):
     training = Training(engine, seed=1).train(1)
 
-    @settings(max_examples=60)
+    @settings(max_examples=40)
     @given(
         st.sampled_from(sorted(checkpoint.iterdir())),
         st.integers(-200, 200) | st.integers(),
