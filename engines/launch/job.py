@@ -83,9 +83,9 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):  # cloudpickle 3.1.3 drops the file name, which tracebacks need
             return _code_in_file, (*self.dispatch_table[types.CodeType](obj), obj.co_filename)
-        script = vars(sys.modules["__main__"])
-        if isinstance(obj, type | types.FunctionType) and script.get(obj.__qualname__) is obj:
-            self.from_main[obj.__qualname__] = obj
+        name = obj.__qualname__ if isinstance(obj, type | types.FunctionType) else None
+        if name and vars(sys.modules["__main__"]).get(name) is obj:
+            self.from_main[name] = obj
         return super().reducer_override(obj)
 
 

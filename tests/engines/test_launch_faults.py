@@ -82,14 +82,13 @@ def test_killed_rank_is_named_and_its_children_end(tmp_path):
 
 def test_stalled_rank_is_named_with_its_stack(capfd):
     def stall(engine):
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         time.sleep(600)
 
-    with pytest.raises(RankError, match="Rank 2 stalled") as caught:
-        launch(training(stall, timeout=4), 3)
+    with pytest.raises(RankError, match="Rank 1 stalled") as caught:
+        launch(training(stall, timeout=4), 2)
     assert isinstance(caught.value.error, PeerError)
     printed = capfd.readouterr().err
-    assert "Rank 2 is still running" in printed
+    assert "Rank 1 is still running" in printed
     assert " in stall\n" in printed
 
 

@@ -45,7 +45,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _refuse_early(recipe: Recipe) -> None:
     if recipe.host != "plain" and importlib.util.find_spec(recipe.host) is None:
-        raise ConfigError(f"host={recipe.host} is not installed. Run: pip install 'shardwise[{recipe.host}]'")
+        # Later versions of pip reject Catalyst's metadata.
+        first = "pip install 'pip<24.1' && " if recipe.host == "catalyst" else ""
+        install = f"{first}pip install 'shardwise[{recipe.host}]'"
+        raise ConfigError(f"host={recipe.host} is not installed. Run: {install}")
     if recipe.resume and not recipe.output:
         raise ConfigError("resume=true needs the output of the run to go on with, such as output=runs/gpt-1.")
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not recipe.output:

@@ -40,7 +40,9 @@ def _python_manual() -> bytes:
         from pydoc_data.topics import topics
     except ImportError:
         raise ConfigError("This Python ships without pydoc_data. Give a text file as data.path.") from None
-    return "\n".join(topics.values()).encode()
+    # Without its tables, rules and indentation, which a small model would learn first and write little else.
+    lines = (" ".join(line.split()) for topic in topics.values() for line in topic.splitlines())
+    return "\n".join(line for line in lines if not line.startswith("|") and line.strip("+-=*~")).encode()
 
 
 def _read(path: Path) -> bytes:
