@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -68,6 +69,8 @@ class TrainerAdapter(EvenSteps, Checkpointing):
             # Their state is neither parameter nor buffer, so the engine does not move it.
             for metric in metrics_in(module):
                 metric.to(self.root_device)
+                if not self._on_lightnings_device:  # a lone rank's metric would still sync, over gloo
+                    metric.distributed_available_fn = _has_other_ranks
         if fitting:
             earlier = self.optimizers
             self.setup_optimizers(trainer)
@@ -139,8 +142,11 @@ class TrainerAdapter(EvenSteps, Checkpointing):
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         moved = super().batch_to_device(batch, device, dataloader_idx)
         # Lightning's hook has the last word on its own devices. Others may also need the batch laid out.
-        is_lightnings = self.root_device.type in ("cpu", "cuda")
-        return moved if is_lightnings else self.engine.parallelism.place_batch(moved)
+        return moved if self._on_lightnings_device else self.engine.parallelism.place_batch(moved)
+
+    @property
+    def _on_lightnings_device(self) -> bool:
+        return self.root_device.type in ("cpu", "cuda")
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if self.world_size == 1:  # the engine's device may be one that gloo cannot read
@@ -175,3 +181,7 @@ class TrainerAdapter(EvenSteps, Checkpointing):
             module, self._prepared = self._prepared, None
             self.engine.release(module, torch.device("cpu"))
             self.engine.close()
+
+
+def _has_other_ranks() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
