@@ -9,7 +9,10 @@ from shardwise.engines.errors import ConfigError, suggest
 
 
 def has_forward(module: nn.Module) -> bool:
-    return type(module).forward not in (nn.Module.forward, nn.ModuleList.forward, nn.ModuleDict.forward)
+    """Not so for a container, even one with a forward, which `fully_shard` refuses in torch 2.9."""
+    return type(module).forward is not nn.Module.forward and not isinstance(
+        module, nn.ModuleList | nn.ModuleDict
+    )
 
 
 def count_parameters(module: nn.Module) -> int:

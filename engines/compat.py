@@ -161,8 +161,10 @@ def pipeline_order(zero_bubble: bool, rank: int, ranks: int, rounds: int, microb
     ]
     schedule = pipelining.ScheduleInterleavedZeroBubble if zero_bubble else pipelining.ScheduleInterleaved1F1B
     actions = filter(None, schedule(stages, microbatches).pipeline_order[rank])
+    kinds = {"FORWARD": "F", "FULL_BACKWARD": "B", "BACKWARD_INPUT": "I", "BACKWARD_WEIGHT": "W"}
     return [
-        (action.computation_type.value, action.stage_index, action.microbatch_index) for action in actions
+        (kinds[action.computation_type.name], action.stage_index, action.microbatch_index)
+        for action in actions
     ]
 
 

@@ -23,9 +23,6 @@ _ACTIVITY_BYTES = 128
 PAYLOAD_BYTES = 64
 _MESSAGE_BYTES = _ACTIVITY_BYTES + PAYLOAD_BYTES
 
-#: Sends this rank's message, and returns the function that waits for every rank's.
-Carrier = Callable[[bytes], Callable[[], list[bytes]]]
-
 
 def digest(content: bytes) -> bytes:
     return hashlib.blake2b(content, digest_size=16).digest()
@@ -37,7 +34,6 @@ class Lockstep:
     def __init__(self, group: dist.ProcessGroup | None, watchdog: Watchdog | None) -> None:
         self.group, self._watchdog = group, watchdog
         self._size = group.size() if group is not None else 1
-        self.carrier: Carrier = self._over_gloo
         #: Said after a mismatch in which an activity starts with the key.
         self.remedies: dict[str, str] = {}
         self._unchecked: collections.deque[Callable[[], object]] = collections.deque()
@@ -89,16 +85,23 @@ class Lockstep:
                 dist.broadcast_object_list(holder, group=self.group, group_src=source)
         return holder[0]
 
+    def close(self) -> None:
+        """A gloo group keeps its threads polling for as long as anything refers to it."""
+        self.group = None
+        self._unchecked.clear()
+
     def _send(self, activity: str, payload: bytes) -> Callable[[], list[bytes]]:
         payload = payload.ljust(PAYLOAD_BYTES, b"\0")
         watchdog = self._watchdog
         if watchdog is None:
             return lambda: [payload]
+        if self.group is None:
+            raise ShardwiseError("This engine is closed. Call release(model) before close() to keep a model.")
         name = activity.encode()
         if len(name) > _ACTIVITY_BYTES:
             name = name[: _ACTIVITY_BYTES // 2 - 3] + b"..." + name[-_ACTIVITY_BYTES // 2 :]
         with watchdog.waiting(activity):
-            wait = self.carrier(name.ljust(_ACTIVITY_BYTES) + payload)
+            wait = self._over_gloo(name.ljust(_ACTIVITY_BYTES) + payload)
 
         def receive() -> list[bytes]:
             with watchdog.waiting(activity):

@@ -23,7 +23,7 @@ from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.replaced import current
 from shardwise.engines.transforms import apply_transforms, check_transforms
 
-_holders: weakref.WeakKeyDictionary[nn.Module, weakref.ref["Prepared"]] = weakref.WeakKeyDictionary()
+_holders: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Parallelism]] = weakref.WeakKeyDictionary()
 
 
 class Prepared:
@@ -111,7 +111,7 @@ class Prepared:
 
     def _refuse_second_holder(self, model: nn.Module) -> None:
         for module in model.modules():
-            if (holder := _holders.get(module)) is not None and holder() not in (None, self):
+            if (holder := _holders.get(module)) is not None and holder() not in (None, self._parallelism):
                 raise ShardwiseError(
                     "Another engine has prepared this model. Call that engine's release(model) first."
                 )
@@ -129,7 +129,7 @@ class Prepared:
         apply_transforms(model, self._parallelism, self._counted)
         self._parallelism.wrap(model, [*self.bindings, *optimizers])
         self.models.append(model)
-        _holders[model] = weakref.ref(self)
+        _holders[model] = weakref.ref(self._parallelism)
         self.parameters |= dict.fromkeys(model.parameters(), True)
         for binding in self.bindings.values():  # an optimizer that spans this model and an earlier one
             binding.follow_replacements()

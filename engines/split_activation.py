@@ -17,11 +17,13 @@ class SplitActivation(DTensor):
     """
 
     __slots__ = ()
+    #: The same values as a stock DTensor, since torch 2.9 cannot take views of a subclass.
+    stock: DTensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         with compat.without_subclass_overrides():
-            kwargs = kwargs or {}
+            args, kwargs = compat.tree_map(as_dtensor, (args, kwargs or {}))
             if reads_only_metadata(func):
                 return func(*args, **kwargs)
             if func is torch.nn.functional.scaled_dot_product_attention and _split_by_head(*args[:3]):
@@ -31,7 +33,7 @@ class SplitActivation(DTensor):
             if writes and not isinstance(args[0], DTensor):
                 return _on_whole(func, args, kwargs)
             mesh = next(
-                leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, cls)
+                leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, DTensor)
             ).device_mesh
 
             def lift(value: Any) -> Any:
@@ -52,16 +54,13 @@ def settled(value: Any) -> Any:
         return value
     if not value.placements[0].is_shard():
         return value.full_tensor()
-    value.__class__ = SplitActivation
-    return value
+    outer: Any = value.view_as(value)
+    outer.__class__, outer.stock = SplitActivation, value
+    return outer
 
 
 def as_dtensor(value: Any) -> Any:
-    """For torch's own tensor-parallel layers."""
-    if not isinstance(value, SplitActivation):
-        return value
-    with compat.without_subclass_overrides():
-        return value.view_as(value)
+    return value.stock if isinstance(value, SplitActivation) else value
 
 
 def _on_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

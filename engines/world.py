@@ -51,7 +51,7 @@ class World:
         store = dist.PrefixStore(f"shardwise/{group.group_name}", compat.default_store())
         self._watchdog = Watchdog(store, self.rank, self.size, self._options.timeout)
         self._cleanup.callback(self._watchdog.close)
-        return Lockstep(group, self._watchdog)
+        return self._cleanup.enter_context(contextlib.closing(Lockstep(group, self._watchdog)))
 
     def lockstep_of(self, partition: Sequence[Sequence[int]]) -> Lockstep:
         """Messages within this rank's part of `partition`. All ranks must make the first call together."""
@@ -63,6 +63,7 @@ class World:
             alone = len(parts) == self.size
             group = None if alone else self.new_group(parts, backend="gloo")
             self._locksteps[parts] = Lockstep(group, None if alone else self._watchdog)
+            self._cleanup.callback(self._locksteps[parts].close)
         return self._locksteps[parts]
 
     def waiting(self, activity: str) -> AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """A pool of real ranks that outlive a test, because starting them is the slow part."""
 
 import datetime
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -33,7 +34,9 @@ def _serve(connection, rank, size, port, backend, path):
         torch.cuda.set_device(rank)
     store = dist.TCPStore("127.0.0.1", port, timeout=datetime.timedelta(seconds=60))
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    gc.freeze()
     while True:
+        gc.collect()  # the last job's process groups poll until they are collected
         try:
             job = connection.recv_bytes()
         except EOFError:

@@ -14,7 +14,6 @@ pass that does not reach it. A wrong plan costs overlap, never correctness.
 
 import contextlib
 import itertools
-import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
@@ -79,7 +78,7 @@ class Reducer:
         ]
         self._buckets[:0] = buckets  # a model that is prepared later tends to run later
         self._orders.clear()
-        hook = _weak_hook(self)
+        hook = self._on_gradient  # which keeps the reducer alive for as long as the model is
         for slot in itertools.chain.from_iterable(bucket.slots for bucket in buckets):
             parameter, trainable = slot.parameter, slot.parameter.requires_grad
             self.slots[parameter] = slot
@@ -210,17 +209,6 @@ class Reducer:
 
     def _by_bucket(self, flags: Iterator[bool]) -> dict[Bucket, list[bool]]:
         return {bucket: list(itertools.islice(flags, len(bucket.slots))) for bucket in self._buckets}
-
-
-def _weak_hook(reducer: Reducer) -> Callable[[Tensor], None]:
-    """A model must not keep its engine's buffers alive."""
-    reference = weakref.ref(reducer)
-
-    def hook(parameter: Tensor) -> None:
-        if (alive := reference()) is not None:
-            alive._on_gradient(parameter)
-
-    return hook
 
 
 def _require_same_frozen(digests: list[bytes]) -> None:

@@ -81,7 +81,7 @@ class Collectives:
             self._broadcast_batch(batch, source)
 
     def close(self) -> None:
-        """Free what the transport holds besides the group."""
+        self.group = None  # whose threads keep polling for as long as anything refers to it
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # a copy of a model with synchronised BatchNorm talks to the same ranks

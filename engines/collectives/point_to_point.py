@@ -24,8 +24,8 @@ class PointToPointCollectives(NativeCollectives):
         # Each rank starts with its next neighbour, so that no link serves everybody at once.
         self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         self._tags = itertools.cycle(range(2**16))
-        #: Receive buffers, oldest use first, each with the reduction that must finish before its reuse.
-        self._inboxes: collections.deque[tuple[Tensor, Finish]] = collections.deque()
+        #: Receive buffers, oldest use first, each with the reduction that uses it and its unsummed terms.
+        self._inboxes: collections.deque[tuple[Tensor, Finish, list[Tensor]]] = collections.deque()
 
     @override
     def start_reduce_scatter(self, output: Tensor, flat: Tensor, sizes: Sequence[int]) -> Finish:
@@ -41,7 +41,7 @@ class PointToPointCollectives(NativeCollectives):
             terms.clear()  # the inbox remembers this function, which must not keep the gradients alive
 
         finish = self._finish("a reduce-scatter", works, reduce)
-        self._inboxes.append((inbox, finish))
+        self._inboxes.append((inbox, finish, terms))
         return finish
 
     @override
@@ -51,8 +51,9 @@ class PointToPointCollectives(NativeCollectives):
         return self._finish("an all-gather", works)
 
     def _inbox(self, needed: int) -> Tensor:
-        if len(self._inboxes) >= self.buffers_in_flight:
-            inbox, finish = self._inboxes.popleft()
+        oldest_is_free = self._inboxes and not self._inboxes[0][2]
+        if oldest_is_free or len(self._inboxes) >= self.buffers_in_flight:
+            inbox, finish, _ = self._inboxes.popleft()
             finish()
             if inbox.numel() >= needed:
                 return inbox

@@ -74,6 +74,7 @@ class SharedMemoryCollectives(Collectives):
 
     @override
     def close(self) -> None:
+        super().close()
         for connection in self._shared.sockets:
             connection.close()
         self._shared.memory.clear()

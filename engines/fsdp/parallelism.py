@@ -142,7 +142,13 @@ class FullySharded(DataParallel):
 
     @override
     def shard(self, tensor: Tensor) -> Shard | None:
-        return self._shards[tensor] if tensor in self._shards else super().shard(tensor)
+        if tensor not in self._shards:
+            return super().shard(tensor)
+        shard, values = self._shards[tensor], compat.local_tensor(tensor)
+        # FSDP2 moves a shard when it pads or pins it, which torch 2.9 does after every load_state_dict.
+        if shard is not None and shard.values.data_ptr() != values.data_ptr():
+            shard.values = values.detach()
+        return shard
 
     @override
     def gradient(self, parameter: Tensor) -> Tensor | None:
@@ -187,6 +193,9 @@ class FullySharded(DataParallel):
         shards = self._traffic.shards.group
         assert shards is not None
         if self.tensor_parallel is None:
+            # The mesh carries none of our traffic, and DTensor's caches would keep our group alive for good.
+            if self._shard_size == self.world.size:
+                shards = dist.group.WORLD or shards
             return DeviceMesh.from_group(shards, self.device.type, mesh_dim_names=self._dims[:1])
         tensor_groups = self.grid.groups("tensor")
         rows = [row for row in tensor_groups if set(row) & set(dist.get_process_group_ranks(shards))]

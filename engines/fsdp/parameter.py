@@ -89,7 +89,9 @@ class ShardedParameter(DTensor, GatheredOnDemand):
             name, first = function_name(func), args[0] if args else None
             if isinstance(first, cls):
                 if name in ("detach", "data"):
-                    return cls.adopt(first.detach(), first.parallelism, first.origin)
+                    # Not `first.detach()`: torch 2.9 cannot take views of a DTensor subclass.
+                    alias = compat.dtensor_like(compat.local_tensor(first).detach(), first)
+                    return cls.adopt(alias, first.parallelism, first.origin)
                 if name in _CONVERSIONS and func(*args, **(kwargs or {})) is first:
                     return first
                 if name == "copy_" and type(args[1]) is Tensor and args[1].shape == first.shape:

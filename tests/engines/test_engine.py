@@ -1,5 +1,8 @@
 """Making an engine, its options, and engines in a process of their own."""
 
+import gc
+import os
+import pathlib
 import pickle
 import subprocess
 import sys
@@ -191,3 +194,26 @@ def test_importing_and_using_shardwise_imports_no_host():
     ).stdout.split()
     assert "torch" in modules
     assert not {"lightning", "pytorch_lightning", "catalyst", "accelerate"} & set(modules)
+
+
+def test_a_model_keeps_reducing_after_its_engine_is_forgotten(ranks):
+    def script():
+        model = shardwise.create_engine("ddp").prepare(nn.Linear(1, 1))
+        gc.collect()
+        model(torch.tensor([float(dist.get_rank())])).backward()
+        return model.weight.grad.item()
+
+    assert ranks(2).run(script) == [0.5, 0.5]
+
+
+def test_a_closed_engine_refuses_to_train_and_leaves_no_threads(ranks):
+    def script():
+        before = set(os.listdir("/proc/self/task"))
+        with shardwise.create_engine("sharded_ddp") as engine:
+            model = engine.prepare(Net())
+        with pytest.raises(shardwise.ShardwiseError, match="closed"):
+            model(torch.ones(7)).sum().backward()
+        new = set(os.listdir("/proc/self/task")) - before
+        return [task for task in new if "gloo" in pathlib.Path(f"/proc/self/task/{task}/comm").read_text()]
+
+    assert ranks(2).run(script) == [[], []]
