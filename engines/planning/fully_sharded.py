@@ -83,7 +83,9 @@ class _Step:
             module: _Unit(plan, sum(self._share(p) * self._gathered_size(p) for p in plan.parameters) * ranks)
             for module, plan in plan_units(setting.model, options).items()
         }
-        self._homes = {parameter: unit for unit in self._units.values() for parameter in unit.plan.parameters}
+        self._homes: dict[Tensor, _Unit] = {
+            parameter: unit for unit in self._units.values() for parameter in unit.plan.parameters
+        }
         #: In the order in which their forward ended, which backward prefetches against.
         self._ended: list[_Unit] = []
         self._in_backward: list[_Unit] = []

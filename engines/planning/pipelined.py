@@ -70,11 +70,15 @@ def estimate_pipelined(setting: Setting, options: PipelineOptions) -> Estimate:
         ledger.add("activations", setting.batch.nbytes * ranks * min(chunks, 2))  # the batch, and its pieces
         held = {tensor: len(those) for tensor, those in holders.items() if rank in those}
         order = schedules.order(options.schedule, rank, ranks, options.rounds, chunks)
-        # Where backward is split, the activations live until its second half.
-        own = [passes["F" if kind == "F" else "B", stage] for kind, stage, _ in order if kind != "I"]
+        kinds = {"B": _backward_kinds(options)}
+        own = [passes[one, stage] for kind, stage, _ in order for one in kinds.get(kind, [kind])]
         estimates.append(_replay(setting, ledger, held, own, setting.world_size // ranks))
     fullest = max(estimates, key=lambda estimate: estimate.peak_bytes)
     return dataclasses.replace(fullest, sent_bytes=max(estimate.sent_bytes for estimate in estimates))
+
+
+def _backward_kinds(options: PipelineOptions) -> list[Any]:
+    return ["I", "W"] if options.schedule == "zero_bubble" else ["B"]
 
 
 def _trace(
@@ -83,7 +87,9 @@ def _trace(
     (microbatch,) = microbatches.split(*tracer.fake(batch, rows), batch.loss_fn, 1)
     stages = partition.stages(len(microbatch.args), tuple(microbatch.kwargs))
     actions = [Action("F", stage, 0) for stage in range(len(stages))]
-    actions += [Action("B", stage, 0) for stage in reversed(range(len(stages)))]
+    actions += [
+        Action(kind, stage, 0) for stage in reversed(range(len(stages))) for kind in _backward_kinds(options)
+    ]
     passes: dict[tuple[str, int], _Pass] = {}
 
     def run() -> None:

@@ -70,7 +70,7 @@ class Plan:
         parts = [
             self.notes[:1],
             self._table(),
-            self._bars("#-|" if ascii_only else "█░│"),
+            self._bars(list("#-|" if ascii_only else "█░│")),
             self.notes[1:] + refusals,
         ]
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
@@ -86,7 +86,7 @@ class Plan:
         ]
         return ["  ".join(row) for row in zip(*aligned, strict=True)]
 
-    def _bars(self, marks: str) -> list[str]:
+    def _bars(self, marks: list[str]) -> list[str]:
         state, rest, limit = marks
         width, budget = _BAR_WIDTH, self.memory_bytes
         scale = width / max(1, budget or 0, *(estimate.peak_bytes for estimate in self.estimates.values()))

@@ -110,7 +110,7 @@ def _advice(planned: Plan, memory: int, options: dict[str, Any]) -> str:
         return f"{planned.best} sends least of those that fit:\n\n{OmegaConf.to_yaml({'engine': block})}".rstrip()
     name, smallest = min(planned.estimates.items(), key=lambda item: item[1].peak_bytes)
     remedies = ["more ranks"]
-    if smallest.activation_bytes > smallest.peak_bytes - memory:
+    if smallest.activation_bytes > smallest.state_bytes:
         remedies += ["a smaller batch_size"]
         remedies += ["engine.activation_checkpointing=true"] * ("activation_checkpointing" not in options)
         remedies += ["engine.precision=bf16"] * ("precision" not in options)

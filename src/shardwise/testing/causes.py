@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -249,7 +249,7 @@ def _optimizer_causes(task: Task, batch: Batch) -> Iterator[str]:
         )
 
 
-def _listed(modules: dict[str, nn.Module]) -> str:
+def _listed(modules: Mapping[str, nn.Module]) -> str:
     names = [
         f"'{name}' ({type(module).__name__})" if name else "the model" for name, module in modules.items()
     ]

@@ -15,6 +15,7 @@ from torch.autograd import profiler
 
 import shardwise
 from shardwise import demo
+from shardwise.engines.shards import local
 
 
 @dataclasses.dataclass
@@ -57,18 +58,27 @@ WIDE = Task(lambda: demo.gpt(4, 128, 4, 8), tokens(8), demo.next_byte_loss, rows
 DISTILGPT2 = Task(distilgpt2, tokens(16), lambda out, y: demo.next_byte_loss(out.logits, y), rows=1)
 
 
-def measure(task, name, options, steps=2):
-    """On a rank: the most bytes of tensors at any moment of the last step, and the bytes sent in it."""
-    gc.collect()
+def measure(task, name, options):
+    """On a rank: the most bytes of tensors at any moment of the second step, and the bytes sent in it."""
+    try:
+        return _measure(task, name, options)
+    finally:
+        gc.collect()  # so that the next run's profiler does not see this one's tensors go
+
+
+def _measure(task, name, options):
     with (
         profiler.profile(profile_memory=True, use_kineto=True) as profile,
         shardwise.create_engine(name, device="cpu", **options) as engine,
     ):
         model = task.model()
         model, optimizer = engine.prepare(model, task.optimizer(model.parameters()))
+        weights = {(one := local(p).untyped_storage()).data_ptr(): one.nbytes() for p in model.parameters()}
+        with profiler.record_function("prepared"):
+            pass
         batch = task.batch(task.rows * engine.world_size // engine.data_world_size)
         torch.distributed.broadcast_object_list(batch := list(batch))
-        for step in range(steps):
+        for step in range(2):
             dist.barrier()
             sent = _sent_bytes()
             with profiler.record_function(f"step {step}"):
@@ -77,14 +87,14 @@ def measure(task, name, options, steps=2):
                 engine.zero_grad(optimizer)
             dist.barrier()
             sent = _sent_bytes() - sent
-        del model, optimizer, batch
-        engine.close()
-        gc.collect()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    (last,) = (event for event in events if event.name() == f"step {steps - 1}")
+    (last,) = (event for event in events if event.name() == "step 1")
     held = peak = 0
     for event in events:
-        if event.name() == "[memory]":
+        # Over the network, gloo's threads free the buffers of prepare's broadcast, unseen by the profiler.
+        if event.name() == "prepared" and options.get("transport") == "network":
+            held = sum(weights.values())
+        elif event.name() == "[memory]":
             held += event.nbytes()
             if last.start_ns() <= event.start_ns() <= last.end_ns():
                 peak = max(peak, held)

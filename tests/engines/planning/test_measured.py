@@ -1,6 +1,7 @@
 """Predictions against what real ranks allocate and send."""
 
 import dataclasses
+import os
 import sys
 
 import pytest
@@ -12,6 +13,10 @@ from tests.engines.planning.measuring import DEMO, DISTILGPT2, WIDE, measure
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's TCP counters")
 
 DATA_PARALLEL = ["ddp", "oss", "sharded_ddp", "fsdp"]
+#: Each run touches gigabytes, so all eight run only on request.
+DISTILGPT2_RUNS = [(2, "ddp"), (2, "sharded_ddp"), (4, "fsdp")]
+if os.environ.get("SHARDWISE_MEASURE_ALL"):
+    DISTILGPT2_RUNS = [(size, name) for size in (2, 4) for name in DATA_PARALLEL]
 
 
 def compare(ranks, task, size, names, **options):
@@ -24,7 +29,6 @@ def compare(ranks, task, size, names, **options):
             planned[name].peak_bytes / max(peaks),
             planned[name].sent_bytes / max(*sent, 1),
         )
-    print(size, options, memory, traffic)
     return memory, traffic
 
 
@@ -37,8 +41,7 @@ def test_the_demo_peaks_as_predicted(ranks, size):
     assert_within_a_tenth(compare(ranks, DEMO, size, [*DATA_PARALLEL, "pipeline"])[0])
 
 
-@pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("name", DATA_PARALLEL)
+@pytest.mark.parametrize(("size", "name"), DISTILGPT2_RUNS)
 def test_distilgpt2_peaks_as_predicted(ranks, size, name):
     assert_within_a_tenth(compare(ranks, DISTILGPT2, size, [name])[0])
 
