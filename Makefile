@@ -18,13 +18,7 @@ $(VENV)/.dev: $(VENV)/.base
 	touch $@
 
 # fairscale ships as source and imports torch to build.
-$(VENV)/.# torch_xla needs torch 2.9, the oldest that is supported, so the core suite runs in its environment too.
-test-xla:
-	bash tests/xla/environment.sh $(XLA_VENV)
-	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(XLA_VENV)/bin/python -m pytest -m xla tests/xla
-	$(XLA_VENV)/bin/python -m pytest tests/engines --ignore tests/engines/planning
-
-bench: $(VENV)/.dev
+$(VENV)/.bench: $(VENV)/.dev
 	$(PIP) "setuptools>=77" wheel
 	$(PIP) --no-build-isolation fairscale==0.4.13
 	touch $@

@@ -17,13 +17,11 @@ class SplitActivation(DTensor):
     """
 
     __slots__ = ()
-    #: The same values as a stock DTensor, since torch 2.9 cannot take views of a subclass.
-    stock: DTensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         with compat.without_subclass_overrides():
-            args, kwargs = compat.tree_map(as_dtensor, (args, kwargs or {}))
+            kwargs = kwargs or {}
             if reads_only_metadata(func):
                 return func(*args, **kwargs)
             if func is torch.nn.functional.scaled_dot_product_attention and _split_by_head(*args[:3]):
@@ -48,19 +46,34 @@ class SplitActivation(DTensor):
                     raise
                 return _on_whole(func, args, kwargs)
 
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """As a stock DTensor for the moment, because torch 2.9 cannot take views of a subclass."""
+        ours: list[Any] = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        for tensor in ours:
+            tensor.__class__ = DTensor
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            for tensor in ours:
+                tensor.__class__ = cls
+
 
 def settled(value: Any) -> Any:
     if not isinstance(value, DTensor):
         return value
     if not value.placements[0].is_shard():
         return value.full_tensor()
-    outer: Any = value.view_as(value)
-    outer.__class__, outer.stock = SplitActivation, value
-    return outer
+    value.__class__ = SplitActivation
+    return value
 
 
 def as_dtensor(value: Any) -> Any:
-    return value.stock if isinstance(value, SplitActivation) else value
+    """For torch's own tensor-parallel layers."""
+    if not isinstance(value, SplitActivation):
+        return value
+    with compat.without_subclass_overrides():
+        return value.view_as(value)
 
 
 def _on_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

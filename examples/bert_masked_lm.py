@@ -32,7 +32,7 @@ def train(engine, steps=30, batch_size=4):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = BertForMaskedLM(
-        BertConfig(MASK + 1, **sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+        BertConfig(vocab_size=MASK + 1, **sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     )
     model, optimizer = engine.prepare(model, torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9))
     batches = iter(engine.prepare_loader(DataLoader(masked_text(), batch_size=batch_size)))

@@ -6,6 +6,7 @@ from torch import nn
 
 from shardwise.engines.shards import local
 from tests.engines.conformance.harness import Cluster, assert_close, mse, on_rank, reference, sgd
+from tests.engines.pipeline.test_parity import Apply, Same
 
 TENSOR = {"size": 2, "plan": {"qkv": "colwise", "out": "rowwise", "*.up": "colwise", "*.down": "rowwise"}}
 LAYOUTS = {
@@ -127,6 +128,16 @@ def test_embeddings_and_gathered_columns_are_split_too(ranks):
         Cluster(ranks(4), "fsdp", {}).assert_parity(
             script, replicas=2, tensor_parallel={"size": 2, "plan": plan}
         )
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "pipeline"])
+def test_a_split_activation_passes_units_custom_functions_and_in_place_operations(ranks, name):
+    def script(run):
+        between = [nn.ReLU(inplace=True), Apply(Same.apply), nn.Tanh()]
+        return train(run, *run.prepared(nn.Sequential(nn.Linear(12, 8), *between, nn.Linear(8, 12))), [0, 1])
+
+    options = {"tensor_parallel": {"size": 2, "plan": {"0": "colwise", "4": "rowwise"}}}
+    Cluster(ranks(4), name, {}).assert_parity(script, replicas=1 if name == "pipeline" else 2, **options)
 
 
 def test_attention_stays_split_by_head(ranks):
