@@ -1,0 +1,143 @@
+"""The docs' code runs, their links lead somewhere, and the table of features is true."""
+
+import contextlib
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from torch import nn
+
+import shardwise
+from tests.engines.conformance.harness import Block, assert_close, error_on_rank, mse, on_rank, reference, sgd
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(code, id=f"{page.stem}-{index}")
+        for page in PAGES
+        for index, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M))
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_a_script_runs(code, tmp_path):
+    (tmp_path / "script.py").write_text(code)
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("code", blocks("py"))
+def test_a_fragment_is_python(code):
+    assert compile(code, "fragment", "exec")
+
+
+@pytest.mark.parametrize(
+    "code", [one for one in blocks("yaml") if re.search("^engine:", one.values[0], re.M)]
+)
+def test_an_engine_block_is_valid(code):
+    assert isinstance(shardwise.from_config(yaml.safe_load(code)), shardwise.Engine)
+
+
+def test_every_link_leads_to_a_file_and_the_readme_to_every_page():
+    links = {page: re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()) for page in PAGES}
+    assert [
+        (page.name, link) for page in PAGES for link in links[page] if not (page.parent / link).exists()
+    ] == []
+    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links[PAGES[0]])
+
+
+def build(normalised=False):
+    return nn.Sequential(
+        nn.Linear(7, 12), Block(12), Block(12), nn.Linear(12, 5), *[nn.BatchNorm1d(5)] * normalised
+    )
+
+
+def using(feature, folder):
+    """A run that needs `feature`, and gives the plain result if it works."""
+
+    def script(run):
+        engine, is_ours = run.engine, not run.is_reference
+        with torch.device("meta" if feature == "meta-device models" and is_ours else "cpu"):
+            model = build(normalised=feature == "`sync_bn`")
+        optimizers = {
+            "Adafactor, Muon, LAMB": torch.optim.Adafactor,
+            "LBFGS": lambda ps: torch.optim.LBFGS(ps, 0.1, 1),
+        }
+        model, optimizer = run.prepared(model, optimizers.get(feature, sgd))
+        average = engine.average_weights(model) if feature == "`average_weights`" and is_ours else None
+
+        def closure():
+            batches = [run.batch(0)]
+            for x, y in engine.accumulate(batches) if feature == "`accumulate`" and is_ours else batches:
+                with engine.no_sync() if feature == "`no_sync`" else contextlib.nullcontext():
+                    if feature == "`backward`":
+                        engine.backward(loss := mse(model(x), y))
+                    else:
+                        loss = engine.forward_backward(model, x, y, mse)
+            if feature == "clipping by norm and value":
+                engine.clip_grad_value(optimizer, 0.1)
+                engine.clip_grad_norm(optimizer, 0.1)
+            return loss
+
+        assert engine.step(optimizer, closure)
+        if feature == "checkpoints" and is_ours:
+            engine.save(folder, model=model)
+            model, _ = run.prepared(build())
+            engine.load(folder, model=model)
+        if average is not None:
+            average.update()
+            engine.step(optimizer)
+            average.copy_to_model()
+        return run.weights(model)
+
+    return script
+
+
+OPTIONS = {
+    "bf16": {"precision": "bf16"},
+    "fp16 with a loss scale": {"precision": "fp16", "scaler": {"init_scale": 64}},
+    "`activation_checkpointing`": {"activation_checkpointing": True},
+    "`compile`": {"compile": "eager"},
+    "`sync_bn`": {"sync_bn": True},
+    "`cpu_offload`": {"cpu_offload": True},
+    "`tensor_parallel`": {"tensor_parallel": {"size": 2, "plan": {"0": "colwise_gather"}}},
+}
+FEATURES = [
+    *OPTIONS,
+    "`forward_backward`",
+    "`backward`",
+    "`no_sync`",
+    "`accumulate`",
+    "clipping by norm and value",
+]
+FEATURES += ["`average_weights`", "meta-device models", "checkpoints", "Adafactor, Muon, LAMB", "LBFGS"]
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_the_table_of_features_is_true(ranks, feature, tmp_path):
+    section = (ROOT / "docs/engines.md").read_text().split("## Engine by feature")[1].split("\n## ")[0]
+    header, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"^\|.*", section, re.M)
+    )
+    table = {
+        row[0]: dict(zip((name.strip("`") for name in header[1:]), row[1:], strict=True)) for row in rows
+    }
+    assert sorted(table) == sorted(FEATURES)
+    for name, claim in table[feature].items():
+        script = using(feature, tmp_path / name)
+        options = OPTIONS.get(feature, {}) | ({"chunks": 1} if name == "pipeline" else {})
+        call = (lambda function, *args: [function(*args)]) if name == "single" else ranks(2).run
+        if claim == "refused":
+            assert all(call(error_on_rank, script, name, options))
+            continue
+        assert claim == "yes"
+        replicas = 1 if name in ("single", "pipeline") or feature == "`tensor_parallel`" else 2
+        tolerance = 5e-3 if "precision" in options else 2e-6
+        assert_close(call(on_rank, script, name, options)[0], reference(script, replicas), tolerance)
