@@ -4,6 +4,9 @@ XLA_VENV ?= .venv-xla
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
+# Tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-install test-xla bench
 
 # pip 24.1 and later reject the metadata of Catalyst 22.4.

@@ -1,6 +1,7 @@
 """What `parameter.grad` is while no rank holds that gradient whole."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -38,6 +39,12 @@ class GradientPieces:
 
     def held(self) -> list[Tensor]:
         return [local(piece) for piece in (self.reduced, self.unreduced) if piece is not None]
+
+
+def gatherer(method: Callable[[Any], Gathered], parameter: Tensor) -> Callable[[], Gathered]:
+    """`method(parameter)`, holding neither, because Python does not collect a cycle through `grad`."""
+    references: list[Any] = [weakref.WeakMethod(method), weakref.ref(parameter)]
+    return lambda: references[0]()(references[1]())
 
 
 class ShardedGradient(GatheredOnDemand, Tensor):

@@ -17,7 +17,9 @@ import torch.distributed as dist
 
 # Ranks fork from a server that has imported torch, so a new one costs milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "hypothesis"])
+CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "shardwise.engines.fsdp", "lightning", "pytest", "hypothesis"]
+)
 
 
 def free_port():

@@ -12,8 +12,11 @@ So ranks may use different parameters, parameters may freeze and thaw, and a sec
 pass that does not reach it. A wrong plan costs overlap, never correctness.
 """
 
+import collections
 import contextlib
+import functools
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
@@ -78,10 +81,12 @@ class Reducer:
         ]
         self._buckets[:0] = buckets  # a model that is prepared later tends to run later
         self._orders.clear()
-        hook = self._on_gradient  # which keeps the reducer alive for as long as the model is
+        anchor = _Anchor(self)
+        hook = functools.partial(_notify, weakref.ref(self))
         for slot in itertools.chain.from_iterable(bucket.slots for bucket in buckets):
             parameter, trainable = slot.parameter, slot.parameter.requires_grad
             self.slots[parameter] = slot
+            vars(parameter)[_ANCHOR] = anchor
             # Only a trainable parameter takes a hook, which then stays through any freezing.
             self._hooks[parameter] = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
             parameter.requires_grad_(trainable)
@@ -94,7 +99,7 @@ class Reducer:
         self._buckets = [bucket for bucket in self._buckets if bucket not in buckets]
         self._orders.clear()
         for parameter in members:
-            del self.slots[parameter]
+            del self.slots[parameter], vars(parameter)[_ANCHOR]
             self._hooks.pop(parameter).remove()
         if staying := [parameter for parameter in reversed(members) if parameter not in gone]:
             self.add(staying)
@@ -209,6 +214,27 @@ class Reducer:
 
     def _by_bucket(self, flags: Iterator[bool]) -> dict[Bucket, list[bool]]:
         return {bucket: list(itertools.islice(flags, len(bucket.slots))) for bucket in self._buckets}
+
+
+_ANCHOR = "_shardwise_anchor"
+
+
+class _Anchor:
+    """Keeps a reducer alive for as long as its parameters are, or a model would silently stop reducing.
+
+    The hook cannot do that: Python does not collect a cycle through one.
+    """
+
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer = reducer
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return collections.OrderedDict, ()  # a copy of a parameter is not reduced
+
+
+def _notify(reference: weakref.ref[Reducer], parameter: Tensor) -> None:
+    if (reducer := reference()) is not None:
+        reducer._on_gradient(parameter)
 
 
 def _require_same_frozen(digests: list[bytes]) -> None:

@@ -12,7 +12,7 @@ from shardwise.engines.buckets.layout import BucketLayout
 from shardwise.engines.collectives import Finish
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.on_demand import Gathered
-from shardwise.engines.sharded_gradient import GradientPieces, ShardedGradient
+from shardwise.engines.sharded_gradient import GradientPieces, ShardedGradient, gatherer
 from shardwise.engines.shards import Shard, flat_boxes
 
 
@@ -123,7 +123,7 @@ class ShardedBucket(Bucket):
             self._reduced = self._resident()[own] if self._in_place else torch.zeros_like(self._weights[own])
             self._pieces = [self._owned(slot, self._reduced).data for slot in self.slots]
             for slot in self.slots:
-                pieces = GradientPieces(functools.partial(self._gather_gradient, slot.parameter))
+                pieces = GradientPieces(gatherer(self._gather_gradient, slot.parameter))
                 slot.gradient = ShardedGradient(slot.parameter, pieces)
         return self._reduced
 

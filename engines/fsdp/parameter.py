@@ -1,6 +1,5 @@
 """Sharded parameters that user code can still treat as whole ones."""
 
-import functools
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from shardwise.engines.on_demand import (
     reads_only_metadata,
 )
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.sharded_gradient import GradientPieces, ShardedGradient
+from shardwise.engines.sharded_gradient import GradientPieces, ShardedGradient, gatherer
 
 _CONVERSIONS = frozenset(["to", "cpu", "cuda", "float", "double", "half", "bfloat16", "contiguous"])
 
@@ -54,7 +53,7 @@ class ShardedParameter(DTensor, GatheredOnDemand):
     def new_gradient(
         self, *, reduced: Tensor | None = None, unreduced: Tensor | None = None
     ) -> GradientPieces:
-        pieces = GradientPieces(functools.partial(self.parallelism.gather_gradient, self), reduced, unreduced)
+        pieces = GradientPieces(gatherer(self.parallelism.gather_gradient, self), reduced, unreduced)
         with compat.without_subclass_overrides():
             self.grad = ShardedGradient(self, pieces)
         return pieces

@@ -28,7 +28,7 @@ class _Pass:
     inputs: dict[int, list[Tensor]]
     #: By later stage, the tensors that it was sent. The last stage has its loss here, under its own index.
     outputs: dict[int, list[Tensor]]
-    weight_pass: Callable[[], object] | None = None
+    weight_pass: Callable[[], object] = lambda: None
 
 
 @dataclasses.dataclass
@@ -52,8 +52,7 @@ class Execution:
             if kind == "F":
                 self._forward(stage, microbatch)
             elif kind == "W":
-                if (weight_pass := self._passes.pop((stage, microbatch)).weight_pass) is not None:
-                    weight_pass()
+                self._passes.pop((stage, microbatch)).weight_pass()
             else:
                 self._backward(stage, microbatch, inputs_only=kind == "I")
 

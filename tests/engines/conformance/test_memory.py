@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import shardwise
 from tests.engines.conformance.harness import mse
 
 WIDTH, DEPTH = 96, 24
@@ -110,3 +111,22 @@ def test_whole_tensors_are_balanced_between_ranks(cluster):
         return sum(parameter.nbytes for parameter in optimizer.state) / MODEL_BYTES
 
     assert cluster.run(script) == pytest.approx([1 / cluster.size] * cluster.size, abs=0.05)
+
+
+def test_a_model_that_is_dropped_with_its_gradients_is_freed(cluster):
+    options = cluster.options
+
+    def train_and_forget(name):
+        with shardwise.create_engine(name, **options) as engine:
+            model = stack()
+            model, optimizer = engine.prepare(model, torch.optim.Adam(model.parameters()))
+            engine.backward(model(torch.ones(1, WIDTH, device=engine.device)).sum())
+            engine.step(optimizer)
+
+    def script(run):
+        before = live_bytes()
+        train_and_forget(run.engine.name)
+        gc.collect()
+        return (live_bytes() - before) / MODEL_BYTES
+
+    assert max(cluster.run(script)) < 0.01

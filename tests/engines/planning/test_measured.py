@@ -18,8 +18,6 @@ DISTILGPT2_RUNS = [(2, "sharded_ddp"), (4, "fsdp")]
 if os.environ.get("SHARDWISE_MEASURE_ALL"):
     DISTILGPT2_RUNS = [(size, name) for size in (2, 4) for name in DATA_PARALLEL]
 
-KEEPS_A_GRAPH = pytest.mark.xfail(strict=True, reason="the schedule keeps a graph until the next weight pass")
-
 
 def compare(ranks, task, size, names, **options):
     """By engine, the predicted over the measured figure of the fullest rank: for memory, and for traffic."""
@@ -68,7 +66,7 @@ def test_a_pipeline_sends_what_is_predicted(ranks):
         (WIDE, 2, "fsdp", {"sharding": "grad_op", "wrap": ["Linear"]}),
         (WIDE, 4, "fsdp", {"sharding": "hybrid", "shard_size": 2}),
         (DEMO, 2, "pipeline", {"schedule": "interleaved", "checkpoint": "always"}),
-        pytest.param(DEMO, 2, "pipeline", {"schedule": "zero_bubble"}, marks=KEEPS_A_GRAPH),
+        (DEMO, 2, "pipeline", {"schedule": "zero_bubble"}),
         (WIDE, 4, "pipeline", {"stages": 2}),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else value if isinstance(value, str) else "",
