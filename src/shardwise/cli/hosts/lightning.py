@@ -71,7 +71,7 @@ def train(run: Run, engine: Engine) -> None:
     strategy = ShardwiseStrategy(**run.recipe.engine, start_method="popen", keep_sharded=True)
     trainer = Trainer(
         strategy=strategy,
-        accelerator=engine.device.type,
+        accelerator="cuda" if engine.device.type == "cuda" else "cpu",  # XLA is the engine's business
         devices=devices,
         num_nodes=engine.world_size // devices,
         plugins=[TorchElasticEnvironment()],  # the ranks exist already
