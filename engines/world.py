@@ -5,8 +5,10 @@ import contextlib
 import datetime
 import functools
 import os
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,10 @@ from shardwise.engines.lockstep import Lockstep
 from shardwise.engines.options import Options
 from shardwise.engines.watchdog import Watchdog
 
+#: The groups of engines that were dropped without `close`, whose threads would poll for good.
+_abandoned: list[contextlib.ExitStack] = []
+os.register_at_fork(after_in_child=_abandoned.clear)
+
 
 class World:
     """Adopts the default process group, or makes it from torchrun's variables, or stands alone.
@@ -30,7 +36,10 @@ class World:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._timeout = datetime.timedelta(seconds=options.timeout)
+        while _abandoned:
+            _abandoned.pop().close()
         self._cleanup = contextlib.ExitStack()
+        self._default_cleanup = contextlib.ExitStack()
         self._collectives: dict[object, Collectives] = {}
         self._locksteps: dict[object, Lockstep] = {}
         self._watchdog: Watchdog | None = None
@@ -38,6 +47,8 @@ class World:
         self.device = _choose_device(options.device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+        else:  # NCCL's groups must end on all ranks together, which garbage collection does not do
+            weakref.finalize(self, _abandoned.append, self._cleanup).atexit = False
         if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             self._make_default_group()
         self.rank = dist.get_rank() if dist.is_initialized() else 0
@@ -81,9 +92,8 @@ class World:
             self.lockstep.exchange("connecting the ranks")
             group = self.new_group(parts) if dist.is_initialized() else None
             shared = self._options.transport == "auto"
-            made = connect(
-                group, self.device, self.waiting, shared_memory=shared, timeout=self._options.timeout
-            )
+            waiting: Any = self._watchdog.waiting if self._watchdog is not None else contextlib.nullcontext
+            made = connect(group, self.device, waiting, shared_memory=shared, timeout=self._options.timeout)
             self._cleanup.callback(made.close)
             self._collectives[parts, lane] = made
         return self._collectives[parts, lane]
@@ -119,6 +129,7 @@ class World:
         if os.getpid() == self._pid:
             atexit.unregister(self.close)
             self._cleanup.close()
+            self._default_cleanup.close()
 
     def _make_default_group(self) -> None:
         timeout = max(self._timeout, datetime.timedelta(seconds=300))
@@ -131,7 +142,7 @@ class World:
     ) -> None:
         backend = "nccl" if self.device.type == "cuda" and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        self._cleanup.callback(_destroy, dist.group.WORLD)
+        self._default_cleanup.callback(_destroy, dist.group.WORLD)
         atexit.register(self.close)
 
 

@@ -67,10 +67,14 @@ class RankPool:
         try:
             for connection in self._ranks:
                 connection.send_bytes(job)
-            return self._collect(time.monotonic() + seconds)
+            results = self._collect(time.monotonic() + seconds)
         except BaseException:
             self.stop()
             raise
+        # Each process group that a test left behind polls in its own threads, and slows all later tests.
+        if any(len(os.listdir(f"/proc/{process.pid}/task")) > 40 for process in self._ranks.values()):
+            self.stop()
+        return results
 
     def run_to_the_end(self, function, seconds=120):
         """Let every rank return, raise or die, and then end them all. For tests of faults."""

@@ -133,6 +133,9 @@ def mean_into(output: Tensor, terms: Sequence[Tensor]) -> None:
             total += term
         output.copy_(total.div_(len(terms)))
         return
+    if len(terms) == 2:  # in one pass over memory
+        torch.lerp(terms[0], terms[1], 0.5, out=output)
+        return
     torch.add(terms[0], terms[1], out=output)
     for term in terms[2:]:
         output += term
