@@ -36,7 +36,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-install: $(VENV)/.dev
 	$(BIN)/python -m pytest -m install
@@ -45,7 +45,7 @@ test-install: $(VENV)/.dev
 test-xla:
 	bash tests/xla/environment.sh $(XLA_VENV)
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(XLA_VENV)/bin/python -m pytest -m xla tests/xla
-	$(XLA_VENV)/bin/python -m pytest tests/engines --ignore tests/engines/planning
+	$(XLA_VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile tests/engines --ignore tests/engines/planning
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)

@@ -42,12 +42,12 @@ def limit(workload, device):
 
 
 def torch_ddp(workload, device):
-    model = DistributedDataParallel(workload.model().to(device))
+    model = DistributedDataParallel(workload.model().to(device), gradient_as_bucket_view=True)
     return _loop(workload, device, model, torch.optim.AdamW(model.parameters(), **ADAMW))
 
 
 def torch_zero(workload, device):
-    model = DistributedDataParallel(workload.model().to(device))
+    model = DistributedDataParallel(workload.model().to(device), gradient_as_bucket_view=True)
     return _loop(
         workload, device, model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **ADAMW)
     )

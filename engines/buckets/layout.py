@@ -66,9 +66,11 @@ def _group(items: Sequence[Item], bucket_bytes: float) -> list[list[int]]:
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for index, item in enumerate(items):
         key, size = (item.kind, item.element_size, item.splittable), item.padded * item.element_size
+        if size >= bucket_bytes / 2:  # alone, its gradient can be sent from where it lies
+            groups.append([index])
+            continue
         group, held = filling.get(key, ([], 0))
-        # A few biases do not travel alone just because a large weight follows them.
-        if held + size > bucket_bytes and held > bucket_bytes / 8:
+        if held + size > bucket_bytes:
             group, held = [], 0
         if not group:
             groups.append(group)

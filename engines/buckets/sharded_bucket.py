@@ -71,14 +71,16 @@ class ShardedBucket(Bucket):
         reduced = self._allocate()
         carried, gradients = zip(*map(_parts, self.slots), strict=True)
         earlier = self._earlier(reduced, carried) if any(carried) else None
-        wire, views = self._wire()
-        self._pack(views, gradients)
+        direct = earlier is None and self.wire_dtype == self.dtype
+        wire = self._unpacked(gradients[0]) if direct else None
+        if wire is None:
+            wire, views = self._wire()
+            self._pack(views, gradients)
         for slot, carries in zip(self.slots, carried, strict=True):
             assert isinstance(slot.gradient, ShardedGradient)
             slot.carries, slot.parameter.grad, slot.gradient.pieces.unreduced = carries, None, None
 
         own = wire[self._own]
-        direct = earlier is None and self.wire_dtype == self.dtype
         self._finish = self.route.collectives.start_reduce_scatter(
             reduced if direct else own, wire, self.sizes
         )
@@ -109,6 +111,15 @@ class ShardedBucket(Bucket):
             if not carries:
                 self._owned(slot, earlier).zero_()
         return earlier
+
+    def _unpacked(self, gradient: Tensor | None) -> Tensor | None:
+        """A gradient that fills the bucket, as its flat tensor. The CPU transports only read it."""
+        if gradient is None or not gradient.is_cpu or gradient.is_sparse or gradient.numel() != self.numel:
+            return None
+        if len(self.slots) > 1 or gradient.stride() != self.slots[0].strides:
+            return None
+        self.route.pool.borrow(0, self.dtype, self.finish)  # which bounds the gradients that are in transit
+        return gradient.as_strided((self.numel,), (1,))
 
     def _wire(self) -> tuple[Tensor, list[Tensor]]:
         if self._in_place:

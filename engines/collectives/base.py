@@ -45,7 +45,7 @@ class Collectives:
     def start_reduce_scatter(self, output: Tensor, flat: Tensor, sizes: Sequence[int]) -> Finish:
         """Put the ranks' mean of this rank's segment in `output`, which may be that segment itself.
 
-        `flat` is scratch: its contents are undefined afterwards.
+        On a GPU, the rest of `flat` is undefined afterwards.
         """
         output.copy_(flat)
         return finished

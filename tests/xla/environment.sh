@@ -23,4 +23,4 @@ fi
 # pip 24.1 and later reject the metadata of Catalyst 22.4.
 "$python" -m pip install --quiet "pip<24.1"
 "$python" -m pip install --quiet "torch==2.9.*" --editable "$root[xla,lightning,catalyst]" \
-    hypothesis psutil pytest pytest-timeout transformers
+    hypothesis psutil pytest pytest-timeout pytest-xdist transformers
