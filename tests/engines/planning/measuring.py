@@ -108,5 +108,10 @@ def _sent_bytes():
             if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
                 with socket.socket(fileno=os.dup(descriptor)) as one:
                     info = one.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
-                total += struct.unpack_from("Q", info, 120)[0]  # tcpi_bytes_acked
+                # Not the acknowledged bytes, which lag by up to a bucket.
+                (queued,), (sent, again) = (
+                    struct.unpack_from("I", info, 144),
+                    struct.unpack_from("QQ", info, 200),
+                )
+                total += queued + sent - again
     return total
