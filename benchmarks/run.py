@@ -113,6 +113,7 @@ def slow_link_suite(arguments):
             "benchmarks.run",
             "slow-link",
             f"--rounds={min(arguments.rounds, 7)}",
+            f"--model={arguments.model}",
         ]
         environment = os.environ | {"SHARDWISE_THROTTLED": "1", "GLOO_SOCKET_IFNAME": "lo"}
         subprocess.run(
