@@ -28,6 +28,7 @@ from shardwise.engines.pipeline.ties import Ties
 from shardwise.engines.placement import materialise, own_tensors, start_from_rank_zero, tensors_of
 from shardwise.engines.replaced import substitute
 from shardwise.engines.shards import Shard
+from shardwise.engines.update import parameters_of
 from shardwise.engines.world import World
 
 
@@ -116,6 +117,13 @@ class Pipeline(DataParallel):
         if shard is not None:
             shard.primary &= self._first_holder(tensor) == self._index
         return shard
+
+    @override
+    def update(self, optimizer: Optimizer, step: Callable[[], object]) -> None:
+        super().update(optimizer, step)
+        # Each stage averages over the replicas in an order of its own, so tied copies would drift by rounding.
+        if self.data_size > 1:
+            self._ties.follow_first_holder(set(parameters_of(optimizer)))
 
     @override
     def forward_backward(

@@ -1,7 +1,7 @@
 """Parameters that several ranks of one pipeline use. Each has a copy, and all copies get the summed gradient."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 import torch
 from torch import Tensor
@@ -27,7 +27,13 @@ class Ties:
         ]
         collectives = self._world.collectives(partition, lane="ties")
         self._tied[parameter] = collectives if collectives.size > 1 else None
-        collectives.broadcast_([] if parameter.is_meta else [local(parameter)])
+        self.follow_first_holder({parameter})
+
+    def follow_first_holder(self, parameters: Set[Tensor]) -> None:
+        """Make the copies of those that are tied equal."""
+        for parameter, holders in self._tied.items():
+            if holders is not None and parameter in parameters:
+                holders.broadcast_([local(parameter)])
 
     def remove(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters:
