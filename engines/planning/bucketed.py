@@ -1,5 +1,6 @@
 """The estimates of `single`, `ddp`, `oss` and `sharded_ddp`."""
 
+import collections
 import dataclasses
 import weakref
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ class _Bucket:
     dtype: torch.dtype
     wire_dtype: torch.dtype
     trainable: bool
+    #: Whether it is one gradient, which is sent from where it lies.
+    unpacked: bool
     arrived: int = 0
     waiting_bytes: int = 0
 
@@ -49,6 +52,7 @@ class Buckets:
         overlap: bool = True,
     ) -> None:
         self._ledger, self._ranks, self._stage, self._overlap = ledger, ranks, stage, overlap
+        self._in_transit = collections.deque([0] * setting.buffers_in_flight * setting.over_sockets)
         buckets = _lay_out(parameters, setting, ranks, stage)
         self._trainable = [bucket for bucket in buckets if bucket.trainable]
         self._homes = {parameter: bucket for bucket in buckets for parameter in bucket.starts}
@@ -64,7 +68,9 @@ class Buckets:
             in_place = stage < 2 and bucket.wire_dtype == bucket.dtype
             kept = bucket.numel if in_place or not stage else bucket.layout.sizes[self._rank]
             ledger.add("gradients", kept * bucket.dtype.itemsize)
-            pooled += [] if in_place else [bucket.numel * bucket.wire_dtype.itemsize]
+            pooled += (
+                [] if in_place else [0 if bucket.unpacked else bucket.numel * bucket.wire_dtype.itemsize]
+            )
         ledger.add("buffers", pool_bytes(pooled, setting.buffers_in_flight))
         if stage and setting.over_sockets:
             arrivals = [
@@ -96,9 +102,12 @@ class Buckets:
                 self._ledger.send(bucket.numel * bucket.wire_dtype.itemsize, self._ranks)
                 back = bucket.dtype if self._stage else bucket.wire_dtype
                 self._ledger.send(bucket.numel * back.itemsize, self._ranks)
+        self._ledger.add("buffers", -sum(self._in_transit))
 
     def _pack(self, bucket: _Bucket) -> None:
-        self._ledger.add("buffers", -bucket.waiting_bytes)
+        self._in_transit.append(bucket.waiting_bytes if bucket.unpacked else 0)
+        packed = 0 if bucket.unpacked else bucket.waiting_bytes
+        self._ledger.add("buffers", -packed - self._in_transit.popleft())
         bucket.waiting_bytes = 0
 
 
@@ -160,5 +169,7 @@ def _lay_out(parameters: Sequence[Tensor], setting: Setting, ranks: int, stage: 
             if options.reduce_dtype and first.is_floating_point()
             else first.dtype
         )
-        buckets.append(_Bucket(layout, starts, first.dtype, wire, first.requires_grad))
+        fills = stage > 0 and len(starts) == 1 and first.numel() == sum(layout.sizes)
+        unpacked = fills and wire == first.dtype and not setting.on_gpu
+        buckets.append(_Bucket(layout, starts, first.dtype, wire, first.requires_grad, unpacked))
     return buckets
