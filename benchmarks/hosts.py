@@ -32,8 +32,7 @@ def step_times(workload, ranks, rounds):
 def _take_turns(workload, rounds):
     device = start_rank()
     warnings.simplefilter("ignore")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     times = {}
     for _, host, transport in itertools.product(
         range(rounds), (_lightning, _catalyst), (None, "auto", "network")

@@ -125,7 +125,8 @@ def _replay(
                 ledger.add(kind, nbytes)
             elif nbytes and parameter not in arrived:  # later microbatches add to it in place
                 arrived.add(parameter)
-                ledger.send(2 * nbytes, held[parameter])
+                # A tied gradient is summed, and with replicas the new weight is broadcast too.
+                ledger.send((3 if buckets else 2) * nbytes, held[parameter])
                 if buckets:
                     buckets.on_gradient(parameter, nbytes)
                 else:
