@@ -36,7 +36,7 @@ class BucketLayout:
 
 def default_bucket_bytes(model_bytes: int) -> int:
     """Small enough that the buffers in flight stay a few percent of the model, large enough to fill a link."""
-    return min(max(model_bytes // 32, 2**20), 25 * 2**20)
+    return min(max(model_bytes // 20, 2**20), 25 * 2**20)
 
 
 def lay_out(items: Sequence[Item], bucket_bytes: float, loads: list[int]) -> list[BucketLayout]:
