@@ -259,7 +259,7 @@ class Engine:
         if session is not None:
             try:
                 if session.checkpoints is not None:
-                    session.checkpoints.close()
+                    session.checkpoints.wait()
             finally:
                 session.world.close()
 

@@ -2,10 +2,11 @@
 
 Every message has one size and carries the name of what its rank is doing. Ranks that have parted ways
 therefore get an error that names both activities, where bare collectives would hang or mix unrelated bytes.
-Messages travel over gloo even when tensors use NCCL, so that they never wait for a GPU.
+Messages travel over local sockets or gloo even when tensors use NCCL, so that they never wait for a GPU.
 """
 
 import collections
+import contextlib
 import hashlib
 import struct
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.local_sockets import Sockets, close_all
 from shardwise.engines.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -31,8 +33,12 @@ def digest(content: bytes) -> bytes:
 class Lockstep:
     """All ranks must call each method together. With no `group`, this rank is alone."""
 
-    def __init__(self, group: dist.ProcessGroup | None, watchdog: Watchdog | None) -> None:
-        self.group, self._watchdog = group, watchdog
+    def __init__(
+        self, group: dist.ProcessGroup | None, watchdog: Watchdog | None, sockets: Sockets | None = None
+    ) -> None:
+        self.group, self._watchdog, self._sockets = group, watchdog, sockets or {}
+        #: For each message sent over the sockets whose answers are not all read, what each rank has sent.
+        self._unanswered: collections.deque[list[bytes]] = collections.deque()
         self._size = group.size() if group is not None else 1
         #: Said after a mismatch in which an activity starts with the key.
         self.remedies: dict[str, str] = {}
@@ -89,6 +95,7 @@ class Lockstep:
         """A gloo group keeps its threads polling for as long as anything refers to it."""
         self.group = None
         self._unchecked.clear()
+        close_all(self._sockets)
 
     def _send(self, activity: str, payload: bytes) -> Callable[[], list[bytes]]:
         payload = payload.ljust(PAYLOAD_BYTES, b"\0")
@@ -100,8 +107,9 @@ class Lockstep:
         name = activity.encode()
         if len(name) > _ACTIVITY_BYTES:
             name = name[: _ACTIVITY_BYTES // 2 - 3] + b"..." + name[-_ACTIVITY_BYTES // 2 :]
+        post = self._over_sockets if self._sockets else self._over_gloo
         with watchdog.waiting(activity):
-            wait = self._over_gloo(name.ljust(_ACTIVITY_BYTES) + payload)
+            wait = post(name.ljust(_ACTIVITY_BYTES) + payload)
 
         def receive() -> list[bytes]:
             with watchdog.waiting(activity):
@@ -115,6 +123,31 @@ class Lockstep:
             return [message[_ACTIVITY_BYTES:] for message in messages]
 
         return receive
+
+    def _over_sockets(self, message: bytes) -> Callable[[], list[bytes]]:
+        for connection in self._sockets.values():
+            # A rank may finish without reading an announcement. One that left too early is missed in `wait`.
+            with contextlib.suppress(ConnectionError):
+                connection.sendall(message)
+        messages = [b"" if rank in self._sockets else message for rank in range(self._size)]
+        self._unanswered.append(messages)
+
+        def wait() -> list[bytes]:
+            while any(len(one) < _MESSAGE_BYTES for one in messages):
+                self._read_oldest_answers()
+            return messages
+
+        return wait
+
+    def _read_oldest_answers(self) -> None:
+        """Also those that nobody waits for since an error, which would otherwise pass for later ones."""
+        messages = self._unanswered[0]
+        for rank, connection in self._sockets.items():
+            while missing := _MESSAGE_BYTES - len(messages[rank]):
+                if not (received := connection.recv(missing)):
+                    raise ConnectionResetError
+                messages[rank] += received
+        self._unanswered.popleft()
 
     def _over_gloo(self, message: bytes) -> Callable[[], list[bytes]]:
         # An all-to-all takes one hop, where gloo's all-gather takes one for each rank.

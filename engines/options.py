@@ -66,7 +66,7 @@ class Options(Checked):
     sync_bn: bool = option(False, "BatchNorm takes its statistics over the batches of all ranks.")
     timeout: float = option(1800.0, "Seconds that a rank waits for the others.", above=0)
     transport: Literal["auto", "network"] = option(
-        "auto", "auto lets CPU ranks on one host exchange tensors through shared memory."
+        "auto", "auto lets ranks on one host use local sockets, and CPU ranks shared memory."
     )
     bucket_mb: float | None = option(
         None, "MiB of gradients in one collective. If null, 1/20 of the model, within 1 to 25.", above=0

@@ -17,6 +17,7 @@ from shardwise.engines import compat
 from shardwise.engines.collectives import Collectives, connect
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.launch.attempt import fresh_store
+from shardwise.engines.local_sockets import connect_locally
 from shardwise.engines.lockstep import Lockstep
 from shardwise.engines.options import Options
 from shardwise.engines.watchdog import Watchdog
@@ -59,10 +60,15 @@ class World:
         if self.size == 1:
             return Lockstep(None, None)
         group = self.new_group(backend="gloo")
-        store = dist.PrefixStore(f"shardwise/{group.group_name}", compat.default_store())
-        self._watchdog = Watchdog(store, self.rank, self.size, self._options.timeout)
-        self._cleanup.callback(self._watchdog.close)
-        return self._cleanup.enter_context(contextlib.closing(Lockstep(group, self._watchdog)))
+        self._watchdog = self._watch(group)
+        return self._connect_lockstep(group)
+
+    def separate_lockstep(self) -> Lockstep:
+        """For another thread, whose messages fall anywhere among those of training. All ranks must call."""
+        if self.size == 1:
+            return Lockstep(None, None)
+        group = self.new_group(backend="gloo")
+        return Lockstep(group, self._watch(group))
 
     def lockstep_of(self, partition: Sequence[Sequence[int]]) -> Lockstep:
         """Messages within this rank's part of `partition`. All ranks must make the first call together."""
@@ -72,9 +78,9 @@ class World:
         if parts not in self._locksteps:
             self.lockstep.exchange("connecting the ranks")
             alone = len(parts) == self.size
-            group = None if alone else self.new_group(parts, backend="gloo")
-            self._locksteps[parts] = Lockstep(group, None if alone else self._watchdog)
-            self._cleanup.callback(self._locksteps[parts].close)
+            self._locksteps[parts] = (
+                Lockstep(None, None) if alone else self._connect_lockstep(self.new_group(parts, "gloo"))
+            )
         return self._locksteps[parts]
 
     def waiting(self, activity: str) -> AbstractContextManager[None]:
@@ -130,6 +136,18 @@ class World:
             atexit.unregister(self.close)
             self._cleanup.close()
             self._default_cleanup.close()
+
+    def _watch(self, group: dist.ProcessGroup) -> Watchdog:
+        store = dist.PrefixStore(f"shardwise/{group.group_name}", compat.default_store())
+        watchdog = Watchdog(store, self.rank, self.size, self._options.timeout)
+        self._cleanup.callback(watchdog.close)
+        return watchdog
+
+    def _connect_lockstep(self, group: dist.ProcessGroup) -> Lockstep:
+        options = self._options
+        with self.waiting("connecting the ranks"):
+            sockets = connect_locally(group, options.timeout, wanted=options.transport == "auto")
+        return self._cleanup.enter_context(contextlib.closing(Lockstep(group, self._watchdog, sockets)))
 
     def _make_default_group(self) -> None:
         timeout = max(self._timeout, datetime.timedelta(seconds=300))

@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from torch.optim import Optimizer
 
-from shardwise.engines import compat
 from shardwise.engines.checkpoint import loading, saving
 from shardwise.engines.checkpoint.agreement import on_every_rank
 from shardwise.engines.checkpoint.background import BackgroundSave
@@ -20,7 +18,6 @@ from shardwise.engines.precision import LossScaler
 from shardwise.engines.prepared import Prepared
 from shardwise.engines.replaced import current
 from shardwise.engines.update import parameters_of
-from shardwise.engines.watchdog import Watchdog
 
 _OPTIONS = {"background": "save", "keep_last": "save"} | dict.fromkeys(
     ("strict", "missing_ok", "restore_rng"), "load"
@@ -33,7 +30,6 @@ class Checkpoints:
     def __init__(self, parallelism: Parallelism, prepared: Prepared, scaler: LossScaler | None) -> None:
         self._parallelism, self._prepared, self._scaler = parallelism, prepared, scaler
         self._pending: BackgroundSave | None = None
-        self._watchdog: Watchdog | None = None
 
     def save(
         self,
@@ -64,13 +60,11 @@ class Checkpoints:
         path, objects = self._enter(loading.ACTIVITY, path, objects, **options)
         return loading.load(path, objects, self._scaler, self._parallelism, **options)
 
-    def close(self) -> None:
+    def wait(self) -> None:
         """Wait for a background save, and raise if it failed."""
-        try:
-            self._wait()
-        finally:
-            if self._watchdog is not None:
-                self._watchdog.close()
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.wait()
 
     def _enter(
         self, activity: str, path: str | os.PathLike[str], objects: Mapping[str, Any], **options: bool
@@ -97,7 +91,7 @@ class Checkpoints:
                     f"Rank 0 called {activity}({calls[0]}) and rank {rank} called {activity}({other}). "
                     "All ranks must pass the same path and keywords, because they share one checkpoint."
                 )
-        self._wait()
+        self.wait()
         for _, value in sorted(objects.items()):
             if isinstance(value, Optimizer) and self._is_prepared(value):
                 self._prepared.bind(value).refresh()
@@ -106,18 +100,6 @@ class Checkpoints:
     def _is_prepared(self, optimizer: Optimizer) -> bool:
         return any(current(parameter) in self._prepared.parameters for parameter in parameters_of(optimizer))
 
-    def _wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.wait()
-
     @functools.cached_property
     def _background_lockstep(self) -> Lockstep:
-        """On a group of its own, because the thread's messages fall anywhere among those of training."""
-        world = self._parallelism.world
-        if world.size == 1:
-            return Lockstep(None, None)
-        group = world.new_group(backend="gloo")
-        store = dist.PrefixStore(f"shardwise/{group.group_name}", compat.default_store())
-        self._watchdog = Watchdog(store, world.rank, world.size, self._parallelism.options.timeout)
-        return Lockstep(group, self._watchdog)
+        return self._parallelism.world.separate_lockstep()

@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from shardwise.engines.collectives.base import Collectives, Finish, Waiting, finished, mean_into, segments
 from shardwise.engines.collectives.shared_segments import SharedSegments
+from shardwise.engines.local_sockets import close_all
 
 
 class SharedMemoryCollectives(Collectives):
@@ -75,8 +76,7 @@ class SharedMemoryCollectives(Collectives):
     @override
     def close(self) -> None:
         super().close()
-        for connection in self._shared.sockets:
-            connection.close()
+        close_all(self._shared.sockets)
         self._shared.memory.clear()
         self._halves.clear()
 
@@ -98,8 +98,8 @@ class SharedMemoryCollectives(Collectives):
     def _meet(self, activity: str) -> None:
         """A barrier. Its system calls also order the memory accesses on either side, on any processor."""
         with self._waiting(activity):
-            for connection in self._shared.sockets:
+            for connection in self._shared.sockets.values():
                 connection.send(b"\0")
-            for connection in self._shared.sockets:
+            for connection in self._shared.sockets.values():
                 if not connection.recv(1):
                     raise ConnectionResetError
