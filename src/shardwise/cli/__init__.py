@@ -26,16 +26,15 @@ COMMANDS = ["train", "plan", "check", "config", "export"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 2 for bad input, 1 for any other failure."""
     words = list(sys.argv[1:] if argv is None else argv)
-    names = [name for name in COMMANDS if _source(name).exists()]
     if not words or words[0].startswith("-"):
-        overview = _overview(names)
+        overview = _overview()
         overview.parse_args(words)
         overview.print_help(sys.stderr)
         return 2
-    if words[0] not in names:
+    if words[0] not in COMMANDS:
         from shardwise.engines.errors import suggest
 
-        print(f"error: Unknown command {words[0]!r}. {suggest(words[0], names)}", file=sys.stderr)
+        print(f"error: Unknown command {words[0]!r}. {suggest(words[0], COMMANDS)}", file=sys.stderr)
         return 2
     arguments = _parser(words[0]).parse_intermixed_args(words[1:])
     try:
@@ -59,8 +58,8 @@ def _command(name: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{name}")
 
 
-def _overview(names: list[str]) -> argparse.ArgumentParser:
-    docstrings = {name: ast.get_docstring(ast.parse(_source(name).read_bytes())) or "" for name in names}
+def _overview() -> argparse.ArgumentParser:
+    docstrings = {name: ast.get_docstring(ast.parse(_source(name).read_bytes())) or "" for name in COMMANDS}
     rows = [f"  {name:8}" + docstring.partition("\n")[0] for name, docstring in docstrings.items()]
     parser = argparse.ArgumentParser(
         prog="shardwise",
