@@ -16,6 +16,14 @@ pytestmark = pytest.mark.xla
 EPOCHS = 2
 
 
+@pytest.fixture(autouse=True)
+def _no_group_left():
+    """A Trainer keeps its process group until exit, and the next test would take itself for a rank."""
+    yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
 def loader():
     rows = torch.randn(24, 12, generator=torch.Generator().manual_seed(0))
     return DataLoader(TensorDataset(*rows.split([7, 5], 1)), 8)
