@@ -56,6 +56,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def gradient_dtype(leaf: Tensor) -> torch.dtype:
+    """What `leaf.grad` may be assigned in. FSDP2 of torch 2.16 sets it to the dtype of the reduction."""
+    return getattr(leaf, "grad_dtype", None) or leaf.dtype
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
@@ -219,6 +224,9 @@ class FsdpInternals:
 
     def finish_backward(self) -> None:
         """On the root: reduce and free every unit that has not done so, and wait for the reductions."""
+        context = self._state._state_ctx
+        if hasattr(context, "manual_backward_finalization_active"):  # torch 2.16 sets it when backward starts
+            context.manual_backward_finalization_active = False
         self._state._root_post_backward_final_callback()
 
     def return_to_idle(self) -> None:

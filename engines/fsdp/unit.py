@@ -111,7 +111,7 @@ class Unit:
             anywhere = self._owner.world.lockstep.any(f"{ACTIVITY} '{self.name}': reducing", used)
             for (_, whole), needed in zip(pairs, anywhere, strict=True):
                 if needed and whole.grad is None:
-                    whole.grad = torch.zeros_like(whole)
+                    whole.grad = torch.zeros_like(whole, dtype=compat.gradient_dtype(whole))
             return
         bits = 8 * PAYLOAD_BYTES
         mask = 0
@@ -154,7 +154,8 @@ def _resume(shard: ShardedParameter, whole: Tensor) -> None:
     """Undo `_defer`."""
     if (pieces := shard.gradient_pieces()) is not None and pieces.unreduced is not None:
         deferred, pieces.unreduced = pieces.unreduced.to(whole.device), None
-        whole.grad = (deferred if whole.grad is None else deferred.add_(whole.grad)).to(whole.dtype)
+        total = deferred if whole.grad is None else deferred.add_(whole.grad)
+        whole.grad = total.to(compat.gradient_dtype(whole))
     elif whole.grad is not None and whole.grad.is_sparse:
         whole.grad = whole.grad.to_dense()
 
