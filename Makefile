@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-install test-xla bench
+.PHONY: demo test lint test-scripts test-install test-xla bench
 
 # pip 24.1 and later reject the metadata of Catalyst 22.4.
 $(VENV)/.base: pyproject.toml constraints.txt
@@ -37,6 +37,9 @@ lint: $(VENV)/.dev
 
 test: lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-scripts: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses 2 -m scripts
 
 test-install: $(VENV)/.dev
 	$(BIN)/python -m pytest -m install

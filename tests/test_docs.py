@@ -26,6 +26,7 @@ def blocks(language):
     ]
 
 
+@pytest.mark.scripts
 @pytest.mark.parametrize("code", blocks("python"))
 def test_a_script_runs(code, tmp_path):
     (tmp_path / "script.py").write_text(code)

@@ -114,6 +114,7 @@ def test_the_gan_moves_towards_its_data(ranks, name):
     assert result[1][0] > 1
 
 
+@pytest.mark.scripts
 def test_the_quickstart_runs_as_a_script():
     done = subprocess.run(
         [sys.executable, ROOT / "examples/quickstart.py"], capture_output=True, text=True, check=True

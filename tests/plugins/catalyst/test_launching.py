@@ -126,6 +126,7 @@ def output_of(tmp_path, *command):
     return done.stdout
 
 
+@pytest.mark.scripts
 def test_the_example_trains_under_torchrun(tmp_path):
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
     output = output_of(
@@ -136,6 +137,7 @@ def test_the_example_trains_under_torchrun(tmp_path):
     assert float(accuracies[0]) == float(accuracies[1]) > 0.8
 
 
+@pytest.mark.scripts
 def test_catalyst_run_trains_the_example_file(tmp_path):
     output = output_of(tmp_path, "-m", "catalyst.contrib.scripts.run", "-C", EXAMPLES / "catalyst_run.yaml")
     first, second = map(float, re.findall(r"^train .* loss: ([\d.]+)", output, re.MULTILINE))
