@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import subprocess
 import sys
 
@@ -192,3 +193,12 @@ def test_two_runs_cannot_share_an_output(ranks, tmp_path):
 
     with output.claim(recipe):
         assert "Another run is writing" in ranks(2).run(refused)[0]
+
+
+def test_a_reader_that_leaves_early_gets_no_error_message():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as pipe:
+        command = [sys.executable, "-m", "shardwise", "config", "gpt"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (141, "")

@@ -8,7 +8,9 @@ import argparse
 import ast
 import importlib
 import importlib.metadata
+import os
 import re
+import select
 import signal
 import sys
 import sysconfig
@@ -38,16 +40,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     arguments = _parser(words[0]).parse_intermixed_args(words[1:])
     try:
-        return _command(words[0]).run(arguments) or 0
+        status = _command(words[0]).run(arguments) or 0
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
     except Exception as error:
+        if isinstance(error, BrokenPipeError) and _reader_has_left():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or exit would flush it again
+            return 128 + signal.SIGPIPE
         if arguments.traceback:
             raise
         cause = error.error if isinstance(error, shardwise.RankError) and error.error else error
         sys.stderr.write(f"{_explained(error, cause)}\n")
         return 2 if isinstance(cause, shardwise.ConfigError) else 1
+
+
+def _reader_has_left() -> bool:
+    """As `head` does, which is no fault of the command."""
+    poll = select.poll()
+    poll.register(1, select.POLLERR)
+    return bool(poll.poll(0))
 
 
 def _source(name: str) -> Path:
