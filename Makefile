@@ -39,7 +39,7 @@ test: lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-scripts: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 -m scripts
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m scripts
 
 test-install: $(VENV)/.dev
 	$(BIN)/python -m pytest -m install

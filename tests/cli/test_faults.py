@@ -11,6 +11,8 @@ from tests.cli.processes import Job
 from tests.cli.reference import ROOT, TASK, assert_ends_as
 from tests.ranks import free_port
 
+pytestmark = pytest.mark.scripts
+
 # A shell's background jobs start with Ctrl-C ignored.
 COMMAND = (
     "import signal, sys, shardwise.cli as c; signal.signal(2, signal.default_int_handler); sys.exit(c.main())"

@@ -23,6 +23,8 @@ from tests.ranks import free_port
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
+pytestmark = pytest.mark.scripts
+
 
 def test_after_spawning_the_callers_objects_hold_the_trained_state(tmp_path):
     model = task.network()
@@ -126,7 +128,6 @@ def output_of(tmp_path, *command):
     return done.stdout
 
 
-@pytest.mark.scripts
 def test_the_example_trains_under_torchrun(tmp_path):
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
     output = output_of(
@@ -137,7 +138,6 @@ def test_the_example_trains_under_torchrun(tmp_path):
     assert float(accuracies[0]) == float(accuracies[1]) > 0.8
 
 
-@pytest.mark.scripts
 def test_catalyst_run_trains_the_example_file(tmp_path):
     output = output_of(tmp_path, "-m", "catalyst.contrib.scripts.run", "-C", EXAMPLES / "catalyst_run.yaml")
     first, second = map(float, re.findall(r"^train .* loss: ([\d.]+)", output, re.MULTILINE))

@@ -17,7 +17,7 @@ SCRIPT = Path(__file__).with_name("launched.py")
 EXAMPLES = Path(__file__).parents[3] / "examples"
 NAMES = [f"shardwise_{engine}" for engine in ENGINES]
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.scripts, pytest.mark.timeout(400)]
 
 
 def run(folder, *arguments):
@@ -89,14 +89,12 @@ def test_witness_of_a_failure_quotes_its_cause(ranks):
     assert not cause
 
 
-@pytest.mark.scripts
 def test_example_ends_alike_by_string_and_by_instance(tmp_path):
     losses = dict(re.findall(r"(\w+): loss (\S+)", run(tmp_path, EXAMPLES / "lightning_strategy.py").stdout))
     assert float(losses["fsdp"]) == pytest.approx(float(losses["sharded_ddp"]), abs=2e-4)
     assert float(losses["fsdp"]) < 0.45
 
 
-@pytest.mark.scripts
 def test_cli_example_trains_from_yaml_by_class_path(tmp_path):
     run(tmp_path, EXAMPLES / "lightning_cli.py", "fit", "--config", EXAMPLES / "lightning_cli.yaml")
     assert "sharding: grad_op" in next(tmp_path.rglob("config.yaml")).read_text()
