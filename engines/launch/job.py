@@ -14,6 +14,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import types
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -116,6 +117,7 @@ def serve(connection: Connection, message: list[bytes]) -> None:
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     faulthandler.enable()
     faulthandler.register(signal.SIGQUIT, all_threads=False)
+    sys.unraisablehook = _interrupt_again
     atexit.register(_leave_process_group)
     process = os.getpid()
     try:
@@ -148,6 +150,17 @@ def _pickled(result: Any) -> bytes:
             f"The function's result cannot be sent to the launcher: {error}. "
             "Return plain values, such as engine.full_state_dict(model)."
         ) from error
+
+
+def _interrupt_again(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python would print a Ctrl-C that lands in a finalizer, and go on."""
+    if not isinstance(unraisable.exc_value, KeyboardInterrupt):
+        sys.__unraisablehook__(unraisable)
+        return
+    # Sent at once, it would land in this hook.
+    later = threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+    later.daemon = True
+    later.start()
 
 
 def _leave_process_group() -> None:

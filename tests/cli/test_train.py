@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import os
+import socket
+from multiprocessing import resource_sharer
 from unittest import mock
 
 import pytest
@@ -122,3 +124,20 @@ def test_ranks_share_the_batches_of_one_process_which_pass_over_each_sample_in_t
     assert all(
         sorted(epoch) == list(range(size)) for epoch in torch.cat(whole).unfold(0, size, size).tolist()
     )
+
+
+def test_loader_worker_prints_nothing_when_its_rank_stops_while_taking_a_batch(capfd):
+    class HungUpOn:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            address, _ = resource_sharer.DupFd(1)._id
+            with socket.socket(socket.AF_UNIX) as rank:
+                rank.connect(address)
+                rank.recv(1)
+            return torch.ones(1)
+
+    recipe = dataclasses.replace(RECIPE, batch_size=1, steps=2, workers=1)
+    assert [batch.item() for batch in batch_loader(recipe, HungUpOn())] == [1, 1]
+    assert capfd.readouterr().err == ""

@@ -135,12 +135,20 @@ def test_ranks_with_different_models_or_engines_are_told_the_difference():
 def test_no_process_outlives_the_launcher(tmp_path, number):
     (tmp_path / "script.py").write_text(
         """
-import signal, subprocess, time, shardwise
+import os, signal, subprocess, time, shardwise
+
+class Slow:
+    def __del__(self):
+        print("working")
+        time.sleep(600)
 
 def work():
     subprocess.Popen(["sleep", "600"])
     try:
-        print("working")
+        if os.environ["RANK"] == "0":
+            print("working")
+        else:
+            Slow()  # Python drops an exception that is raised in a finalizer
         time.sleep(600)
     finally:
         print("cleaned up")

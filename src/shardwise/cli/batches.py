@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from types import TracebackType
 from typing import Any
 
 import numpy
@@ -29,11 +30,30 @@ def batch_loader(
     stream = _Stream(data, recipe.seed, recipe.steps * recipe.batch_size)
     share = _Share(stream, rank, ranks, recipe.batch_size, steps_done)
     return DataLoader(
-        stream, len(share.part), sampler=share, num_workers=recipe.workers, worker_init_fn=_outlive_sigterm
+        stream, len(share.part), sampler=share, num_workers=recipe.workers, worker_init_fn=_set_up_worker
     )
 
 
-def _outlive_sigterm(worker: int) -> None:
+def _set_up_worker(worker: int) -> None:
+    _keep_quiet_when_the_rank_hangs_up()
+    _outlive_sigterm()
+
+
+def _keep_quiet_when_the_rank_hangs_up() -> None:
+    """A rank that is stopped while it takes a batch leaves a thread of its worker with a dead connection.
+
+    That thread reports through `sys.excepthook`. An error of the dataset travels to the rank instead.
+    """
+    report = sys.excepthook
+
+    def report_others(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not isinstance(error, ConnectionError | EOFError):
+            report(kind, error, trace)
+
+    sys.excepthook = report_others
+
+
+def _outlive_sigterm() -> None:
     """torchrun and SLURM signal loader workers too, whose death would fail the rank before it has saved."""
     if sys.platform != "linux":
         return
