@@ -194,6 +194,28 @@ class FsdpInternals:
     def is_gathered(self) -> bool:
         return self._group is not None and self._group.is_unsharded
 
+    @property
+    def has_plain_shards(self) -> bool:
+        """Whether it has parameters, and none is of a tensor subclass that may bring its own all-gather."""
+        return {type(member._sharded_local_tensor) for member in self._members} == {Tensor}
+
+    def padded_shards(self) -> list[Tensor]:
+        """What this rank adds to a gather: flat, and in the dtype of forward."""
+        return [member.all_gather_inputs[0] for member in self._members]
+
+    def allocate_gathered(self, index: int, shard: Tensor, ranks: int) -> Tensor:
+        """A parameter's memory, with a row for each rank's shard. Autograd does not see changes to it."""
+        member = self._members[index]
+        member.init_all_gather_outputs([shard.numel()], [shard.dtype], ranks, shard.device)
+        member.alloc_all_gather_outputs()
+        return member.all_gather_outputs[0].data.view(ranks, -1)
+
+    def mark_gathered(self) -> None:
+        """After the memory from `allocate_gathered` is filled."""
+        for member in self._members:
+            member.init_unsharded_param()
+        self._group._to_unsharded()
+
     def register_on_modules(self, *, gathered: bool) -> None:
         """Choose which form of its parameters a gathered unit's modules show."""
         for member in self._members:
@@ -208,7 +230,7 @@ class FsdpInternals:
             original = getattr(self._group, method)
             setattr(self._group, method, lambda *args, **kwargs: wrapper(lambda: original(*args, **kwargs)))
 
-    INTERCEPTED = ("unshard", "wait_for_unshard", "post_backward", "_backward_prefetch")
+    INTERCEPTED = ("unshard", "wait_for_unshard", "post_backward", "_backward_prefetch", "finalize_backward")
 
     def initialise_as_root(self, parameters: Sequence[Tensor]) -> None:
         """Do now what FSDP2 leaves to the first forward, so that any submodule may be called first.

@@ -25,6 +25,11 @@ from shardwise.engines.update import is_elementwise, parameters_of, stepping_on_
 from shardwise.engines.world import World
 
 
+def avoids_packing(options: Options, *, on_gpu: bool) -> bool:
+    """Whether large gradients get buckets of their own. Only the CPU transports send them unpacked."""
+    return not (on_gpu or options.bucket_mb or options.reduce_dtype)
+
+
 class ShardedOptimizer(DataParallel):
     """Stage 1. A rank keeps a buffer for all gradients, so `no_sync` is free."""
 
@@ -58,7 +63,8 @@ class ShardedOptimizer(DataParallel):
         make_bucket = functools.partial(
             ShardedBucket, resident=self.keeps_gradient_buffers, gather_gradient=self.gather_gradient
         )
-        self.reducer.add(list(model.parameters()), make_bucket, self._whole)
+        alone = avoids_packing(self.options, on_gpu=self.device.type != "cpu")
+        self.reducer.add(list(model.parameters()), make_bucket, self._whole, avoid_packing=alone)
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:

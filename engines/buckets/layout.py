@@ -6,6 +6,8 @@ from collections.abc import Hashable, Sequence
 
 # Kernels take their vectorised paths only on aligned addresses.
 _ALIGNMENT_BYTES = 64
+#: From this size on, packing a gradient costs a CPU more than a collective of its own.
+_UNPACKED_BYTES = 2 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,14 +41,17 @@ def default_bucket_bytes(model_bytes: int) -> int:
     return min(max(model_bytes // 20, 2**20), 25 * 2**20)
 
 
-def lay_out(items: Sequence[Item], bucket_bytes: float, loads: list[int]) -> list[BucketLayout]:
+def lay_out(
+    items: Sequence[Item], bucket_bytes: float, loads: list[int], *, avoid_packing: bool = False
+) -> list[BucketLayout]:
     """Bucket `items` in their order, for `len(loads)` ranks.
 
-    `loads` has the bytes of whole tensors that each rank owns so far, and is updated.
+    `loads` has the bytes of whole tensors that each rank owns so far, and is updated. `avoid_packing` suits
+    buckets that send a lone gradient from where it lies.
     """
     layouts = []
     owners = _balance(items, loads)
-    for indices in _group(items, bucket_bytes):
+    for indices in _group(items, bucket_bytes, avoid_packing):
         first = items[indices[0]]
         if first.splittable:
             share = -(-sum(items[index].padded for index in indices) // len(loads))
@@ -61,12 +66,12 @@ def lay_out(items: Sequence[Item], bucket_bytes: float, loads: list[int]) -> lis
     return layouts
 
 
-def _group(items: Sequence[Item], bucket_bytes: float) -> list[list[int]]:
+def _group(items: Sequence[Item], bucket_bytes: float, avoid_packing: bool) -> list[list[int]]:
     groups: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for index, item in enumerate(items):
         key, size = (item.kind, item.element_size, item.splittable), item.padded * item.element_size
-        if size >= bucket_bytes / 2:  # alone, its gradient can be sent from where it lies
+        if size >= bucket_bytes / 2 or (avoid_packing and item.splittable and size >= _UNPACKED_BYTES):
             groups.append([index])
             continue
         group, held = filling.get(key, ([], 0))

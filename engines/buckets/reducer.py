@@ -64,6 +64,8 @@ class Reducer:
         parameters: Sequence[nn.Parameter],
         make_bucket: MakeBucket = Bucket,
         whole: Collection[Tensor] = (),
+        *,
+        avoid_packing: bool = False,
     ) -> None:
         """Reduce these too, given in order of use. No bucket cuts through a parameter in `whole`."""
         self.remove(parameters)
@@ -76,9 +78,8 @@ class Reducer:
         ]
         total = sum(item.numel * item.element_size for item in items)
         bucket_bytes = default_bucket_bytes(total) if self._bucket_mb is None else self._bucket_mb * 2**20
-        buckets = [
-            make_bucket(parameters, one, self._route) for one in lay_out(items, bucket_bytes, self._loads)
-        ]
+        layouts = lay_out(items, bucket_bytes, self._loads, avoid_packing=avoid_packing)
+        buckets = [make_bucket(parameters, layout, self._route) for layout in layouts]
         self._buckets[:0] = buckets  # a model that is prepared later tends to run later
         self._orders.clear()
         anchor = _Anchor(self)

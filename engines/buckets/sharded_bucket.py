@@ -119,7 +119,7 @@ class ShardedBucket(Bucket):
         if len(self.slots) > 1 or gradient.stride() != self.slots[0].strides:
             return None
         self.route.pool.borrow(0, self.dtype, self.finish)  # which bounds the gradients that are in transit
-        return gradient.as_strided((self.numel,), (1,))
+        return gradient.detach().as_strided((self.numel,), (1,))
 
     def _wire(self) -> tuple[Tensor, list[Tensor]]:
         if self._in_place:
@@ -173,6 +173,6 @@ class ShardedBucket(Bucket):
 def _parts(slot: Slot) -> tuple[bool, Tensor | None]:
     """Whether a reduced gradient exists, and the unreduced one."""
     gradient = slot.parameter.grad
-    if isinstance(gradient, ShardedGradient):
+    if type(gradient) is ShardedGradient:
         return gradient.pieces.reduced is not None, gradient.pieces.unreduced
     return False, gradient

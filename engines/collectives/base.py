@@ -29,7 +29,7 @@ class Collectives:
     `sizes[r]` is the length of rank r's segment of `flat`. Segments follow each other and may be empty.
     """
 
-    #: How many buffers keep the transport busy: one, if a collective is complete when it returns.
+    #: How many buffers keep the transport busy: one, if it moves no bytes in the background.
     buffers_in_flight = 1
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device, waiting: Waiting) -> None:

@@ -62,10 +62,11 @@ class PointToPointCollectives(NativeCollectives):
     def _swap(self, outgoing: list[Tensor], incoming: list[Tensor]) -> list["_Transfer"]:
         assert self.group is not None
         tag = next(self._tags)
+        # Sends come first, which gloo serves with less system time than the other order.
         with self._waiting("sending to the other ranks"):
             works = [
                 move([tensor.view(torch.uint8)], peer, tag)
-                for move, tensors in ((self.group.recv, incoming), (self.group.send, outgoing))
+                for move, tensors in ((self.group.send, outgoing), (self.group.recv, incoming))
                 for peer, tensor in zip(self._peers, tensors, strict=True)
                 if tensor.numel()
             ]

@@ -1,24 +1,31 @@
 """Collectives between CPU ranks of one host, through small staging buffers in shared memory.
 
-A tensor crosses in rounds. In each, a rank writes to one half of its own segment, meets the others, and
-reads from theirs. The halves alternate, so one meeting a round is enough: a rank writes to a half again only
-after the next meeting, which the others reach only after reading it. Weights and gradients stay private.
+A tensor crosses in rounds. In each, a rank writes to one half of its own segment, signals the others, and on
+their signals reads from theirs. The halves alternate, so one signal a round is enough: a rank writes to a
+half again only after the next signals, which the others give only after reading it. Weights and gradients
+stay private.
 """
 
-from collections.abc import Sequence
+import functools
+import select
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from shardwise.engines.collectives.base import Collectives, Finish, Waiting, finished, mean_into, segments
+from shardwise.engines import compat
+from shardwise.engines.collectives.base import Collectives, Finish, Waiting, mean_into, segments
 from shardwise.engines.collectives.shared_segments import SharedSegments
 from shardwise.engines.local_sockets import close_all
 
 
 class SharedMemoryCollectives(Collectives):
-    """The copying is the work, and needs this core, so each collective is complete when it returns."""
+    """The copying needs this core, so a collective is done before it returns, but for the last round's read.
+
+    That may wait until `Finish` or the next collective, so a rank that is ahead goes on computing.
+    """
 
     def __init__(
         self, group: dist.ProcessGroup, device: torch.device, waiting: Waiting, shared: SharedSegments
@@ -27,6 +34,10 @@ class SharedMemoryCollectives(Collectives):
         self._shared = shared
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._rounds = 0
+        self._unread: tuple[str, Callable[[], None]] | None = None
+        self._arrivals = select.poll()
+        for connection in shared.sockets.values():
+            self._arrivals.register(connection, select.POLLIN)
         self._halves: dict[torch.dtype, list[list[Tensor]]] = {}
 
     @staticmethod
@@ -43,13 +54,12 @@ class SharedMemoryCollectives(Collectives):
             for place, peer in enumerate(self._peers):
                 chunk = parts[peer][start : start + step]
                 staging[self.rank][place * step : place * step + chunk.numel()].copy_(chunk)
-            self._meet("a reduce-scatter")
             terms = [parts[self.rank][start : start + step]]
             for peer in self._peers:
                 place = self.rank - (self.rank > peer)
                 terms.append(staging[peer][place * step : place * step + terms[0].numel()])
-            mean_into(output[start : start + step], terms)
-        return finished
+            self._post("a reduce-scatter", functools.partial(mean_into, output[start : start + step], terms))
+        return self._catch_up
 
     @override
     def start_all_gather(self, flat: Tensor, sizes: Sequence[int]) -> Finish:
@@ -59,11 +69,10 @@ class SharedMemoryCollectives(Collectives):
             staging = self._next_round(flat.dtype)
             chunk = parts[self.rank][start : start + step]
             staging[self.rank][: chunk.numel()].copy_(chunk)
-            self._meet("an all-gather")
-            for peer in self._peers:
-                chunk = parts[peer][start : start + step]
-                chunk.copy_(staging[peer][: chunk.numel()])
-        return finished
+            chunks = [parts[peer][start : start + step] for peer in self._peers]
+            staged = [staging[peer][: one.numel()] for peer, one in zip(self._peers, chunks, strict=True)]
+            self._post("an all-gather", functools.partial(compat.foreach_copy_, chunks, staged))
+        return self._catch_up
 
     @override
     def start_all_reduce(self, flat: Tensor) -> Finish:
@@ -76,30 +85,45 @@ class SharedMemoryCollectives(Collectives):
     @override
     def close(self) -> None:
         super().close()
+        self._unread = None
         close_all(self._shared.sockets)
         self._shared.memory.clear()
         self._halves.clear()
 
     @override
     def _broadcast_bytes(self, flat: Tensor, source: int) -> None:
-        self.start_all_gather(flat, [flat.numel() * (rank == source) for rank in range(self.size)])
+        self.start_all_gather(flat, [flat.numel() * (rank == source) for rank in range(self.size)])()
 
     def _capacity(self, flat: Tensor) -> int:
         return self.segment_bytes(self.size) // 2 // flat.element_size()
 
     def _next_round(self, dtype: torch.dtype) -> list[Tensor]:
         """Every rank's half for this round."""
+        self._catch_up()
         if dtype not in self._halves:
             pairs = [segment.view(dtype).view(2, -1) for segment in self._shared.memory]
             self._halves[dtype] = [[pair[half] for pair in pairs] for half in (0, 1)]
         self._rounds += 1
         return self._halves[dtype][self._rounds % 2]
 
-    def _meet(self, activity: str) -> None:
-        """A barrier. Its system calls also order the memory accesses on either side, on any processor."""
+    def _post(self, activity: str, read: Callable[[], None]) -> None:
+        """Tell the others that this round is written. `read` runs once all have said so.
+
+        The system calls also order the memory accesses on either side, on any processor.
+        """
         with self._waiting(activity):
             for connection in self._shared.sockets.values():
                 connection.send(b"\0")
+        self._unread = activity, read
+        if len(self._arrivals.poll(0)) == len(self._peers):  # at once, the data is still in cache
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        if self._unread is None:
+            return
+        (activity, read), self._unread = self._unread, None
+        with self._waiting(activity):
             for connection in self._shared.sockets.values():
                 if not connection.recv(1):
                     raise ConnectionResetError
+        read()

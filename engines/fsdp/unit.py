@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from shardwise.engines import compat
+from shardwise.engines.collectives import Finish
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.fsdp import in_place
 from shardwise.engines.fsdp.parameter import ShardedParameter
 from shardwise.engines.fsdp.traffic import AllGather, ReduceScatter, Traffic
 from shardwise.engines.lockstep import PAYLOAD_BYTES
@@ -28,11 +30,16 @@ class Unit:
         self.internals = compat.FsdpInternals(module)
         self.parameters = [ShardedParameter.adopt(one, owner) for one in self.internals.sharded]
         self._showing_shards = False
-        module.set_custom_all_gather(AllGather(traffic, lambda: self._announce("gathering", b"", _ignore)))
+        self._traffic = traffic
+        on_cpus = traffic.shards.device.type == "cpu" and traffic.shards.size > 1
+        self._gathers_in_place = on_cpus and self.internals.has_plain_shards
+        self._arriving: Finish | None = None
+        module.set_custom_all_gather(AllGather(traffic, self._announce_gather))
         module.set_custom_reduce_scatter(ReduceScatter(traffic))
         self.internals.intercept("unshard", self._start_gather)
         self.internals.intercept("wait_for_unshard", self._finish_gather)
         self.internals.intercept("post_backward", self._after_backward)
+        self.internals.intercept("finalize_backward", self._after_all_backward)
         # A transport that keeps this thread busy gains nothing from an early start, and would hold two units.
         if not owner.options.backward_prefetch or traffic.shards.buffers_in_flight == 1:
             self.internals.intercept("_backward_prefetch", _ignore)
@@ -57,15 +64,28 @@ class Unit:
     def free(self) -> None:
         """Drop the gathered parameters, which a change to the shards would leave stale."""
         self.internals.drop_prefetched()
+        self._receive()
         self.module.reshard()
 
     def _start_gather(self, original: Callable[[], None]) -> None:
         # FSDP2 makes a unit's whole parameters once, and under inference_mode they could never train.
         with compat.outside_inference_mode():
-            original()
+            if not self._gathers_in_place:
+                original()
+            elif self._arriving is None and not self.internals.is_gathered:
+                self._announce_gather()
+                self._arriving = in_place.start_gather(self.internals, self._traffic)
+
+    def _receive(self) -> None:
+        finish, self._arriving = self._arriving, None
+        if finish is not None:
+            with compat.outside_inference_mode():
+                finish()
 
     def _finish_gather(self, original: Callable[[], None]) -> None:
-        self._start_gather(original)
+        self._receive()
+        with compat.outside_inference_mode():
+            original()
         if self._showing_shards and self.internals.is_gathered:
             self.internals.register_on_modules(gathered=True)
         self._showing_shards = False
@@ -104,6 +124,11 @@ class Unit:
         for shard in reducing:
             shard.gradient_pieces()
 
+    def _after_all_backward(self, original: Callable[[], None]) -> None:
+        if self._arriving is not None:  # prefetched for a backward that never came
+            self.free()
+        original()
+
     def _agree_on_use(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         """FSDP2 sends only the gradients that exist, so ranks that differ would add up unrelated ones."""
         used = [whole.grad is not None for _, whole in pairs]
@@ -130,6 +155,9 @@ class Unit:
                     )
 
         self._announce("reducing", mask.to_bytes(PAYLOAD_BYTES, "little"), require_same)
+
+    def _announce_gather(self) -> None:
+        self._announce("gathering", b"", _ignore)
 
     def _announce(self, verb: str, payload: bytes, check: Callable[[list[bytes]], None]) -> None:
         lockstep = self._owner.world.lockstep

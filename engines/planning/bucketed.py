@@ -15,6 +15,7 @@ from shardwise.engines.planning.estimate import Estimate, Ledger
 from shardwise.engines.planning.setting import Setting, dense_bytes
 from shardwise.engines.precision import DTYPES
 from shardwise.engines.update import is_elementwise, parameters_of
+from shardwise.engines.zero import avoids_packing
 
 #: ZeRO's: 0 shards nothing, 1 the optimizer's state, and 2 the gradients too.
 Stage = Literal[0, 1, 2]
@@ -52,7 +53,7 @@ class Buckets:
         overlap: bool = True,
     ) -> None:
         self._ledger, self._ranks, self._stage, self._overlap = ledger, ranks, stage, overlap
-        self._in_transit = collections.deque([0] * setting.buffers_in_flight * setting.over_sockets)
+        self._in_transit = collections.deque([0] * setting.buffers_in_flight)
         buckets = _lay_out(parameters, setting, ranks, stage)
         self._trainable = [bucket for bucket in buckets if bucket.trainable]
         self._homes = {parameter: bucket for bucket in buckets for parameter in bucket.starts}
@@ -161,7 +162,8 @@ def _lay_out(parameters: Sequence[Tensor], setting: Setting, ranks: int, stage: 
     ]
     size = options.bucket_mb * 2**20 if options.bucket_mb else default_bucket_bytes(dense_bytes(parameters))
     buckets = []
-    for layout in lay_out(items, size, [0] * ranks):
+    alone = stage > 0 and avoids_packing(options, on_gpu=setting.on_gpu)
+    for layout in lay_out(items, size, [0] * ranks, avoid_packing=alone):
         starts = {parameters[index]: start for index, start in layout.starts.items()}
         first = next(iter(starts))
         wire = (

@@ -5,6 +5,7 @@ import dataclasses
 from torch import Tensor, nn
 
 from shardwise.engines.errors import ConfigError
+from shardwise.engines.fsdp.in_place import IN_PLACE_BYTES
 from shardwise.engines.fsdp.options import FullyShardedOptions
 from shardwise.engines.fsdp.wrapping import UnitPlan, plan_units
 from shardwise.engines.planning.bucketed import Buckets, estimate_bucketed, pool_bytes
@@ -19,6 +20,8 @@ class _Unit:
     plan: UnitPlan
     #: Of its parameters, gathered and padded.
     nbytes: int
+    #: The part of `nbytes` that is gathered straight into the parameters.
+    in_place: int
     gathered: bool = False
     #: The buffer in which its all-gather has landed, and from which the parameters are still to be copied.
     fetched: int | None = None
@@ -78,10 +81,10 @@ class _Step:
         self._setting, self._options, self._ranks = setting, options, ranks
         self._ledger = Ledger()
         self._transit = _Transit(self._ledger, idle)
+        self._in_place = not setting.on_gpu and ranks > 1
         self._offloaded = options.cpu_offload and setting.on_gpu
         self._units = {
-            module: _Unit(plan, sum(self._share(p) * self._gathered_size(p) for p in plan.parameters) * ranks)
-            for module, plan in plan_units(setting.model, options).items()
+            module: self._unit(plan) for module, plan in plan_units(setting.model, options).items()
         }
         self._homes: dict[Tensor, _Unit] = {
             parameter: unit for unit in self._units.values() for parameter in unit.plan.parameters
@@ -128,11 +131,18 @@ class _Step:
         ledger.briefly(setting.costs.temporaries(owned, on_shards=True))
         return ledger.estimate()
 
+    def _unit(self, plan: UnitPlan) -> _Unit:
+        sizes = [self._share(p) * self._gathered_size(p) * self._ranks for p in plan.parameters]
+        return _Unit(plan, sum(sizes), sum(n for n in sizes if self._in_place and n >= IN_PLACE_BYTES))
+
     def _before_forward(self, unit: _Unit) -> None:
         if not unit.gathered:
             self._fetch(unit)
             self._transit.give_back(self._last_gather)
             self._last_gather = self._copy_out(unit)
+            if self._in_place:
+                self._transit.give_back(self._last_gather)
+                self._last_gather = 0
         if self._options.forward_prefetch:
             order = [self._units[module] for module in self._setting.model.modules() if module in self._units]
             for following in order[order.index(unit) + 1 :][:1]:
@@ -168,6 +178,8 @@ class _Step:
     def _after_backward(self, unit: _Unit) -> None:
         ledger, ranks = self._ledger, self._ranks
         self._in_backward = [other for other in self._in_backward if other is not unit]
+        if unit.fetched is not None:
+            ledger.add("buffers", -unit.in_place)
         self._free(unit)
         self._transit.give_back(unit.fetched or 0)
         unit.fetched = None
@@ -185,13 +197,14 @@ class _Step:
 
     def _fetch(self, unit: _Unit) -> None:
         if not unit.gathered and unit.fetched is None:
-            unit.fetched = self._transit.take(unit.nbytes if self._ranks > 1 else 0)
+            self._ledger.add("buffers", unit.in_place)
+            unit.fetched = self._transit.take(unit.nbytes - unit.in_place if self._ranks > 1 else 0)
             self._ledger.send(unit.nbytes, self._ranks)
 
     def _copy_out(self, unit: _Unit) -> int:
         """Returns the buffer that it was fetched into."""
         block, unit.fetched, unit.gathered = unit.fetched or 0, None, True
-        self._ledger.add("buffers", unit.nbytes)
+        self._ledger.add("buffers", unit.nbytes - unit.in_place)
         return block
 
     def _free(self, unit: _Unit) -> None:

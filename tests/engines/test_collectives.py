@@ -55,6 +55,25 @@ def test_each_collective_gives_the_exact_result(ranks, transport, sizes, dtype):
     assert ranks(3).run(script) == [True] * 3
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_rank_that_is_ahead_goes_on_and_gets_the_result_later(ranks, transport):
+    def script():
+        with shardwise.create_engine("ddp", transport=transport, timeout=20) as engine:
+            collectives, rank = engine.parallelism.replicas, engine.rank
+            outputs = torch.zeros(2, 1)
+            if rank == 1:
+                torch.distributed.barrier()
+            first = collectives.start_reduce_scatter(outputs[0], torch.tensor([1.0, 2.0]) + rank, [1, 1])
+            if rank == 0:
+                torch.distributed.barrier()
+            second = collectives.start_reduce_scatter(outputs[1], torch.tensor([5.0, 7.0]) + rank, [1, 1])
+            second()
+            first()
+            return outputs.flatten().tolist()
+
+    assert ranks(2).run(script) == [[1.5, 5.5], [2.5, 7.5]]
+
+
 def test_weights_stay_private_and_shared_memory_is_small_and_nameless(ranks):
     def script():
         before = set(os.listdir("/dev/shm"))

@@ -35,6 +35,18 @@ def test_buckets_hold_each_tensor_once_and_cut_only_those_that_allow_it(items, b
     assert max(loads) - min(loads) <= largest
 
 
+def test_large_gradients_that_may_be_cut_can_travel_alone():
+    items = [
+        Item(2**19, 4, True),
+        Item(64, 4, True),
+        Item(2**19, 4, False),
+        Item(64, 4, True),
+        Item(8, 4, False),
+    ]
+    for avoid, groups in [(False, [[0, 1, 3], [2, 4]]), (True, [[0], [1, 3], [2, 4]])]:
+        assert [sorted(one.starts) for one in lay_out(items, 2**25, [0, 0], avoid_packing=avoid)] == groups
+
+
 @given(shape=st.lists(st.integers(1, 4), min_size=1, max_size=4), data=st.data())
 def test_the_boxes_of_flat_shards_tile_a_tensor_of_any_memory_order(shape, data):
     order = data.draw(st.permutations(range(len(shape))))

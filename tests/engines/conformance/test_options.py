@@ -1,9 +1,12 @@
 """Options change memory and speed, never the weights."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
+from shardwise.engines import compat
 from tests.engines.conformance.harness import Block, Net, assert_close, reference, sgd
 from tests.engines.conformance.test_loops import PATTERNS, accumulating
 
@@ -120,6 +123,29 @@ def test_every_fsdp_mode_accumulates_in_and_out_of_no_sync(cluster, options):
         accumulating(PATTERNS[pattern], 0.1) for pattern in ("under-outside-under", "outside-under-outside")
     ]
     cluster.assert_parity(lambda run: [script(run) for script in scripts], **options)
+
+
+@only_fsdp
+@pytest.mark.parametrize("as_on_gpus", [False, True])
+@pytest.mark.parametrize("options", [{}, {"forward_prefetch": True, "sharding": "grad_op"}], ids=str)
+def test_fsdp_gathers_large_and_small_parameters_and_no_prefetch_goes_stale(cluster, options, as_on_gpus):
+    """GPUs gather through FSDP2's own buffers. On the CPU, only tensor subclasses do."""
+
+    def script(run):
+        model = Net()
+        for block in model.blocks:
+            block.up, block.down = nn.Linear(13, 10_091), nn.Linear(10_091, 13)
+        with mock.patch.object(compat.FsdpInternals, "has_plain_shards", not as_on_gpus):
+            model, optimizer = run.prepared(model, lambda parameters: sgd(parameters, 0.001))
+        run.train(model, optimizer, [0])
+        # The first block's backward is prefetched for and never comes. So is the second block's forward.
+        run.engine.backward(model.blocks[1](model.blocks[0](run.rows(1, 13)).detach()).mean())
+        with torch.no_grad():
+            model.blocks[0](run.rows(2, 13))
+        run.step(optimizer)
+        return run.train(model, optimizer, [3])
+
+    cluster.assert_parity(script, 1e-5, **options)
 
 
 @only_fsdp
