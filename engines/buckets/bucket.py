@@ -84,11 +84,13 @@ class Bucket:
         flat = self._resident()
         # A gradient that was reduced before is the same on all ranks, so it is its own mean.
         gradients = [slot.parameter.grad for slot in self.slots]
-        self._pack(self._views, gradients)
+        source = self._as_flat(gradients[0])
+        if source is None:
+            self._pack(self._views, gradients)
         for slot, gradient, new in zip(self.slots, gradients, fresh, strict=True):
             slot.carries, slot.dirty, slot.parameter.grad = gradient is not None and not new, False, None
         if self.wire_dtype == self.dtype:
-            self._finish = self.route.collectives.start_all_reduce(flat)
+            self._finish = self.route.collectives.start_all_reduce(flat, source)
         else:
             wire = self.route.pool.borrow(self.numel, self.wire_dtype, self.finish).copy_(flat)
             self._finish = then(self.route.collectives.start_all_reduce(wire), lambda: flat.copy_(wire))
@@ -122,6 +124,17 @@ class Bucket:
             # Not a view, which `zero_grad` could not detach and whose version its neighbours would share.
             view = view.data
             slot.gradient = compat.dtensor_like(view, slot.parameter) if is_dtensor(slot.parameter) else view
+
+    def _as_flat(self, gradient: Tensor | None) -> Tensor | None:
+        """A new gradient that fills the bucket, as a flat tensor that can travel without being packed."""
+        slot = self.slots[0]
+        if type(gradient) is not Tensor or gradient is slot.gradient or gradient.numel() != self.numel:
+            return None
+        if gradient.is_sparse or gradient.is_conj() or gradient.stride() != slot.strides:
+            return None
+        if not gradient.dtype == self.dtype == self.wire_dtype:
+            return None
+        return gradient.detach().as_strided((self.numel,), (1,))
 
     def _pack(self, views: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
         targets, sources = [], []

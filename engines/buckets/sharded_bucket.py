@@ -113,13 +113,11 @@ class ShardedBucket(Bucket):
         return earlier
 
     def _unpacked(self, gradient: Tensor | None) -> Tensor | None:
-        """A gradient that fills the bucket, as its flat tensor. The CPU transports only read it."""
-        if gradient is None or not gradient.is_cpu or gradient.is_sparse or gradient.numel() != self.numel:
-            return None
-        if len(self.slots) > 1 or gradient.stride() != self.slots[0].strides:
-            return None
-        self.route.pool.borrow(0, self.dtype, self.finish)  # which bounds the gradients that are in transit
-        return gradient.detach().as_strided((self.numel,), (1,))
+        """Only the CPU transports leave what they send as it was."""
+        flat = self._as_flat(gradient) if self._weights.is_cpu else None
+        if flat is not None:
+            self.route.pool.borrow(0, self.dtype, self.finish)  # which bounds the gradients in transit
+        return flat
 
     def _wire(self) -> tuple[Tensor, list[Tensor]]:
         if self._in_place:

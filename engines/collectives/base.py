@@ -54,8 +54,10 @@ class Collectives:
         """Fill each segment from the rank that it belongs to."""
         return finished
 
-    def start_all_reduce(self, flat: Tensor) -> Finish:
-        """Replace `flat` with the ranks' mean."""
+    def start_all_reduce(self, flat: Tensor, source: Tensor | None = None) -> Finish:
+        """Put the ranks' mean of `source` in `flat`, or else of `flat` itself. `source` is read at once."""
+        if source is not None:
+            flat.copy_(source)
         return finished
 
     def sum_(self, tensor: Tensor) -> None:

@@ -50,10 +50,12 @@ class NativeCollectives(Collectives):
         return self._finish("an all-gather", works)
 
     @override
-    def start_all_reduce(self, flat: Tensor) -> Finish:
+    def start_all_reduce(self, flat: Tensor, source: Tensor | None = None) -> Finish:
         operation = dist.ReduceOp.AVG if self._nccl else dist.ReduceOp.SUM
-        if not self._nccl:
-            flat.mul_(1 / self.size)  # before the sum, which could overflow in fp16
+        if not self._nccl:  # before the sum, which could overflow in fp16
+            torch.mul(flat if source is None else source, 1 / self.size, out=flat)
+        elif source is not None:
+            flat.copy_(source)
         with self._waiting("an all-reduce"):
             work = dist.all_reduce(flat, op=operation, group=self.group, async_op=True)
         return self._finish("an all-reduce", [work])

@@ -75,11 +75,11 @@ class SharedMemoryCollectives(Collectives):
         return self._catch_up
 
     @override
-    def start_all_reduce(self, flat: Tensor) -> Finish:
+    def start_all_reduce(self, flat: Tensor, source: Tensor | None = None) -> Finish:
         # Each element is summed by one rank, so all end with the same bits.
         share, extra = divmod(flat.numel(), self.size)
         sizes = [share + (rank < extra) for rank in range(self.size)]
-        self.start_reduce_scatter(segments(flat, sizes)[self.rank], flat, sizes)
+        self.start_reduce_scatter(segments(flat, sizes)[self.rank], flat if source is None else source, sizes)
         return self.start_all_gather(flat, sizes)
 
     @override

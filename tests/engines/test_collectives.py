@@ -34,21 +34,22 @@ def test_each_collective_gives_the_exact_result(ranks, transport, sizes, dtype):
             assert type(collectives).__name__ == TRANSPORTS[transport]
             everyones = [values(one, sum(sizes), dtype) for one in range(3)]
             mean = sum(one / 3 for one in everyones)
-            output, reduced, gathered = (
-                torch.empty(sizes[rank], dtype=dtype),
-                *(everyones[rank].clone() for _ in "ab"),
-            )
+            output, elsewhere = torch.empty(sizes[rank], dtype=dtype), torch.empty_like(mean)
+            reduced, gathered, source = (everyones[rank].clone() for _ in range(3))
             strided = everyones[rank].repeat(2)[::2]
             finishes = [
                 collectives.start_reduce_scatter(output, everyones[rank].clone(), sizes),
                 collectives.start_all_gather(gathered, sizes),
                 collectives.start_all_reduce(reduced),
+                collectives.start_all_reduce(elsewhere, source),
             ]
+            source.zero_()
             for finish in finishes * 2:
                 finish()
             collectives.broadcast_([strided], source=1)
             torch.testing.assert_close(output, mean.split(sizes)[rank])
             torch.testing.assert_close(reduced, mean, atol=0.1 if dtype == torch.float16 else 1e-4, rtol=0)
+            assert torch.equal(elsewhere, reduced)
             assert torch.equal(gathered, torch.cat([one.split(sizes)[r] for r, one in enumerate(everyones)]))
             return torch.equal(strided, everyones[1].repeat(2)[::2])
 

@@ -1,5 +1,6 @@
 """Options change memory and speed, never the weights."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -18,6 +19,23 @@ def plain_training(run):
 @pytest.mark.parametrize("bucket_mb", [1e-6, None])
 def test_any_bucket_size(cluster, bucket_mb):
     cluster.assert_parity(plain_training, bucket_mb=bucket_mb)
+
+
+def test_a_gradient_that_fills_its_bucket_travels_unpacked_and_still_accumulates(cluster):
+    """96 elements need no padding at 2 or 3 ranks."""
+
+    def script(run):
+        model = nn.Sequential(nn.Linear(7, 96), nn.Tanh(), nn.Linear(96, 5))
+        model, optimizer = run.prepared(model)
+        for set_to_none in (True, False, True):
+            with run.engine.no_sync() if set_to_none else contextlib.nullcontext():
+                run.backward(model, 0)
+            run.backward(model, 1)
+            run.engine.step(optimizer)
+            run.engine.zero_grad(optimizer, set_to_none)
+        return run.train(model, optimizer)
+
+    cluster.assert_parity(script, bucket_mb=1e-6)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 2e-3), ("fp16", 2e-4)])
