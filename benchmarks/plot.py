@@ -17,9 +17,13 @@ def draw(points, path):
         kind = "peers" if label in PEERS else "shardwise" + ", transport: network" * ("/" in label)
         is_new = kind not in axes.get_legend_handles_labels()[1]
         axes.scatter(peak, time, label=kind if is_new else None, **styles[kind])
-        axes.annotate(
-            label.partition("/")[0], (peak, time), xytext=(6, -3), textcoords="offset points", fontsize=8
-        )
+        if "/" in label:  # a line leads to the engine's name
+            axes.plot(
+                *zip((peak, time), points[label.partition("/")[0]], strict=True), color="tab:blue", lw=0.5
+            )
+            continue
+        offset, side = ((-6, 3), "right") if label in ("fairscale", "torch DDP") else ((6, -3), "left")
+        axes.annotate(label, (peak, time), xytext=offset, textcoords="offset points", ha=side, fontsize=8)
     axes.axhline(1, color="0.85", zorder=0)
     axes.set(
         xlabel="peak bytes per parameter, 4 ranks", ylabel="step time / torch DDP, 2 ranks", ylim=(0.5, None)
