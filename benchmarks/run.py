@@ -83,7 +83,8 @@ def small_tensors_suite(arguments):
 
 
 def bf16_suite(arguments):
-    time_table(["torch DDP", "FSDP2", *ENGINES], Workload(arguments.model, precision="bf16"), arguments)
+    """Few tokens, because most CPUs emulate bf16 so slowly that it would hide all that the engines do."""
+    time_table(["torch DDP", "FSDP2", *ENGINES], Workload(arguments.model, 8, "bf16"), arguments)
 
 
 def large_suite(arguments):
@@ -181,7 +182,8 @@ def main():
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {unknown.pop()}")
     for suite in arguments.suites:
-        print(f"## {suite}\n", flush=True)
+        if "SHARDWISE_THROTTLED" not in os.environ:
+            print(f"## {suite}\n", flush=True)
         SUITES[suite](arguments)
 
 
