@@ -172,7 +172,7 @@ def main():
     )
     parser.add_argument("suites", nargs="*", default=["main"], metavar="SUITE", help=", ".join(SUITES))
     parser.add_argument("--model", default="gpt", choices=["gpt", "tiny"])
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--ranks", type=int, default=min(gpus, 2) or 2, help="for step times")
     parser.add_argument("--memory-ranks", type=int, default=min(gpus, 4) or 4, help="for memory and traffic")
     parser.add_argument("--rate", default="2gbit", help="of the slow link, for both directions together")
