@@ -48,7 +48,7 @@ test-install: $(VENV)/.dev
 test-xla:
 	bash tests/xla/environment.sh $(XLA_VENV)
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(XLA_VENV)/bin/python -m pytest -m xla tests/xla
-	$(XLA_VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile tests/engines --ignore tests/engines/planning
+	$(XLA_VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile tests/engines --ignore tests/engines/planning -m 'not gpu'
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)

@@ -72,6 +72,7 @@ def on_two_ranks(ranks, make_engine, example, **settings):
     return ranks(2).run(script, seconds=400)[0]
 
 
+@pytest.mark.scripts
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("name", "lora"), [("ddp", True), ("oss", False), ("sharded_ddp", True), ("fsdp", False), ("fsdp", True)]

@@ -26,6 +26,7 @@ def results(output):
     return dict(line.split()[:2] for line in output.split("\n\n")[1].splitlines()[1:])
 
 
+@pytest.mark.scripts
 def test_the_demo_passes_on_ranks_that_the_command_starts(capsys):
     assert main(["check", "gpt", "devices=2"]) == 0
     assert results(capsys.readouterr().out) == dict.fromkeys(["ddp", "oss", "sharded_ddp", "fsdp"], "ok")

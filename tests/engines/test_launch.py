@@ -94,6 +94,7 @@ def test_nothing_is_left_after_success(launched):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+@pytest.mark.scripts
 def test_script_without_main_guard_carries_its_classes_and_settings(tmp_path):
     (tmp_path / "script.py").write_text(
         """
@@ -124,6 +125,7 @@ assert launch(work, 1) == (Point(torch.rand(()).item()), torch.float64)
         assert job.text.count("top level") == 1
 
 
+@pytest.mark.scripts
 @pytest.mark.parametrize("fails", [False, True])
 def test_two_launchers_make_one_job_and_share_its_first_cause(fails):
     def work():

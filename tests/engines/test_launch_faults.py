@@ -15,6 +15,8 @@ from shardwise.engines.errors import PeerError, ShardwiseError
 from shardwise.engines.launch import RankError, launch
 from tests.cli.processes import Job, alive, wait_until
 
+pytestmark = pytest.mark.scripts
+
 
 @pytest.fixture(autouse=True)
 def _no_child_is_left():

@@ -189,6 +189,7 @@ def test_a_background_save_holds_the_state_at_the_call(ranks, tmp_path, name):
     assert_equal(resume("single", tmp_path, 0), final)
 
 
+@pytest.mark.scripts
 def test_a_program_that_ends_without_waiting_still_gets_its_checkpoint(tmp_path):
     def script():
         engine = engine_named("sharded_ddp")
