@@ -10,21 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines import compat, registry, state
-from shardwise.engines.averaging import WeightAverage
+from shardwise.engines import compat, registry
 from shardwise.engines.checkpoint import BackgroundSave, Checkpoints
 from shardwise.engines.data.evaluation import gather_samples
 from shardwise.engines.data.loader import PreparedLoader
 from shardwise.engines.data.weights import BatchInHand, accumulate
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.gradients import OwnedGradients
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import LossFunction, Parallelism
 from shardwise.engines.precision import LossScaler, Precision
-from shardwise.engines.prepared import Prepared
-from shardwise.engines.scheduler import follow_steps
-from shardwise.engines.update import needs_closure
-from shardwise.engines.world import World
+from shardwise.engines.ranks.world import World
+from shardwise.engines.training import state
+from shardwise.engines.training.averaging import WeightAverage
+from shardwise.engines.training.gradients import OwnedGradients
+from shardwise.engines.training.prepared import Prepared
+from shardwise.engines.training.scheduler import follow_steps
+from shardwise.engines.training.update import needs_closure
 
 Model = TypeVar("Model", bound=nn.Module)
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines.activation_checkpoint import Recomputed
 from shardwise.engines.collectives import Collectives
-from shardwise.engines.on_demand import Gathered
+from shardwise.engines.modules.activation_checkpoint import Recomputed
+from shardwise.engines.modules.placement import place, to_device
 from shardwise.engines.options import Options
-from shardwise.engines.placement import place, to_device
-from shardwise.engines.shards import Shard
-from shardwise.engines.world import World
+from shardwise.engines.ranks.world import World
+from shardwise.engines.sharding.on_demand import Gathered
+from shardwise.engines.sharding.shards import Shard
 
 LossFunction = Callable[[Any, Any], Tensor]
 

@@ -27,13 +27,15 @@ class _Entry:
 def _entries() -> dict[str, _Entry]:
     entries = {
         "single": _Entry("shardwise.engines.single:Single"),
-        "ddp": _Entry("shardwise.engines.ddp:DataParallel"),
-        "oss": _Entry("shardwise.engines.zero:ShardedOptimizer", ("zero1", "zero")),
-        "sharded_ddp": _Entry("shardwise.engines.zero:ShardedGradients", ("zero2", "ddp_sharded")),
+        "ddp": _Entry("shardwise.engines.ddp.parallelism:DataParallel"),
+        "oss": _Entry("shardwise.engines.zero.parallelism:ShardedOptimizer", ("zero1", "zero")),
+        "sharded_ddp": _Entry(
+            "shardwise.engines.zero.parallelism:ShardedGradients", ("zero2", "ddp_sharded")
+        ),
         "fsdp": _Entry("shardwise.engines.fsdp:FullySharded", ("zero3",)),
         "pipeline": _Entry("shardwise.engines.pipeline:Pipeline", ("pipe",)),
         "xla_fsdp": _Entry("shardwise.engines.xla:XlaFullySharded"),
-        "auto": _Entry("shardwise.engines.auto:Auto"),
+        "auto": _Entry("shardwise.engines.planning.auto:Auto"),
     }
     for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
         entries.setdefault(entry_point.name, _Entry(entry_point.value))

@@ -3,7 +3,7 @@
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.world import World
+from shardwise.engines.ranks.world import World
 
 
 class Single(Parallelism):

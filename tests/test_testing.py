@@ -7,8 +7,8 @@ from torch import nn
 
 from shardwise import ConfigError
 from shardwise.engines import registry
-from shardwise.engines.ddp import DataParallel
-from shardwise.engines.zero import ShardedGradients
+from shardwise.engines.ddp.parallelism import DataParallel
+from shardwise.engines.zero.parallelism import ShardedGradients
 from shardwise.testing import assert_parity
 
 

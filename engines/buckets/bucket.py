@@ -11,7 +11,7 @@ from shardwise.engines import compat
 from shardwise.engines.buckets.layout import BucketLayout
 from shardwise.engines.buckets.pool import BufferPool
 from shardwise.engines.collectives import Collectives, Finish
-from shardwise.engines.shards import is_dtensor, local
+from shardwise.engines.sharding.shards import is_dtensor, local
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -26,9 +26,9 @@ from torch.utils.hooks import RemovableHandle
 from shardwise.engines import compat
 from shardwise.engines.buckets.bucket import Bucket, Route, Slot
 from shardwise.engines.buckets.layout import BucketLayout, Item, default_bucket_bytes, lay_out
+from shardwise.engines.collectives.lockstep import Lockstep, digest
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.lockstep import Lockstep, digest
-from shardwise.engines.shards import local
+from shardwise.engines.sharding.shards import local
 
 MakeBucket = Callable[[Sequence[nn.Parameter], BucketLayout, Route], Bucket]
 

@@ -11,9 +11,9 @@ from shardwise.engines.buckets.bucket import Bucket, Route, Slot, then
 from shardwise.engines.buckets.layout import BucketLayout
 from shardwise.engines.collectives import Finish
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.on_demand import Gathered
-from shardwise.engines.sharded_gradient import GradientPieces, ShardedGradient, gatherer
-from shardwise.engines.shards import Shard, flat_boxes
+from shardwise.engines.sharding.gradient import GradientPieces, ShardedGradient, gatherer
+from shardwise.engines.sharding.on_demand import Gathered
+from shardwise.engines.sharding.shards import Shard, flat_boxes
 
 
 class ShardedBucket(Bucket):

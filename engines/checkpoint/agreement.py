@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.errors import CheckpointError, PeerError, ShardwiseError
-from shardwise.engines.lockstep import Lockstep
 
 T = TypeVar("T")
 

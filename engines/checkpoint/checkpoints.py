@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 from shardwise.engines.checkpoint import loading, saving
 from shardwise.engines.checkpoint.agreement import on_every_rank
 from shardwise.engines.checkpoint.background import BackgroundSave
+from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.errors import CheckpointError, ConfigError
-from shardwise.engines.lockstep import Lockstep
+from shardwise.engines.modules.replaced import current
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.precision import LossScaler
-from shardwise.engines.prepared import Prepared
-from shardwise.engines.replaced import current
-from shardwise.engines.update import parameters_of
+from shardwise.engines.training.prepared import Prepared
+from shardwise.engines.training.update import parameters_of
 
 _OPTIONS = {"background": "save", "keep_last": "save"} | dict.fromkeys(
     ("strict", "missing_ok", "restore_rng"), "load"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.shards import Box
+from shardwise.engines.sharding.shards import Box
 
 # What is copied at a time, and so about all the memory that writing or reading takes.
 _SLAB_BYTES = 4 * 2**20

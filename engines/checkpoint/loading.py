@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines.averaging import WeightAverage
 from shardwise.engines.checkpoint.agreement import on_every_rank
 from shardwise.engines.checkpoint.datafile import MOST_OPEN_FILES
 from shardwise.engines.checkpoint.folder import latest
@@ -21,7 +20,8 @@ from shardwise.engines.checkpoint.values import Replacement, access, plan_random
 from shardwise.engines.errors import CheckpointError, suggest
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.precision import LossScaler
-from shardwise.engines.update import parameters_of
+from shardwise.engines.training.averaging import WeightAverage
+from shardwise.engines.training.update import parameters_of
 
 ACTIVITY = "engine.load"
 _KIND_WORDS = {"module": "a model", "optimizer": "an optimizer", "average": "a weight average"}

@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.averaging import WeightAverage
 from shardwise.engines.checkpoint.datafile import StoredTensor
 from shardwise.engines.checkpoint.manifest import Contents, Entry
 from shardwise.engines.checkpoint.offer import Offer
 from shardwise.engines.checkpoint.tree import Tree, tensor_id
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.state import Part
+from shardwise.engines.training.averaging import WeightAverage
+from shardwise.engines.training.state import Part
 
 _KEYS_IN_A_MESSAGE = 6
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from shardwise.engines.checkpoint.datafile import bytes_of
 from shardwise.engines.checkpoint.tree import Tree, dtype_name, dtype_named, encode
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.shards import one_box
-from shardwise.engines.state import Part
+from shardwise.engines.sharding.shards import one_box
+from shardwise.engines.training.state import Part
 
 
 class Outline(NamedTuple):

@@ -8,17 +8,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
-from shardwise.engines.binding import SHARD_KEY
 from shardwise.engines.checkpoint.manifest import Contents, Entry
 from shardwise.engines.checkpoint.models import copy_into, require_values
 from shardwise.engines.checkpoint.offer import Offer
 from shardwise.engines.checkpoint.tree import dtype_name
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.prepared import Prepared
-from shardwise.engines.shards import Shard
-from shardwise.engines.state import Part, optimizer_parts
-from shardwise.engines.update import parameters_of
+from shardwise.engines.sharding.shards import Shard
+from shardwise.engines.training.binding import SHARD_KEY
+from shardwise.engines.training.prepared import Prepared
+from shardwise.engines.training.state import Part, optimizer_parts
+from shardwise.engines.training.update import parameters_of
 
 #: A parameter's name is `keyword/key`: the keyword of the module that holds it, and its key there.
 Names = Mapping[Tensor, str]

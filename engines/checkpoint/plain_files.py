@@ -14,12 +14,12 @@ from torch import Tensor
 from typing_extensions import override
 
 from shardwise.engines import compat
-from shardwise.engines.binding import SHARD_KEY
 from shardwise.engines.checkpoint.datafile import StoredTensor
 from shardwise.engines.checkpoint.manifest import MANIFEST, OWN_FILE, Contents, Entry
 from shardwise.engines.checkpoint.tree import Tree, encode
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.shards import Box
+from shardwise.engines.sharding.shards import Box
+from shardwise.engines.training.binding import SHARD_KEY
 
 
 @dataclasses.dataclass

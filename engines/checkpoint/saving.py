@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines.averaging import WeightAverage
 from shardwise.engines.checkpoint import datafile, folder
 from shardwise.engines.checkpoint.agreement import on_every_rank, reason
 from shardwise.engines.checkpoint.manifest import Entry, data_file_name
@@ -18,11 +17,12 @@ from shardwise.engines.checkpoint.models import describe_average, describe_modul
 from shardwise.engines.checkpoint.offer import Layout, Offer, lay_out
 from shardwise.engines.checkpoint.optimizers import describe_optimizer, parameter_names
 from shardwise.engines.checkpoint.values import describe_randomness, describe_value
+from shardwise.engines.collectives.lockstep import PAYLOAD_BYTES, Lockstep
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.lockstep import PAYLOAD_BYTES, Lockstep
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.precision import LossScaler
-from shardwise.engines.prepared import Prepared
+from shardwise.engines.training.averaging import WeightAverage
+from shardwise.engines.training.prepared import Prepared
 
 ACTIVITY = "engine.save"
 _REMEDY = "Free some space, or choose another path."

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.shards import is_dtensor
+from shardwise.engines.sharding.shards import is_dtensor
 
 #: A JSON value in which every object has one key, the name of a type.
 Tree = Any

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.engines import compat
-from shardwise.engines.shards import as_bytes
+from shardwise.engines.sharding.shards import as_bytes
 
 #: Completes a started collective. On CUDA it makes the current stream wait, not the host.
 Finish = Callable[[], None]

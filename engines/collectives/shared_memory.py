@@ -17,8 +17,8 @@ from typing_extensions import override
 
 from shardwise.engines import compat
 from shardwise.engines.collectives.base import Collectives, Finish, Waiting, mean_into, segments
+from shardwise.engines.collectives.local_sockets import close_all
 from shardwise.engines.collectives.shared_segments import SharedSegments
-from shardwise.engines.local_sockets import close_all
 
 
 class SharedMemoryCollectives(Collectives):

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise.engines.local_sockets import Sockets, close_all, connect_locally, from_all
+from shardwise.engines.collectives.local_sockets import Sockets, close_all, connect_locally, from_all
 
 
 @dataclasses.dataclass

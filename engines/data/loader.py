@@ -10,11 +10,11 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from shardwise.engines.data.indexed import SharedOrder, with_order
+from shardwise.engines.data.same_batch import fingerprint
 from shardwise.engines.data.weights import BatchInHand, Share, count_samples
 from shardwise.engines.errors import CheckpointError, ShardwiseError
+from shardwise.engines.modules.placement import to_device
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.placement import to_device
-from shardwise.engines.same_batch import fingerprint
 
 _ACTIVITY = "drawing a batch from a prepared loader"
 _END = object()

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.placement import to_device
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.placement import to_device
 
 Batch = TypeVar("Batch")
 

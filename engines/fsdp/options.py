@@ -8,7 +8,7 @@ from torch import nn
 
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.options import ModuleClasses, Options, option
-from shardwise.engines.tensor_parallel import ComposableOptions
+from shardwise.engines.tensor_parallel.layers import ComposableOptions
 
 
 @dataclasses.dataclass(kw_only=True)

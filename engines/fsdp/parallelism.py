@@ -16,22 +16,22 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from shardwise.engines import compat
-from shardwise.engines.blocks import require_classes
-from shardwise.engines.ddp import DataParallel
+from shardwise.engines.ddp.parallelism import DataParallel
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.fsdp.options import FullyShardedOptions
 from shardwise.engines.fsdp.parameter import ShardedParameter
 from shardwise.engines.fsdp.traffic import Traffic
 from shardwise.engines.fsdp.unit import ACTIVITY, REMEDY, Unit
 from shardwise.engines.fsdp.wrapping import UnitPlan, plan_units
-from shardwise.engines.grid import mesh_dim
-from shardwise.engines.model_checks import refuse_overlapping_parameters
-from shardwise.engines.placement import materialise, start_from_rank_zero
+from shardwise.engines.modules.blocks import require_classes
+from shardwise.engines.modules.checks import refuse_overlapping_parameters
+from shardwise.engines.modules.placement import materialise, start_from_rank_zero
+from shardwise.engines.modules.replaced import current, replace
 from shardwise.engines.precision import DTYPES
-from shardwise.engines.replaced import current, replace
-from shardwise.engines.shards import Shard, dtensor_shard, local
-from shardwise.engines.update import parameters_of, require_elementwise, stepping_on_shards
-from shardwise.engines.world import World
+from shardwise.engines.ranks.grid import mesh_dim
+from shardwise.engines.ranks.world import World
+from shardwise.engines.sharding.shards import Shard, dtensor_shard, local
+from shardwise.engines.training.update import parameters_of, require_elementwise, stepping_on_shards
 
 
 class FullySharded(DataParallel):

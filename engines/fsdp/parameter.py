@@ -8,15 +8,15 @@ from torch.distributed.tensor import DTensor
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.on_demand import (
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.sharding.gradient import GradientPieces, ShardedGradient, gatherer
+from shardwise.engines.sharding.on_demand import (
     Gathered,
     GatheredOnDemand,
     call_on_whole,
     function_name,
     reads_only_metadata,
 )
-from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.sharded_gradient import GradientPieces, ShardedGradient, gatherer
 
 _CONVERSIONS = frozenset(["to", "cpu", "cuda", "float", "double", "half", "bfloat16", "contiguous"])
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from shardwise.engines import compat
 from shardwise.engines.collectives import Finish
+from shardwise.engines.collectives.lockstep import PAYLOAD_BYTES
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.fsdp import in_place
 from shardwise.engines.fsdp.parameter import ShardedParameter
 from shardwise.engines.fsdp.traffic import AllGather, ReduceScatter, Traffic
-from shardwise.engines.lockstep import PAYLOAD_BYTES
 
 if TYPE_CHECKING:
     from shardwise.engines.fsdp.parallelism import FullySharded

@@ -7,8 +7,13 @@ from collections.abc import Iterator
 from torch import nn
 
 from shardwise.engines import compat
-from shardwise.engines.blocks import count_parameters, has_forward, modules_of_classes, repeated_blocks
 from shardwise.engines.fsdp.options import FullyShardedOptions, WrapOptions
+from shardwise.engines.modules.blocks import (
+    count_parameters,
+    has_forward,
+    modules_of_classes,
+    repeated_blocks,
+)
 
 # Ranks must run the same units. Where they may differ, small repeated modules are likelier to be
 # alternative heads than layers, and cost little in the enclosing unit.

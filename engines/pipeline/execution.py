@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, fx, nn
 
 from shardwise.engines import compat
-from shardwise.engines.activation_checkpoint import recompute
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.activation_checkpoint import recompute
 from shardwise.engines.pipeline.mail import Mail, pack, unpack
 from shardwise.engines.pipeline.microbatches import Microbatch
 from shardwise.engines.pipeline.partition import Stage, is_everywhere
 from shardwise.engines.pipeline.schedules import Action
 from shardwise.engines.pipeline.split_backward import backward_for_inputs
 from shardwise.engines.pipeline.tracing import name_of, target_of
-from shardwise.engines.shards import is_dtensor
+from shardwise.engines.sharding.shards import is_dtensor
 
 
 @dataclasses.dataclass

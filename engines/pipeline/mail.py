@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise.engines.shards import as_bytes, is_dtensor
-from shardwise.engines.world import World
+from shardwise.engines.ranks.world import World
+from shardwise.engines.sharding.shards import as_bytes, is_dtensor
 
 Kind = Literal["activations", "gradients"]
 KINDS: tuple[Kind, ...] = ("activations", "gradients")

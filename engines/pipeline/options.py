@@ -5,7 +5,7 @@ from typing import Literal
 
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.options import option
-from shardwise.engines.tensor_parallel import ComposableOptions
+from shardwise.engines.tensor_parallel.layers import ComposableOptions
 
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble"]
 

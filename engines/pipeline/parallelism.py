@@ -14,10 +14,12 @@ from typing_extensions import override
 
 from shardwise.engines import compat
 from shardwise.engines.data.weights import to_device
-from shardwise.engines.ddp import DataParallel
+from shardwise.engines.ddp.parallelism import DataParallel
 from shardwise.engines.errors import PeerError, ShardwiseError
-from shardwise.engines.model_checks import refuse_overlapping_parameters
-from shardwise.engines.overrides import ForwardOverride
+from shardwise.engines.modules.checks import refuse_overlapping_parameters
+from shardwise.engines.modules.overrides import ForwardOverride
+from shardwise.engines.modules.placement import materialise, own_tensors, start_from_rank_zero, tensors_of
+from shardwise.engines.modules.replaced import substitute
 from shardwise.engines.parallelism import LossFunction
 from shardwise.engines.pipeline import microbatches, schedules
 from shardwise.engines.pipeline.execution import Execution
@@ -25,11 +27,9 @@ from shardwise.engines.pipeline.mail import AbortedError, Mail
 from shardwise.engines.pipeline.options import PipelineOptions
 from shardwise.engines.pipeline.partition import Partition
 from shardwise.engines.pipeline.ties import Ties
-from shardwise.engines.placement import materialise, own_tensors, start_from_rank_zero, tensors_of
-from shardwise.engines.replaced import substitute
-from shardwise.engines.shards import Shard
-from shardwise.engines.update import parameters_of
-from shardwise.engines.world import World
+from shardwise.engines.ranks.world import World
+from shardwise.engines.sharding.shards import Shard
+from shardwise.engines.training.update import parameters_of
 
 
 class Pipeline(DataParallel):

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from torch import Tensor, fx, nn
 
 from shardwise.engines import compat
-from shardwise.engines.blocks import repeated_blocks
 from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
+from shardwise.engines.modules.blocks import repeated_blocks
 from shardwise.engines.pipeline.options import PipelineOptions
 from shardwise.engines.pipeline.tracing import name_of, required_arguments, target_of, tensors_used, trace
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from shardwise.engines.collectives import Collectives
-from shardwise.engines.grid import Grid
-from shardwise.engines.shards import local
-from shardwise.engines.world import World
+from shardwise.engines.ranks.grid import Grid
+from shardwise.engines.ranks.world import World
+from shardwise.engines.sharding.shards import local
 
 
 class Ties:

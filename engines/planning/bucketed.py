@@ -14,8 +14,8 @@ from shardwise.engines.buckets.pool import BufferPool
 from shardwise.engines.planning.estimate import Estimate, Ledger
 from shardwise.engines.planning.setting import Setting, dense_bytes
 from shardwise.engines.precision import DTYPES
-from shardwise.engines.update import is_elementwise, parameters_of
-from shardwise.engines.zero import avoids_packing
+from shardwise.engines.training.update import is_elementwise, parameters_of
+from shardwise.engines.zero.parallelism import avoids_packing
 
 #: ZeRO's: 0 shards nothing, 1 the optimizer's state, and 2 the gradients too.
 Stage = Literal[0, 1, 2]

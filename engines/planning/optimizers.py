@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from shardwise.engines import compat
 from shardwise.engines.planning.estimate import Ledger
 from shardwise.engines.planning.fakes import Allocations, Fakes
-from shardwise.engines.shards import Shard
-from shardwise.engines.update import is_elementwise, needs_closure, stepping_on_shards
+from shardwise.engines.sharding.shards import Shard
+from shardwise.engines.training.update import is_elementwise, needs_closure, stepping_on_shards
 
 _PROBE_ELEMENTS = 2**12
 

@@ -9,10 +9,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat, registry
-from shardwise.engines.blocks import count_parameters, require_classes
 from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
 from shardwise.engines.fsdp.wrapping import plan_units
-from shardwise.engines.model_checks import refuse_overlapping_parameters, refuse_unusable_model
+from shardwise.engines.modules.blocks import count_parameters, require_classes
+from shardwise.engines.modules.checks import refuse_overlapping_parameters, refuse_unusable_model
 from shardwise.engines.options import Options, option_types
 from shardwise.engines.parallelism import LossFunction
 from shardwise.engines.planning import counts
@@ -24,7 +24,7 @@ from shardwise.engines.planning.report import Plan
 from shardwise.engines.planning.setting import Setting
 from shardwise.engines.planning.sizes import parse_bytes
 from shardwise.engines.planning.timeline import Batch
-from shardwise.engines.update import needs_closure, parameters_of, require_elementwise
+from shardwise.engines.training.update import needs_closure, parameters_of, require_elementwise
 
 LAYOUTS = ("engines", "mixed-adam")
 

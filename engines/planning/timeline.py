@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.activation_checkpoint import Recomputed
-from shardwise.engines.blocks import modules_of_classes, repeated_blocks
 from shardwise.engines.data.weights import count_samples
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.activation_checkpoint import Recomputed
+from shardwise.engines.modules.blocks import modules_of_classes, repeated_blocks
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import LossFunction, call
 from shardwise.engines.planning.fakes import Allocations, Fakes

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.activation_checkpoint import recompute
-from shardwise.engines.overrides import ForwardOverride
+from shardwise.engines.modules.activation_checkpoint import recompute
+from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.engines.xla import runtime
 
 

@@ -17,15 +17,15 @@ from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
 from shardwise.engines import compat
-from shardwise.engines.blocks import has_forward, require_classes
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.fsdp.wrapping import choose_units
-from shardwise.engines.model_checks import refuse_overlapping_parameters
+from shardwise.engines.modules.blocks import has_forward, require_classes
+from shardwise.engines.modules.checks import refuse_overlapping_parameters
+from shardwise.engines.modules.placement import materialise
+from shardwise.engines.modules.replaced import replace
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.placement import materialise
-from shardwise.engines.replaced import replace
-from shardwise.engines.update import needs_closure, parameters_of
-from shardwise.engines.world import World
+from shardwise.engines.ranks.world import World
+from shardwise.engines.training.update import needs_closure, parameters_of
 from shardwise.engines.xla.options import XlaOptions
 from shardwise.engines.xla.recompiles import RecompileWatch
 

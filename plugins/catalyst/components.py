@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.engines import Engine
-from shardwise.engines.update import parameters_of
+from shardwise.engines.training.update import parameters_of
 
 KINDS = ("model", "criterion", "optimizer", "scheduler")
 

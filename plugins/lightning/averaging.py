@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardwise.engines.averaging import WeightAverage
 from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.training.averaging import WeightAverage
 from shardwise.plugins.lightning.adapter import Adapter
 from shardwise.plugins.lightning.folders import InFolder
 from shardwise.plugins.lightning.hosts import trainer_classes

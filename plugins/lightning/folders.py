@@ -10,8 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.engines import Engine
-from shardwise.engines.averaging import WeightAverage
 from shardwise.engines.errors import CheckpointError
+from shardwise.engines.training.averaging import WeightAverage
 
 
 class InFolder(dict[str, Any]):

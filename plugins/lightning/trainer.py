@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.engines.errors import ConfigError, ShardwiseError
-from shardwise.engines.shards import is_dtensor
+from shardwise.engines.sharding.shards import is_dtensor
 from shardwise.plugins.lightning.adapter import exact_in_a_mean
 from shardwise.plugins.lightning.batches import metrics_in
 from shardwise.plugins.lightning.checkpoints import Checkpointing

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from shardwise.engines import compat
 from shardwise.engines.data.weights import count_samples
 from shardwise.engines.parallelism import call
-from shardwise.engines.update import is_elementwise
+from shardwise.engines.training.update import is_elementwise
 from shardwise.testing.outcome import Mismatch
 from shardwise.testing.task import TOLERANCES, Batch, Task, gradients_of, norm, relative_errors, share
 

@@ -15,7 +15,7 @@ from shardwise.engines.data.weights import count_samples
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.parallelism import LossFunction, call
 from shardwise.engines.precision import DTYPES
-from shardwise.engines.update import needs_closure
+from shardwise.engines.training.update import needs_closure
 
 #: (inputs, targets)
 Batch = tuple[Any, Any]

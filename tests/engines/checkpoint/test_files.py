@@ -18,7 +18,7 @@ from torch import nn
 
 from shardwise.engines.checkpoint import datafile, export
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.shards import flat_boxes
+from shardwise.engines.sharding.shards import flat_boxes
 from tests.engines.checkpoint import fixture
 from tests.engines.checkpoint.training import (
     Model,

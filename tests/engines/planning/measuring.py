@@ -15,7 +15,7 @@ from torch.autograd import profiler
 
 import shardwise
 from shardwise import demo
-from shardwise.engines.shards import local
+from shardwise.engines.sharding.shards import local
 
 
 @dataclasses.dataclass

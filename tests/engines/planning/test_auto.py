@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import shardwise
-from shardwise.engines.auto import _device_share, _host_memory
+from shardwise.engines.planning.auto import _device_share, _host_memory
 from tests.cli.reference import TASK, assert_ends_as, train_plainly
 from tests.cli.test_train import train
 from tests.engines.conformance.harness import Cluster, Net, mse, sgd

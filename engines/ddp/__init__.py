@@ -1,0 +1,1 @@
+"""`ddp`: whole replicas. The sharding engines build on it."""

@@ -1,0 +1,1 @@
+"""What is done to a module: placement, blocks, recomputation, synchronised BatchNorm and checks."""

@@ -1,0 +1,1 @@
+"""This process's place among the ranks, and their grid."""

@@ -1,0 +1,1 @@
+"""Shards of tensors, and tensors that are gathered on demand."""

@@ -1,0 +1,1 @@
+"""Single layers split over neighbouring ranks."""

@@ -1,0 +1,107 @@
+"""A running average of a model's weights, sharded as its optimizer state is."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines import compat
+from shardwise.engines.errors import ConfigError
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.sharding.shards import Shard
+from shardwise.engines.training.state import Part, gather_named, model_parts
+
+
+class WeightAverage:
+    """As `torch.optim.swa_utils.AveragedModel`: the first `update` copies, and buffers are the model's."""
+
+    def __init__(self, model: nn.Module, decay: float | None, parallelism: Parallelism) -> None:
+        if decay is not None and not 0 <= decay <= 1:
+            raise ConfigError(
+                f"decay must lie between 0 and 1, or be None for an equal average, not {decay!r}."
+            )
+        self.decay = decay
+        #: The number of updates so far.
+        self.count = 0
+        self._model, self._parallelism = compat.uncompiled(model), parallelism
+        self._parameters = [p for p in model.parameters() if p.is_floating_point() or p.is_complex()]
+        # At least fp32, where a decay of 0.999 still changes something.
+        self._averages = {
+            parameter: _copy(shard.values.to(torch.promote_types(parameter.dtype, torch.float32)))
+            for parameter, shard in self._shards()
+        }
+        parallelism.restore_layout(list(self._averages.values()))
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Take in the model's present weights. Needs no other rank."""
+        weight = 1 / (self.count + 1) if self.decay is None or not self.count else 1 - self.decay
+        averages = [self._averages[parameter] for parameter, _ in self._shards()]
+        if averages:
+            weights = [
+                shard.values.to(average.dtype)
+                for (_, shard), average in zip(self._shards(), averages, strict=True)
+            ]
+            compat.foreach_lerp_(averages, weights, weight)
+            self._parallelism.restore_layout(averages)
+        self.count += 1
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """All ranks must call. Inside the block the model computes with the averaged weights."""
+        trained = {parameter: _copy(shard.values) for parameter, shard in self._shards()}
+        self._write(self._averages)
+        try:
+            yield
+        finally:
+            self._write(trained)
+
+    def copy_to_model(self) -> None:
+        """All ranks must call. Replaces the model's weights with the average, for good."""
+        self._write(self._averages)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """All ranks must call. The model's state_dict with averaged weights, on rank 0."""
+        parts = model_parts(self._model, self._parallelism)
+        parts.update(self.parts(tied=True))
+        return gather_named(parts, self._parallelism, "full_state_dict of a weight average")
+
+    def load_full_state_dict(self, state: Mapping[str, Any], count: int) -> None:
+        """Go on from a `full_state_dict`, which every rank passes, that was made of `count` updates."""
+        for name, part in self.parts().items():
+            for box in part.boxes:
+                box.values.copy_(box.within(state[name]))
+        self.resume_at(count)
+
+    def resume_at(self, count: int) -> None:
+        """After an average of `count` updates was written into `parts`."""
+        self._parallelism.restore_layout(list(self._averages.values()))
+        self.count = count
+
+    def parts(self, *, tied: bool = False) -> dict[str, Part]:
+        """This rank's averages by parameter name: the first name of a tied one, or all of them."""
+        made = {}
+        for parameter in self._parameters:
+            part = made[parameter] = Part.of(
+                parameter, self._parallelism.shard(parameter), self._averages.get(parameter)
+            )
+            part.dtype = torch.promote_types(parameter.dtype, torch.float32)
+        named = self._model.named_parameters(remove_duplicate=not tied)
+        return {compat.plain_key(name): made[parameter] for name, parameter in named if parameter in made}
+
+    def _shards(self) -> list[tuple[Tensor, Shard]]:
+        return [(p, shard) for p in self._parameters if (shard := self._parallelism.shard(p)) is not None]
+
+    @torch.no_grad()
+    def _write(self, values: Mapping[Any, Tensor]) -> None:
+        self._parallelism.world.lockstep.exchange("applying a weight average")
+        for parameter, shard in self._shards():
+            shard.values.copy_(_copy(values[parameter]))
+        self._parallelism.publish(self._parameters)
+
+
+def _copy(values: Tensor) -> Tensor:
+    """On XLA a clone shares its source's buffer, which an update of one may take away from the other."""
+    return values * 1 if values.device.type == "xla" else values.clone()

@@ -1,0 +1,174 @@
+"""The state of models and optimizers by name, as parts of whole tensors, and gathering those parts."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.engines import compat
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.sharding.shards import Box, Shard, as_bytes, one_box
+from shardwise.engines.training.update import parameters_of
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclasses.dataclass
+class Part:
+    """What this rank holds of one whole tensor. The boxes are live views: writing to them loads."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    boxes: list[Box]
+    #: The primary boxes of all ranks tile the tensor exactly once.
+    primary: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor, shard: Shard | None, values: Tensor | None = None) -> "Part":
+        """The part of `tensor` in `shard`, or of something laid out like it whose local values are given."""
+        if shard is None:
+            return cls(tensor.shape, tensor.dtype if values is None else values.dtype, [], False)
+        values = shard.values if values is None else values
+        return cls(tensor.shape, values.dtype, shard.boxes(values), shard.primary)
+
+
+def model_parts(model: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
+    """The state_dict with plain keys and a `Part` for each dense tensor. Tied keys share one `Part`."""
+    state = compat.uncompiled(model).state_dict(keep_vars=True)
+    parts: dict[int, Part] = {}
+    named: dict[str, Any] = collections.OrderedDict()
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.layout == torch.strided:
+            if id(value) not in parts:
+                parts[id(value)] = Part.of(value, parallelism.shard(value))
+            value = parts[id(value)]
+        named[compat.plain_key(key)] = value
+    vars(named).update(vars(state))  # the modules' versions, which loading reads
+    return named
+
+
+def optimizer_parts(optimizer: Optimizer, parallelism: Parallelism) -> dict[tuple[int, str], Any]:
+    """The state that this rank holds, by the parameter's position in the optimizer and the state's name.
+
+    Tensors are `Part`s. Other values are listed only by the rank that speaks for the parameter.
+    """
+    parts: dict[tuple[int, str], Any] = {}
+    for index, parameter in enumerate(parameters_of(optimizer)):
+        entry, shard = optimizer.state.get(parameter), parallelism.shard(parameter)
+        if not entry or shard is None:
+            continue
+        for name, value in entry.items():
+            if not isinstance(value, Tensor) or value.layout != torch.strided:
+                if shard.leads:
+                    parts[index, name] = value
+            elif not shard.whole and value.shape == shard.values.shape:
+                parts[index, name] = Part.of(parameter, shard, value)
+            else:
+                parts[index, name] = Part(value.shape, value.dtype, one_box(value), shard.leads)
+    return parts
+
+
+def local_state(parameter: Tensor, shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
+    """This rank's share of one parameter's whole optimizer state."""
+    state = dict(entry)
+    for name, value in entry.items():
+        if is_per_element(value, parameter):
+            state[name] = shard.take(value)
+        elif isinstance(value, Tensor) and name != "step":  # which torch keeps on the CPU
+            state[name] = value.to(shard.values.device)
+    return state
+
+
+def is_per_element(value: Any, parameter: Tensor) -> bool:
+    """Whether a whole state tensor is sharded along with its parameter. A 0-dim parameter never is."""
+    dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return dense and value.ndim > 0 and value.shape == parameter.shape
+
+
+def full_state_dict(model: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
+    return gather_named(model_parts(model, parallelism), parallelism, "full_state_dict")
+
+
+def gather_named(parts: dict[str, Any], parallelism: Parallelism, activity: str) -> dict[str, Any]:
+    """`model_parts` made whole on rank 0, in place. Empty on the other ranks."""
+    first_keys = {id(part): key for key, part in reversed(parts.items()) if isinstance(part, Part)}
+    whole = gather({key: parts[key] for key in first_keys.values()}, parallelism, activity)
+    if parallelism.world.rank != 0:
+        return {}
+    parts.update({key: whole[first_keys[id(part)]] for key, part in parts.items() if isinstance(part, Part)})
+    return parts
+
+
+def full_optimizer_state_dict(
+    optimizer: Optimizer, parallelism: Parallelism, *, everywhere: bool
+) -> dict[str, Any]:
+    activity = "full_optimizer_state_dict"
+    whole = gather(optimizer_parts(optimizer, parallelism), parallelism, activity)
+    if everywhere:
+        whole = parallelism.world.lockstep.broadcast(activity, whole)
+    elif parallelism.world.rank != 0:
+        return {}
+    state: dict[Any, Any] = {
+        key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)
+    }
+    for (index, name), value in sorted(whole.items(), key=lambda item: item[0][0]):
+        state.setdefault(index, {})[name] = value
+    return {"state": state, "param_groups": optimizer.state_dict()["param_groups"]}
+
+
+def gather(parts: Mapping[Key, Any], parallelism: Parallelism, activity: str) -> dict[Key, Any]:
+    """New CPU tensors for the `Part`s that any rank lists, and their other values, on rank 0.
+
+    One box is in transit at a time, so no other rank needs more memory than its own parts.
+    """
+    world = parallelism.world
+    outlines = {
+        key: _Outline(
+            part.shape, part.dtype, [(b.offsets, b.values.shape) for b in part.boxes if part.primary]
+        )
+        if isinstance(part, Part)
+        else compat.tree_map(
+            lambda value: value.to("cpu", copy=True) if isinstance(value, Tensor) else value, part
+        )
+        for key, part in parts.items()
+    }
+    everyones = world.lockstep.gather(activity, outlines)
+    whole: dict[Key, Any] = {}
+    with world.waiting(activity):
+        for rank, listed in enumerate(everyones):
+            for key, outline in listed.items() if world.rank in (0, rank) else ():
+                if not isinstance(outline, _Outline):
+                    whole.setdefault(key, outline)
+                    continue
+                if world.rank == 0 and key not in whole:
+                    whole[key] = torch.empty(outline.shape, dtype=outline.dtype)
+                for position, (offsets, shape) in enumerate(outline.boxes):
+                    if rank == world.rank:
+                        values = parts[key].boxes[position].values
+                    else:
+                        values = torch.empty(shape, dtype=outline.dtype)
+                    if rank != 0 and values.numel():
+                        _move_to_rank_zero(values, rank, world.lockstep.group)
+                    if world.rank == 0:
+                        Box(offsets, values).within(whole[key]).copy_(values.detach())
+    return whole if world.rank == 0 else {}
+
+
+@dataclasses.dataclass
+class _Outline:
+    shape: torch.Size
+    dtype: torch.dtype
+    boxes: list[tuple[tuple[int, ...], torch.Size]]
+
+
+def _move_to_rank_zero(values: Tensor, source: int, group: dist.ProcessGroup | None) -> None:
+    raw = as_bytes(values.cpu())
+    if dist.get_rank() == source:
+        dist.send(raw, 0, group=group)
+    else:
+        dist.recv(raw, source, group=group)

@@ -1,0 +1,1 @@
+"""`oss` and `sharded_ddp`: ZeRO stages 1 and 2."""
