@@ -17,7 +17,7 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(PIP) --editable ".[lightning,catalyst,dev]"
+	$(PIP) --editable ".[lightning,catalyst,transformers,tensorboard,dev]"
 	touch $@
 
 # fairscale ships as source and imports torch to build.

@@ -2,9 +2,9 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from shardwise.engines.options import Options
 from shardwise.engines.parallelism import LossFunction, Parallelism
 from shardwise.engines.precision import LossScaler, Precision
 from shardwise.engines.ranks.world import World
-from shardwise.engines.training import state
+from shardwise.engines.training import communication, state
 from shardwise.engines.training.averaging import WeightAverage
 from shardwise.engines.training.gradients import OwnedGradients
 from shardwise.engines.training.prepared import Prepared
@@ -30,6 +30,7 @@ from shardwise.engines.training.update import needs_closure
 Model = TypeVar("Model", bound=nn.Module)
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 T = TypeVar("T")
+Number = TypeVar("Number", Tensor, float)
 
 
 def create_engine(name: str, **options: Any) -> "Engine":
@@ -182,8 +183,10 @@ class Engine:
         """Finish the reduction and remove the fp16 loss scale, for code that reads gradients before `step`."""
         self._session.gradients.unscale(self._reduced(optimizer, "unscale"))
 
-    def clip_grad_norm(self, optimizer: Optimizer, max_norm: float, norm_type: float = 2.0) -> Tensor:
-        """Clip the optimizer's gradients, and return their global, unscaled norm from before."""
+    def clip_grad_norm(
+        self, optimizer: Optimizer | Sequence[Optimizer], max_norm: float, norm_type: float = 2.0
+    ) -> Tensor:
+        """Clip the gradients of one optimizer or several, and return their one, unscaled norm from before."""
         parameters = self._reduced(optimizer, "clip_grad_norm")
         return self._session.gradients.clip_norm(parameters, float(max_norm), float(norm_type))
 
@@ -202,6 +205,30 @@ class Engine:
     def gather_samples(self, values: T) -> T:
         """All ranks' per-sample tensors for the batch in hand, joined in order, with each sample once."""
         return gather_samples(values, self._session.in_hand, self.parallelism)
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        """The data ranks' tensors joined along dim 0, without fillers. Gradients flow back to their ranks.
+
+        All ranks must then backpropagate through the result, or none.
+        """
+        share = self._session.in_hand.share
+        return communication.all_gather(rows, share is not None and not share.samples, self.parallelism)
+
+    def all_gather_object(self, value: T, *, label: str = "all_gather_object") -> list[T]:
+        """Every rank's picklable `value`, in order of `rank`."""
+        return communication.all_gather_object(value, label, self.parallelism)
+
+    def barrier(self, *, label: str = "barrier") -> None:
+        """Wait for all ranks. Ranks that meet under different labels get an error that quotes both."""
+        self.parallelism.barrier(label)
+
+    def broadcast(self, value: T, source: int = 0, *, label: str = "broadcast") -> T:
+        """Rank `source`'s tensor or picklable object. What the other ranks pass is ignored."""
+        return communication.broadcast(value, source, label, self.parallelism)
+
+    def mean(self, value: Number, *, label: str = "mean") -> Number:
+        """The mean of a tensor or number over the data ranks, detached."""
+        return cast(Number, communication.mean(value, label, self.parallelism))
 
     def average_weights(self, model: nn.Module, decay: float | None = 0.999) -> WeightAverage:
         """An exponential average of a prepared model's weights, or an equal one if `decay` is None."""
@@ -307,10 +334,11 @@ class Engine:
             loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
         )
 
-    def _reduced(self, optimizer: Optimizer, activity: str) -> list[Tensor]:
-        parameters = self._session.prepared.bind(optimizer).refresh()
+    def _reduced(self, optimizers: Optimizer | Sequence[Optimizer], activity: str) -> list[Tensor]:
+        optimizers = optimizers if isinstance(optimizers, Sequence) else [optimizers]
+        parameters = [p for one in optimizers for p in self._session.prepared.bind(one).refresh()]
         self.parallelism.finish_reduction(activity)
-        return parameters
+        return parameters if len(optimizers) == 1 else list(dict.fromkeys(parameters))
 
     def _step(
         self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from shardwise.engines.collectives import Collectives
 from shardwise.engines.modules.activation_checkpoint import Recomputed
-from shardwise.engines.modules.placement import place, to_device
+from shardwise.engines.modules.batches import to_device
+from shardwise.engines.modules.placement import place
 from shardwise.engines.options import Options
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.on_demand import Gathered
@@ -123,12 +124,20 @@ class Parallelism:
                 scale(loss).backward()
         return loss.detach()
 
+    def barrier(self, activity: str) -> None:
+        """Return when all ranks have called."""
+        self.world.lockstep.exchange(activity)
+
     def finish_reduction(self, activity: str) -> None:
         """Leave the ranks' mean in every gradient. Called before each clip and step, maybe more than once."""
 
     def shard(self, tensor: Tensor) -> Shard | None:
         """This rank's part of a parameter or buffer, if it has one."""
         return Shard(tensor.detach(), primary=self.world.rank == 0)
+
+    def state_shard(self, parameter: Tensor) -> Shard | None:
+        """The part of a parameter for which this rank holds optimizer state. Only its layout is used."""
+        return self.shard(parameter)
 
     def gradient(self, parameter: Tensor) -> Tensor | None:
         """The reduced gradient of `shard(parameter).values`, as a plain tensor."""

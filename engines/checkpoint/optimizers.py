@@ -54,7 +54,7 @@ def describe_optimizer(
             {"name": label, "shape": list(parameter.shape), "dtype": dtype_name(parameter.dtype)}
         )
         if parameter not in names and not prepared.parameters.get(parameter):
-            part = Part.of(parameter, parallelism.shard(parameter))
+            part = Part.of(parameter, parallelism.state_shard(parameter))
             described[-1]["value"] = offer.part(f"{name}/{label}", part)
     plain = {key: value for key, value in optimizer.state_dict().items() if key != SHARD_KEY}
     plain["state"] = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
@@ -81,7 +81,7 @@ def plan_optimizer(
     matched = _match(name, optimizer, names, entry, plain["param_groups"])
     copies, exact = [], []
     for index, (parameter, saved) in enumerate(zip(parameters, matched, strict=True)):
-        if (shard := parallelism.shard(parameter)) is None:
+        if (shard := parallelism.state_shard(parameter)) is None:
             continue
         if (stored := contents.stored(saved.get("value"))) is not None:
             copies.append((Part.of(parameter, shard), stored))

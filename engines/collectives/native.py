@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from shardwise.engines import compat
 from shardwise.engines.collectives.base import Collectives, Finish, segments
+from shardwise.engines.compat.distributed import all_gather_flat, reduce_scatter_flat
 
 
 class NativeCollectives(Collectives):
@@ -31,7 +31,7 @@ class NativeCollectives(Collectives):
             return self._finish("", [], lambda: (finish(), output.copy_(segments(flat, sizes)[self.rank])))
         how: dict[str, Any] = {"op": dist.ReduceOp.AVG, "group": self.group, "async_op": True}
         if len(set(sizes)) == 1:
-            work = compat.reduce_scatter_flat(_real(output), _real(flat), **how)
+            work = reduce_scatter_flat(_real(output), _real(flat), **how)
         else:
             work = dist.reduce_scatter(_real(output), [_real(one) for one in segments(flat, sizes)], **how)
         return self._finish("a reduce-scatter", [work])
@@ -40,7 +40,7 @@ class NativeCollectives(Collectives):
     def start_all_gather(self, flat: Tensor, sizes: Sequence[int]) -> Finish:
         parts = segments(flat, sizes)
         if self._nccl and len(set(sizes)) == 1:
-            works = [compat.all_gather_flat(flat, parts[self.rank], group=self.group, async_op=True)]
+            works = [all_gather_flat(flat, parts[self.rank], group=self.group, async_op=True)]
         else:
             works = [
                 dist.broadcast(part, group=self.group, group_src=rank, async_op=True)

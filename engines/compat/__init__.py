@@ -1,16 +1,14 @@
-"""Every private torch name that shardwise uses, and every difference between torch versions.
+"""This package has every private torch name that shardwise uses, and every difference between versions.
 
 `tests/engines/compat/` has a test for each, which fails when torch changes it.
 """
 
-import datetime
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
@@ -23,23 +21,11 @@ tree_map: Callable[..., Any] = _pytree.tree_map
 tree_flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 tree_unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
 
-# torch 2.13 renamed these and warns about the old names.
-all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_norm = torch._foreach_norm
 unscale_and_flag_ = torch._amp_foreach_non_finite_check_and_unscale_
-
-
-def default_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()
-
-
-def set_group_timeout(group: dist.ProcessGroup, timeout: datetime.timedelta) -> None:
-    dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -171,110 +157,3 @@ def pipeline_order(zero_bubble: bool, rank: int, ranks: int, rounds: int, microb
         (kinds[action.computation_type.name], action.stage_index, action.microbatch_index)
         for action in actions
     ]
-
-
-class FsdpInternals:
-    """The parts of one `fully_shard` unit that have no public handle."""
-
-    def __init__(self, module: Any) -> None:
-        self._state = module._get_fsdp_state()
-        self._group = self._state._fsdp_param_group
-        self._members = self._group.fsdp_params if self._group is not None else []
-
-    @property
-    def sharded(self) -> list[nn.Parameter]:
-        return [member.sharded_param for member in self._members]
-
-    @property
-    def gathered(self) -> list[nn.Parameter | None]:
-        """The whole parameters that forward uses, None before the first gather."""
-        return [getattr(member, "_unsharded_param", None) for member in self._members]
-
-    @property
-    def is_gathered(self) -> bool:
-        return self._group is not None and self._group.is_unsharded
-
-    @property
-    def has_plain_shards(self) -> bool:
-        """Whether it has parameters, and none is of a tensor subclass that may bring its own all-gather."""
-        return {type(member._sharded_local_tensor) for member in self._members} == {Tensor}
-
-    def padded_shards(self) -> list[Tensor]:
-        """What this rank adds to a gather: flat, and in the dtype of forward."""
-        return [member.all_gather_inputs[0] for member in self._members]
-
-    def allocate_gathered(self, index: int, shard: Tensor, ranks: int) -> Tensor:
-        """A parameter's memory, with a row for each rank's shard. Autograd does not see changes to it."""
-        member = self._members[index]
-        member.init_all_gather_outputs([shard.numel()], [shard.dtype], ranks, shard.device)
-        member.alloc_all_gather_outputs()
-        return member.all_gather_outputs[0].data.view(ranks, -1)
-
-    def mark_gathered(self) -> None:
-        """After the memory from `allocate_gathered` is filled."""
-        for member in self._members:
-            member.init_unsharded_param()
-        self._group._to_unsharded()
-
-    def register_on_modules(self, *, gathered: bool) -> None:
-        """Choose which form of its parameters a gathered unit's modules show."""
-        for member in self._members:
-            if gathered:
-                member.to_unsharded()
-            else:
-                member._setattr_on_modules(member.sharded_param)
-
-    def intercept(self, method: str, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
-        """Run `wrapper(original)` in place of one of `INTERCEPTED`."""
-        if self._group is not None:
-            original = getattr(self._group, method)
-            setattr(self._group, method, lambda *args, **kwargs: wrapper(lambda: original(*args, **kwargs)))
-
-    INTERCEPTED = ("unshard", "wait_for_unshard", "post_backward", "_backward_prefetch", "finalize_backward")
-
-    def initialise_as_root(self, parameters: Sequence[Tensor]) -> None:
-        """Do now what FSDP2 leaves to the first forward, so that any submodule may be called first.
-
-        It reads dtypes from trainable parameters only, and a unit that thaws later would have none.
-        """
-        frozen = [parameter for parameter in parameters if not parameter.requires_grad]
-        for parameter in frozen:
-            parameter.requires_grad_(True)
-        self._state._lazy_init()
-        for parameter in frozen:
-            parameter.requires_grad_(False)
-
-    def finish_backward(self) -> None:
-        """On the root: reduce and free every unit that has not done so, and wait for the reductions."""
-        context = self._state._state_ctx
-        if hasattr(context, "manual_backward_finalization_active"):  # torch 2.16 sets it when backward starts
-            context.manual_backward_finalization_active = False
-        self._state._root_post_backward_final_callback()
-
-    def return_to_idle(self) -> None:
-        """Forget a forward that an exception cut short."""
-        self._state._training_state = type(self._state._training_state).IDLE
-        if self._state._state_ctx.iter_forward_root is self._state:
-            self._state._state_ctx.iter_forward_root = None
-        if self._group is not None:
-            self._group._training_state = self._state._training_state
-
-    def drop_prefetched(self) -> None:
-        """Forget a gather that was started for a forward that never came."""
-        if self._group is not None and self._group._all_gather_result is not None:
-            self._group.wait_for_unshard()
-
-    @staticmethod
-    def undo(module: nn.Module) -> None:
-        """Remove the class, state and marks that `fully_shard` put on `module`. Its hooks stay."""
-        from torch.distributed._composable_state import _module_state_mapping
-        from torch.distributed.fsdp import FSDPModule
-
-        if isinstance(module, FSDPModule):
-            module.__class__ = type(module).__bases__[1]
-            _module_state_mapping.pop(module, None)
-        for name in [name for name in vars(module) if name.startswith(_FSDP_MARKS)]:
-            del vars(module)[name]
-
-
-_FSDP_MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params", "__composable_api_")

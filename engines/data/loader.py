@@ -13,7 +13,7 @@ from shardwise.engines.data.indexed import SharedOrder, with_order
 from shardwise.engines.data.same_batch import fingerprint
 from shardwise.engines.data.weights import BatchInHand, Share, count_samples
 from shardwise.engines.errors import CheckpointError, ShardwiseError
-from shardwise.engines.modules.placement import to_device
+from shardwise.engines.modules.batches import to_device
 from shardwise.engines.parallelism import Parallelism
 
 _ACTIVITY = "drawing a batch from a prepared loader"

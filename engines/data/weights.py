@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules.placement import to_device
+from shardwise.engines.modules.batches import to_device
 from shardwise.engines.parallelism import Parallelism
 
 Batch = TypeVar("Batch")

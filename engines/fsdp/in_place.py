@@ -7,8 +7,8 @@ copies behind its other work. A CPU cannot, and they cost it more than the colle
 import torch
 from torch import Tensor
 
-from shardwise.engines import compat
 from shardwise.engines.collectives import Finish
+from shardwise.engines.compat.fsdp import FsdpInternals
 from shardwise.engines.fsdp.traffic import Traffic
 
 #: Smaller parameters are packed together, which is cheaper than a collective for each.
@@ -16,7 +16,7 @@ IN_PLACE_BYTES = 512 * 2**10
 
 
 @torch.no_grad()
-def start_gather(internals: compat.FsdpInternals, traffic: Traffic) -> Finish:
+def start_gather(internals: FsdpInternals, traffic: Traffic) -> Finish:
     """Once finished, the unit is gathered."""
     ranks = traffic.shards
     finishes, small = [], {}
@@ -38,7 +38,7 @@ def start_gather(internals: compat.FsdpInternals, traffic: Traffic) -> Finish:
     return finish
 
 
-def _start_packed(shards: dict[int, Tensor], internals: compat.FsdpInternals, traffic: Traffic) -> Finish:
+def _start_packed(shards: dict[int, Tensor], internals: FsdpInternals, traffic: Traffic) -> Finish:
     ranks, pieces = traffic.shards, list(shards.values())
     lengths = [piece.numel() for piece in pieces]
     rows = traffic.scratch.take(sum(lengths) * ranks.size, pieces[0].dtype).view(ranks.size, -1)

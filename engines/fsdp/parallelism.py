@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from shardwise.engines import compat
+from shardwise.engines.compat.fsdp import FsdpInternals
 from shardwise.engines.ddp.parallelism import DataParallel
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.fsdp.options import FullyShardedOptions
@@ -106,7 +107,7 @@ class FullySharded(DataParallel):
                     replace(parameter, nn.Parameter(whole, parameter.requires_grad))
                     del self._units[parameter], self._shards[parameter]
         for module in model.modules():
-            compat.FsdpInternals.undo(module)
+            FsdpInternals.undo(module)
             table = compat.own_parameters(module)
             for name, parameter in table.items():
                 self.names.pop(parameter, None)

@@ -9,6 +9,7 @@ from torch import Tensor
 from shardwise.engines import compat
 from shardwise.engines.collectives import Finish
 from shardwise.engines.collectives.lockstep import PAYLOAD_BYTES
+from shardwise.engines.compat.fsdp import FsdpInternals
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.fsdp import in_place
 from shardwise.engines.fsdp.parameter import ShardedParameter
@@ -27,7 +28,7 @@ REMEDY = (
 class Unit:
     def __init__(self, name: str, module: Any, owner: "FullySharded", traffic: Traffic) -> None:
         self.name, self.module, self._owner = name, module, owner
-        self.internals = compat.FsdpInternals(module)
+        self.internals = FsdpInternals(module)
         self.parameters = [ShardedParameter.adopt(one, owner) for one in self.internals.sharded]
         self._showing_shards = False
         self._traffic = traffic

@@ -3,12 +3,10 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.shards import is_dtensor, local
@@ -20,16 +18,6 @@ def place(model: nn.Module, world: World) -> None:
         pass
     start_from_rank_zero(tensors_of(model), world)
     model.to(world.device)  # moves nothing now, but lets an RNN flatten its weights
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    def move(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.to(device, non_blocking=device.type == "cuda")
-        # Such as a tokenizer's output, which torch cannot look into.
-        return value.to(device) if device.type != "cpu" and callable(getattr(value, "to", None)) else value
-
-    return compat.tree_map(move, batch)
 
 
 def tensors_of(model: nn.Module) -> list[Tensor]:

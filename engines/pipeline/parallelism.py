@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from shardwise.engines import compat
-from shardwise.engines.data.weights import to_device
 from shardwise.engines.ddp.parallelism import DataParallel
 from shardwise.engines.errors import PeerError, ShardwiseError
+from shardwise.engines.modules.batches import to_device
 from shardwise.engines.modules.checks import refuse_overlapping_parameters
 from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.engines.modules.placement import materialise, own_tensors, start_from_rank_zero, tensors_of

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise.engines import compat
 from shardwise.engines.collectives import Collectives, connect
 from shardwise.engines.collectives.local_sockets import connect_locally
 from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.collectives.watchdog import Watchdog
+from shardwise.engines.compat.distributed import default_store, set_group_timeout
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.options import Options
 from shardwise.engines.ranks.attempt import fresh_store
@@ -116,7 +116,7 @@ class World:
             group = dist.new_group(list(ranks), timeout=patient, backend=backend)
             if self.rank in ranks:
                 ours = group
-        compat.set_group_timeout(ours, self._timeout)
+        set_group_timeout(ours, self._timeout)
         self._cleanup.callback(_destroy, ours)
         return ours
 
@@ -138,7 +138,7 @@ class World:
             self._default_cleanup.close()
 
     def _watch(self, group: dist.ProcessGroup) -> Watchdog:
-        store = dist.PrefixStore(f"shardwise/{group.group_name}", compat.default_store())
+        store = dist.PrefixStore(f"shardwise/{group.group_name}", default_store())
         watchdog = Watchdog(store, self.rank, self.size, self._options.timeout)
         self._cleanup.callback(watchdog.close)
         return watchdog

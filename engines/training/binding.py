@@ -96,7 +96,7 @@ class Binding:
         """Cut whole state that predates sharding: Adagrad's, or that of an optimizer that has stepped."""
         state = self.optimizer.state
         for parameter in parameters & state.keys():
-            entry, shard = state.pop(parameter), self._parallelism.shard(parameter)
+            entry, shard = state.pop(parameter), self._parallelism.state_shard(parameter)
             if shard is not None:
                 state[parameter] = local_state(parameter, shard, entry)
 
@@ -140,7 +140,7 @@ class Binding:
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         for key, parameter in zip(keys, parameters, strict=False):  # torch reports a mismatch
             if key in state:
-                entry, shard = state.pop(key), self._parallelism.shard(parameter)
+                entry, shard = state.pop(key), self._parallelism.state_shard(parameter)
                 if shard is not None:
                     state[key] = local_state(parameter, shard, entry)
         return saved | {"state": state}

@@ -59,7 +59,7 @@ def optimizer_parts(optimizer: Optimizer, parallelism: Parallelism) -> dict[tupl
     """
     parts: dict[tuple[int, str], Any] = {}
     for index, parameter in enumerate(parameters_of(optimizer)):
-        entry, shard = optimizer.state.get(parameter), parallelism.shard(parameter)
+        entry, shard = optimizer.state.get(parameter), parallelism.state_shard(parameter)
         if not entry or shard is None:
             continue
         for name, value in entry.items():

@@ -21,8 +21,8 @@ from catalyst.runners.supervised import ISupervisedRunner
 from torch import Tensor, nn
 
 from shardwise.engines import Engine, compat
-from shardwise.engines.data.weights import to_device
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.batches import to_device
 from shardwise.plugins.catalyst.metrics import CombinedMetrics, in_fp32, needs_combined_batch
 from shardwise.plugins.catalyst.optimizer import ShardwiseOptimizerCallback
 from shardwise.plugins.catalyst.overrides import Overrides

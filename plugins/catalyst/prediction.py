@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from shardwise.engines import Engine
-from shardwise.engines.data.weights import to_device
+from shardwise.engines.modules.batches import to_device
 from shardwise.engines.modules.blocks import has_forward
 from shardwise.plugins.catalyst.metrics import in_fp32
 from shardwise.plugins.catalyst.overrides import Overrides

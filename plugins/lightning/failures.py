@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardwise.engines import compat
+from shardwise.engines.compat.distributed import default_store
 
 _GRACE_SECONDS = 3.0
 _awaited: set[int] = set()
@@ -26,7 +26,7 @@ def note_first_failure(exception: BaseException, run: str) -> None:
 
     def compare() -> None:
         with contextlib.suppress(RuntimeError):
-            first = compat.default_store().compare_set(f"shardwise/failure/{run}", "", own).decode()
+            first = default_store().compare_set(f"shardwise/failure/{run}", "", own).decode()
             if first.splitlines()[-1] != own.splitlines()[-1]:
                 exception.add_note(f"\n{first}")
 

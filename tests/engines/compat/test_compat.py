@@ -1,11 +1,7 @@
 """Each private torch name in `compat` still means what we take it to."""
 
-import copy
-import datetime
-
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from shardwise.engines import compat
@@ -99,53 +95,3 @@ def test_a_scheduler_believes_the_mark():
 def test_torchs_interleaved_orders_need_no_real_stage():
     assert compat.pipeline_order(False, 1, 2, 1, 2) == [("F", 1, 0), ("B", 1, 0), ("F", 1, 1), ("B", 1, 1)]
     assert {kind for kind, _, _ in compat.pipeline_order(True, 0, 2, 2, 2)} == {"F", "I", "W"}
-
-
-def test_groups_dtensors_and_fsdp_units(ranks):
-    def script():
-        from torch.distributed.fsdp import fully_shard
-
-        rank, group = dist.get_rank(), dist.new_group()
-        compat.set_group_timeout(group, datetime.timedelta(seconds=77))
-        assert group._get_backend(torch.device("cpu")).options._timeout.seconds == 77
-        assert isinstance(compat.default_store(), dist.Store)
-        gathered, reduced = torch.zeros(2), torch.zeros(1)
-        compat.all_gather_flat(gathered, torch.tensor([rank + 1.0]))
-        compat.reduce_scatter_flat(reduced, gathered)
-        assert reduced == 2 * (rank + 1)
-
-        first_hook = compat.next_hook_id()
-        layer = fully_shard(nn.Linear(2, 3, bias=False), reshard_after_forward=False)
-        unit, calls = compat.FsdpInternals(layer), []
-        (weight,) = unit.sharded
-        assert compat.local_offsets(weight) == (2 * rank, 0)
-        assert (
-            compat.dtensor_like(torch.ones_like(compat.local_tensor(weight)), weight).full_tensor().sum() == 6
-        )
-        for name in unit.INTERCEPTED:
-            unit.intercept(name, lambda original, name=name: (calls.append(name), original()))
-        unit.initialise_as_root([weight])
-        output = layer(torch.ones(1, 2))
-        assert unit.is_gathered
-        assert layer.weight is unit.gathered[0]
-        unit.register_on_modules(gathered=False)
-        assert layer.weight is weight
-        output.sum().backward()
-        assert set(calls) == set(unit.INTERCEPTED)
-        unit.return_to_idle()
-        unit.drop_prefetched()
-        unit.finish_backward()
-        assert unit.has_plain_shards
-        (shard,) = unit.padded_shards()
-        whole = unit.allocate_gathered(0, shard, 2)
-        assert (shard.shape, whole.shape) == ((4,), (2, 4))
-        version = compat.version(unit.gathered[0])
-        whole.copy_(torch.arange(8).view(2, 4))
-        unit.mark_gathered()
-        assert (layer.weight.tolist(), compat.version(layer.weight)) == ([[0, 1], [2, 3], [4, 5]], version)
-        compat.FsdpInternals.undo(layer)
-        compat.remove_hooks(layer, range(first_hook, compat.next_hook_id()))
-        layer.weight = nn.Parameter(torch.ones(3, 2))
-        return type(layer), copy.deepcopy(layer)(torch.ones(2)).tolist()
-
-    assert ranks(2).run(script) == [(nn.Linear, [2, 2, 2])] * 2

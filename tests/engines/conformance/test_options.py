@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from shardwise.engines import compat
+from shardwise.engines.compat.fsdp import FsdpInternals
 from tests.engines.conformance.harness import Block, Net, assert_close, reference, sgd
 from tests.engines.conformance.test_loops import PATTERNS, accumulating
 
@@ -153,7 +153,7 @@ def test_fsdp_gathers_large_and_small_parameters_and_no_prefetch_goes_stale(clus
         model = Net()
         for block in model.blocks:
             block.up, block.down = nn.Linear(13, 10_091), nn.Linear(10_091, 13)
-        with mock.patch.object(compat.FsdpInternals, "has_plain_shards", not as_on_gpus):
+        with mock.patch.object(FsdpInternals, "has_plain_shards", not as_on_gpus):
             model, optimizer = run.prepared(model, lambda parameters: sgd(parameters, 0.001))
         run.train(model, optimizer, [0])
         # The first block's backward is prefetched for and never comes. So is the second block's forward.

@@ -1,0 +1,1 @@
+"""Reads Hugging Face model folders into shards. transformers is imported only for one of its models."""

@@ -1,0 +1,1 @@
+"""What every host's adapter needs. It imports no host."""

@@ -1,0 +1,1 @@
+"""Hugging Face's Trainer and accelerate's loops on any data-parallel engine."""
