@@ -1,13 +1,17 @@
 """Puts rank 0's weights on every rank's device, and creates those of a model built on the meta device."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules import adapters
+from shardwise.engines.ranks import randomness
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.shards import is_dtensor, local
 
@@ -49,8 +53,7 @@ def materialise(model: nn.Module, world: World) -> Iterator[nn.Module]:
     if not new:
         yield from modules
         return
-    # Transformers models initialise from the top, with a method that takes one module at a time.
-    initialise: Callable[[nn.Module], object] | None = getattr(model, "_init_weights", None)
+    initialisers, adapter_configs = _initialisers(model), _adapter_configs(model)
     has_new_below = {module for module in modules if any(inner in new for inner in module.modules())}
     with _rank_zero_randomness(world):
         for module in modules:
@@ -58,16 +61,41 @@ def materialise(model: nn.Module, world: World) -> Iterator[nn.Module]:
                 for _, tensor in own_tensors(module):
                     if tensor.is_meta:
                         _allocate(tensor, world.device)
+                if adapters.wrapped(module) is not None:
+                    if module in has_new_below:
+                        is_new = functools.partial(_is_new, module, new)
+                        adapters.initialise_adapter(module, adapter_configs, is_new)
                 # A module that mixes loaded and meta children must not draw the loaded ones again.
-                if module in new or (module in has_new_below and _all_new(module, new)):
+                elif module in new or (module in has_new_below and _all_new(module, new)):
                     for method in ("reset_parameters", "_reset_parameters"):
                         if callable(reset := getattr(module, method, None)):
                             reset()
                             break
-                    if initialise is not None:
-                        initialise(module)
+                    if module in initialisers:
+                        # It goes by its children's names and classes, and would draw a lora_B again.
+                        with adapters.hidden(module) if adapter_configs else contextlib.nullcontext():
+                            initialisers[module](module)
             yield module
     _require_initialised(model, new, world)
+
+
+def _initialisers(model: nn.Module) -> dict[nn.Module, Callable[[nn.Module], object]]:
+    """A transformers model initialises the modules in it, one at a time, up to the next such model."""
+    found: dict[nn.Module, Any] = {}
+    for owner in model.modules():
+        if (owner is model or adapters.is_transformers_model(owner)) and hasattr(owner, "_init_weights"):
+            found |= dict.fromkeys(owner.modules(), owner._init_weights)
+    return found
+
+
+def _adapter_configs(model: nn.Module) -> dict[str, Any]:
+    return {
+        name: one for inner in model.modules() for name, one in vars(inner).get("peft_config", {}).items()
+    }
+
+
+def _is_new(module: nn.Module, new: dict[nn.Module, list[str]], tensor: Tensor) -> bool:
+    return any(getattr(inner, name) is tensor for inner in module.modules() for name in new.get(inner, ()))
 
 
 def _all_new(module: nn.Module, new: dict[nn.Module, list[str]]) -> bool:
@@ -89,19 +117,14 @@ def _allocate(tensor: Tensor, device: torch.device) -> None:
     if isinstance(tensor, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)
     vars(real).update(vars(tensor))
+    vars(real).pop("_is_hf_initialized", None)  # transformers' initialisers would pass over it
     torch.utils.swap_tensors(tensor, real)
 
 
-@contextlib.contextmanager
-def _rank_zero_randomness(world: World) -> Iterator[None]:
-    cuda = [world.device] if world.device.type == "cuda" else []
-    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, cuda)]
-    states = world.lockstep.broadcast("prepare", states)
-    with torch.random.fork_rng(cuda, enabled=world.rank != 0):
-        torch.set_rng_state(states[0])
-        for device in cuda:
-            torch.cuda.set_rng_state(states[1], device)
-        yield
+def _rank_zero_randomness(world: World) -> contextlib.AbstractContextManager[None]:
+    """Rank 0's generators move on, as one process's would. The other ranks' return to where they were."""
+    state = world.lockstep.broadcast("prepare", randomness.capture(world.device, only_torch=True))
+    return contextlib.nullcontext() if world.rank == 0 else randomness.replaying(state, world.device)
 
 
 def _require_initialised(model: nn.Module, new: dict[nn.Module, list[str]], world: World) -> None:

@@ -1,1 +1,5 @@
-"""Hugging Face's Trainer and accelerate's loops on any data-parallel engine."""
+"""shardwise for Hugging Face: `Trainer`, its subclasses, accelerate's loops, and `save_pretrained`."""
+
+from shardwise.plugins.transformers.saving import save_pretrained
+
+__all__ = ["save_pretrained"]

@@ -1,0 +1,133 @@
+"""PEFT's own folders. PEFT names the tensors, and the engine moves their values."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines import compat
+from shardwise.engines.errors import CheckpointError
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.pretrained.conversion import Conversion
+from shardwise.engines.pretrained.filling import Filling, base_state
+from shardwise.engines.pretrained.weight_files import ADAPTER_FILES, WeightFiles, find, read_json
+
+CONFIG = "adapter_config.json"
+
+# Settings that change what equal tensors compute.
+_MUST_AGREE = (
+    "peft_type",
+    "lora_alpha",
+    "alpha_pattern",
+    "use_rslora",
+    "use_dora",
+    "trainable_token_indices",
+)
+
+
+def adapter_configs(model: nn.Module) -> dict[str, Any]:
+    """By the adapters' names. Empty for a model that has none."""
+    return dict(getattr(model, "peft_config", None) or {})
+
+
+def holds_adapters(folder: Path) -> bool:
+    """PEFT puts the adapter called 'default' at the top, and each other in a folder of its name."""
+    return (folder / CONFIG).is_file() or (
+        (folder / "README.md").is_file()
+        and not (folder / "config.json").exists()
+        and any(folder.glob(f"*/{CONFIG}"))
+    )
+
+
+def plan_adapters(folder: Path, model: Any, parallelism: Parallelism) -> list[Filling]:
+    names = list(adapter_configs(model))
+    if not names:
+        raise CheckpointError(
+            "It holds a PEFT adapter, and the model has none. Before prepare, add one: "
+            "get_peft_model(model, PeftConfig.from_pretrained(folder))."
+        )
+    places = {name: folder / name for name in names if (folder / name / CONFIG).is_file()}
+    if (folder / CONFIG).is_file():
+        left = ["default"] if "default" in names else [name for name in names if name not in places]
+        if len(left) != 1:
+            raise CheckpointError(f"Its adapter could be for any of {names}. Name the model's 'default'.")
+        places[left[0]] = folder
+    if not places:
+        raise CheckpointError(f"It has a folder for none of the model's adapters, {names}.")
+    return [_plan_adapter(place, model, name, parallelism) for name, place in places.items()]
+
+
+def keys_of_adapters(model: Any, outlines: dict[str, Tensor]) -> list[str]:
+    """Which keys of the model's state_dict PEFT would save: the adapters', and the biases or embeddings."""
+    from peft import get_peft_model_state_dict
+
+    state, base = model.state_dict(keep_vars=True), set(map(id, base_state(model).values()))
+    chosen: set[int] = set()
+    for name, config in adapter_configs(model).items():
+        if not config.is_prompt_learning:  # which runs its encoder to get what it saves
+            with warnings.catch_warnings(action="ignore"):  # the save itself repeats them
+                chosen |= set(map(id, get_peft_model_state_dict(model, dict(outlines), name).values()))
+    own = {compat.plain_key(key) for key, tensor in state.items() if id(tensor) not in base}
+    return [key for key, outline in outlines.items() if key in own or id(outline) in chosen]
+
+
+def _plan_adapter(folder: Path, model: Any, name: str, parallelism: Parallelism) -> Filling:
+    from peft import set_peft_model_state_dict
+
+    config = model.peft_config[name]
+    _require_same_settings(read_json(folder / CONFIG), config.to_dict())
+    if (path := find(folder, ADAPTER_FILES)) is None:
+        raise CheckpointError(f"It has {CONFIG}, and no {ADAPTER_FILES[0]} beside it.")
+    files = WeightFiles(path)
+    with _intercepting_load(model) as renamed:
+        set_peft_model_state_dict(model, {key: files.read(key) for key in files.outlines}, name)
+    live = {compat.plain_key(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
+    if config.is_prompt_learning and "prompt_embeddings" in renamed:
+        renamed[f"prompt_encoder.{name}.embedding.weight"] = renamed.pop("prompt_embeddings")
+    base = set(map(id, base_state(model).values()))
+    own = {
+        k
+        for k, t in live.items()
+        if id(t) not in base and name in k.split(".") and isinstance(t, nn.Parameter)
+    }
+    filling = Filling(
+        {k: t for k, t in live.items() if k in own or k in renamed}, renamed.__getitem__, parallelism
+    )
+    conversions = [Conversion([key], lambda read, key=key: {key: read(key)}) for key in renamed]  # type: ignore[misc]
+    filling.plan(conversions, renamed)
+    return filling
+
+
+def _require_same_settings(there: dict[str, Any], here: dict[str, Any]) -> None:
+    keys = list(_MUST_AGREE)
+    if isinstance(start := there.get("init_lora_weights"), str) and start != "gaussian":
+        keys.append("init_lora_weights")  # PiSSA and its kin change the base weights
+    for key in keys:
+        if key in there and (there[key] or None) != (here.get(key) or None):
+            raise CheckpointError(
+                f"Its adapter has {key}={there[key]!r}, and the model's has {here.get(key)!r}. Build it from "
+                "the folder: get_peft_model(model, PeftConfig.from_pretrained(folder))."
+            )
+
+
+@contextlib.contextmanager
+def _intercepting_load(model: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """Collects what PEFT would load, whole: it sees no DTensor that it would cut the values for."""
+    renamed: dict[str, Tensor] = {}
+    outlines = [(key, torch.empty(p.shape, device="meta")) for key, p in model.named_parameters()]
+    inner = [module for module in model.modules() if hasattr(type(module), "_load_adapter_state_dict")]
+    vars(model).update(
+        load_state_dict=lambda state, **_: renamed.update(state), named_parameters=lambda: outlines
+    )
+    for encoder in inner:
+        vars(encoder)["_load_adapter_state_dict"] = lambda _: None
+    try:
+        yield renamed
+    finally:
+        del vars(model)["load_state_dict"], vars(model)["named_parameters"]
+        for encoder in inner:
+            del vars(encoder)["_load_adapter_state_dict"]

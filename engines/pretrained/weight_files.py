@@ -1,0 +1,103 @@
+"""The tensors of a model folder, by key, each read only when it is asked for."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from shardwise.engines.errors import CheckpointError
+
+#: In the order in which `from_pretrained` looks for them.
+MODEL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+# The pages of a mapped file count as this process's memory until it is unmapped.
+_MOST_MAPPED_BYTES = 16 * 2**20
+
+
+def find(folder: Path, names: tuple[str, ...]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        held = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CheckpointError(f"{path.name} is not valid JSON: {error}.") from None
+    if not isinstance(held, dict):
+        raise CheckpointError(f"{path.name} holds a {type(held).__name__}, not a JSON object.")
+    return held
+
+
+class WeightFiles:
+    """`path` is one file of weights, or the index of several."""
+
+    def __init__(self, path: Path) -> None:
+        #: A tensor on the meta device for each key, with its shape and dtype.
+        self.outlines: dict[str, Tensor] = {}
+        self.files: dict[str, Path] = {}
+        self._open: tuple[Path, Mapping[str, Tensor]] | None = None
+        self._mapped_bytes = 0
+        for file in _listed(path) if path.suffix == ".json" else [path]:
+            for key, tensor in _map(file).items():
+                self.outlines[key], self.files[key] = torch.empty_like(tensor, device="meta"), file
+
+    def read(self, key: str) -> Tensor:
+        """Backed by the file, so that only the pages that are used are read."""
+        file = self.files[key]
+        if self._open is None or self._open[0] != file or self._is_full(file):
+            self._open = None
+            self._open, self._mapped_bytes = (file, _map(file)), 0
+        self._mapped_bytes += self.outlines[key].nbytes
+        return self._open[1][key]
+
+    def _is_full(self, file: Path) -> bool:
+        return self._mapped_bytes > _MOST_MAPPED_BYTES and _can_be_mapped(file)
+
+
+def _listed(index: Path) -> list[Path]:
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise CheckpointError(f"{index.name} has no 'weight_map' from keys to file names.")
+    files = [index.parent / name for name in sorted(set(names.values()))]
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise CheckpointError(
+            f"{index.name} lists {missing[0]}, which is not there. Download or copy it again."
+        )
+    return files
+
+
+def _can_be_mapped(file: Path) -> bool:
+    """All but what `torch.save` wrote before version 1.6."""
+    return file.suffix == ".safetensors" or zipfile.is_zipfile(file)
+
+
+def _map(file: Path) -> Mapping[str, Tensor]:
+    try:
+        if file.suffix == ".safetensors":
+            return safetensors.torch.load_file(file)
+        held = torch.load(file, map_location="cpu", weights_only=True, mmap=_can_be_mapped(file))
+    except Exception as error:  # both readers raise many kinds for a bad file
+        with file.open("rb") as stream:
+            is_pointer = stream.read(24).startswith(b"version https://git-lfs")
+        if is_pointer:
+            raise CheckpointError(
+                f"{file.name} is only a Git LFS pointer. Run `git lfs pull` there."
+            ) from None
+        raise CheckpointError(
+            f"{file.name} is damaged or cut short, or holds more than tensors ({type(error).__name__}). "
+            "Download or copy it again."
+        ) from None
+    if not isinstance(held, Mapping):
+        raise CheckpointError(f"{file.name} holds a {type(held).__name__}, not a state_dict.")
+    return {key: value for key, value in held.items() if isinstance(value, Tensor)}
