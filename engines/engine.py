@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines import compat, registry
+from shardwise.engines import compat, pretrained, registry
 from shardwise.engines.checkpoint import BackgroundSave, Checkpoints
 from shardwise.engines.data.evaluation import gather_samples
 from shardwise.engines.data.loader import PreparedLoader
@@ -117,6 +117,7 @@ class Engine:
         """
         optimizers = [one for one in (optimizer, *others) if one is not None]
         self._session.prepared.add(model, optimizers)
+        pretrained.guard_own_save(model)
         return (model, *optimizers) if optimizers else model
 
     def prepare_loader(self, loader: Iterable[Any], *, shard: bool | None = None) -> PreparedLoader:
@@ -134,6 +135,7 @@ class Engine:
     def release(self, model: nn.Module, device: torch.device | str | None = None) -> None:
         """Undo `prepare`: every rank gets the whole model and optimizer state, on `device` or its own."""
         self._session.prepared.remove(model, self.device if device is None else torch.device(device))
+        pretrained.remove_guard(model)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Surrounds forward and the loss."""
@@ -273,10 +275,14 @@ class Engine:
     ) -> dict[str, Any] | None:
         """All ranks must call. Restore the named objects in place, and return the saved plain values by name.
 
-        `path` is a checkpoint of any engine and world size, a folder of them, of which the latest is taken, or
-        a plain file of weights. If there is none, `missing_ok` returns None. Without `strict`, a model's keys
-        need only overlap.
+        `path` is a checkpoint of any engine and world size, a folder of them, of which the latest is taken, a
+        plain file of weights, or a folder of Hugging Face's or PEFT's `save_pretrained`. If there is none,
+        `missing_ok` returns None. Without `strict`, a model's keys need only overlap.
         """
+        if pretrained.is_model_folder(path, objects, missing_ok, self.parallelism):
+            self._checkpoints.wait()
+            pretrained.load(path, objects, self.parallelism, strict=strict)
+            return {}
         return self._checkpoints.load(
             path, objects, strict=strict, missing_ok=missing_ok, restore_rng=restore_rng
         )
