@@ -1,13 +1,10 @@
 """Step time, peak memory and bytes sent. The functions without an underscore start their own ranks."""
 
-import contextlib
 import gc
 import os
 import pathlib
 import random
-import socket
 import statistics
-import struct
 import time
 from unittest import mock
 
@@ -16,6 +13,7 @@ import torch.distributed as dist
 
 import shardwise
 from benchmarks import contenders
+from benchmarks.traffic import bytes_sent
 from benchmarks.workloads import Workload
 
 WARM_UP_STEPS = 3
@@ -89,14 +87,14 @@ def _footprint(label, workload):
     for _ in range(2):
         step()
     dist.barrier()
-    sent, warm = _bytes_sent(), now(device)
+    sent, warm = bytes_sent(), now(device)
     for _ in range(2):
         step()
     dist.barrier()
     count = workload.parameter_count()
     mine = {
         "peak": (_memory(device, "VmHWM") - before) / count,
-        "sent": (_bytes_sent() - sent) / 2 / count,
+        "sent": (bytes_sent() - sent) / 2 / count,
         "build_seconds": built - started,
         "step_seconds": (now(device) - warm) / 2,
     }
@@ -111,15 +109,3 @@ def _memory(device, field):
         return torch.cuda.max_memory_allocated() if field == "VmHWM" else torch.cuda.memory_allocated()
     status = pathlib.Path("/proc/self/status").read_text()
     return 1024 * int(status.split(f"{field}:")[1].split()[0])
-
-
-def _bytes_sent():
-    """What the kernel has counted on this process's TCP sockets. NVLink and InfiniBand pass by them."""
-    total = 0
-    for descriptor in os.listdir("/proc/self/fd"):
-        with (
-            contextlib.suppress(OSError),
-            socket.fromfd(int(descriptor), socket.AF_INET, socket.SOCK_STREAM) as one,
-        ):
-            total += struct.unpack_from("Q", one.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 128), 120)[0]
-    return total
