@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -14,6 +15,19 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--half",
+        choices=["first", "second", "both"],
+        default="first",
+        help="which half of the conformance suite's product of tests and CPU clusters runs",
+    )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage would walk through all that the tests have imported
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """A pool of real ranks that outlive a test, because starting them is the slow part."""
 
+import atexit
+import contextlib
 import datetime
 import gc
 import multiprocessing
@@ -18,7 +20,10 @@ import torch.distributed as dist
 # Ranks fork from a server that has imported torch, so a new one costs milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "shardwise.engines.fsdp", "lightning", "pytest", "hypothesis"]
+    [
+        *("torch._dynamo", "lightning", "pytest", "hypothesis"),
+        *(f"shardwise.engines.{name}" for name in ("engine", "zero.parallelism", "fsdp", "pipeline")),
+    ]
 )
 
 
@@ -32,24 +37,34 @@ def _serve(connection, rank, size, port, backend, path):
     sys.path[:] = path
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    # Or gloo's thread preempts the sender that woke it, and then spins on the lock that the sender holds.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if backend == "nccl":
         torch.cuda.set_device(rank)
     store = dist.TCPStore("127.0.0.1", port, timeout=datetime.timedelta(seconds=60))
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     gc.freeze()
+    modules = len(sys.modules)
     while True:
         gc.collect()  # the last job's process groups poll until they are collected
+        if len(sys.modules) > modules + 20:  # or each later collection would walk through what was imported
+            gc.freeze()
+            modules = len(sys.modules)
         try:
             job = connection.recv_bytes()
         except EOFError:
             os._exit(0)
-        try:
-            function, args, kwargs = cloudpickle.loads(job)
-            with warnings.catch_warnings():
-                reply = cloudpickle.dumps((True, function(*args, **kwargs)))
-        except BaseException:
-            reply = cloudpickle.dumps((False, traceback.format_exc()))
-        connection.send_bytes(reply)
+        connection.send_bytes(_reply_to(job))
+
+
+def _reply_to(job):
+    try:
+        function, args, kwargs = cloudpickle.loads(job)
+        with warnings.catch_warnings():
+            return cloudpickle.dumps((True, function(*args, **kwargs)))
+    except BaseException:
+        return cloudpickle.dumps((False, traceback.format_exc()))
 
 
 class RankPool:
@@ -87,6 +102,7 @@ class RankPool:
             self.stop()
 
     def stop(self):
+        atexit.unregister(self.stop)
         for connection, process in self._ranks.items():
             process.kill()
             process.join()
@@ -101,6 +117,7 @@ class RankPool:
             self._ranks[ours] = CONTEXT.Process(target=_serve, args=arguments)
             self._ranks[ours].start()
             theirs.close()
+        atexit.register(self.stop)  # or multiprocessing would wait at exit for ranks that wait for a job
 
     def _collect(self, deadline):
         waiting = {connection: rank for rank, connection in enumerate(self._ranks)}

@@ -1,4 +1,11 @@
-"""The conformance suite: every test here runs under every data-parallel engine, on every kind of cluster."""
+"""The conformance suite: every test here runs under every data-parallel engine.
+
+Of the two CPU clusters each case takes one, so that a test's engines take turns on them. `--half=second` takes the
+other, and a test marked `only_on(...)` runs on each of the clusters that it names.
+"""
+
+import re
+import zlib
 
 import pytest
 import torch
@@ -13,6 +20,33 @@ CLUSTERS = [
     pytest.param((torch.cuda.device_count(), "nccl", {"device": "cuda"}), id="nccl", marks=_needs_cuda),
     pytest.param((2, "gloo", {"device": "cuda:0"}), id="2-on-one-gpu", marks=_needs_cuda),
 ]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only_on(*ids): the conformance clusters that this test runs on")
+
+
+@pytest.hookimpl(trylast=True)  # after `-k`, so that a case which is asked for by its cluster runs
+def pytest_collection_modifyitems(config, items):
+    ids = {id(cluster.values[0]): cluster.id for cluster in CLUSTERS}
+    twins, left_out = {}, set()
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if (cluster := ids.get(id(parameters.get("cluster")))) is None:
+            continue
+        if marker := item.get_closest_marker("only_on"):
+            left_out |= set() if cluster in marker.args else {item}
+        elif cluster in ("2-network", "3-shared"):
+            twins.setdefault((item.nodeid.replace(cluster, "", 1), parameters["name"]), []).append(item)
+    half = config.getoption("--half")
+    for (case, name), pair in twins.items():
+        if len(pair) == 2 and half != "both":
+            turn = zlib.crc32(re.sub(rf"\b{name}\b", "", case).encode()) + (
+                ENGINES.index(name) if name in ENGINES else 0
+            )
+            left_out.add(pair[(turn + (half == "second")) % 2])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(params=ENGINES)

@@ -94,6 +94,12 @@ class Plain:
     def full_optimizer_state_dict(self, optimizer):
         return optimizer.state_dict()
 
+    def barrier(self):
+        pass
+
+    def broadcast(self, value):
+        return value
+
     def _parameters(self, optimizer):
         return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -149,7 +155,7 @@ class Run:
         state = self.engine.full_state_dict(model)
         if self.is_reference:
             return state
-        state = self.engine.parallelism.world.lockstep.broadcast("test", state)
+        state = self.engine.broadcast(state)
         for key, parameter in model.named_parameters():
             if type(parameter) is nn.Parameter and not parameter.is_meta:
                 assert torch.equal(parameter.detach().cpu(), state[key.replace("_orig_mod.", "")]), key
@@ -162,8 +168,16 @@ def on_rank(script, name, options):
         return script(Run(engine, [engine.data_rank], engine.data_world_size))
 
 
-def error_on_rank(script, name, options):
-    with pytest.raises(shardwise.ShardwiseError) as caught:
+@contextlib.contextmanager
+def refused(kind, match=None):
+    """As `pytest.raises`, but a subclass will not do: a `PeerError` is no refusal, only a rank left waiting."""
+    with pytest.raises(kind, match=match) as caught:
+        yield caught
+    assert caught.type is kind, f"expected {kind.__name__}, got {caught.value!r}"
+
+
+def error_on_rank(script, name, options, kind=None):
+    with refused(kind) if kind else pytest.raises(shardwise.ShardwiseError) as caught:
         on_rank(script, name, options)
     return str(caught.value)
 
@@ -203,6 +217,6 @@ class Cluster:
             assert_close(result, expected, tolerance if device == "cpu" else 10 * tolerance)
         return expected
 
-    def errors(self, script, **options):
-        """The message of the error that the script must raise on every rank."""
-        return self.pool.run(error_on_rank, script, self.name, self._options(options))
+    def errors(self, script, kind=None, **options):
+        """The messages of the error, of exactly the class `kind`, that the script must raise on every rank."""
+        return self.pool.run(error_on_rank, script, self.name, self._options(options), kind)

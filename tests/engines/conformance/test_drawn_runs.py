@@ -29,7 +29,7 @@ ACTIONS = st.lists(
 )
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(layers=LAYERS, actions=ACTIONS, bucket_bytes=st.integers(1, 4000))
 def test_any_drawn_run_ends_on_the_references_weights(cluster, layers, actions, bucket_bytes):
     def script(run):

@@ -65,8 +65,10 @@ PATTERNS = {
 }
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
-@pytest.mark.parametrize("clip", [None, 0.1])
+# Clipping finishes the reduction in place of `step`, which matters where the last microbatch left it open.
+@pytest.mark.parametrize(
+    ("pattern", "clip"), [("under-outside-under", 0.1), ("outside-under-outside", None), ("all-under", None)]
+)
 def test_microbatches_add_up_in_and_out_of_no_sync(cluster, pattern, clip):
     cluster.assert_parity(accumulating(PATTERNS[pattern], clip))
 

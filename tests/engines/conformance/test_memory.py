@@ -18,14 +18,37 @@ def live_bytes():
 
     gc.collect()
     staging = SharedMemoryCollectives.segment_bytes(torch.distributed.get_world_size())
-    tensors = [
-        one for one in gc.get_objects() if type(one) in (torch.Tensor, nn.Parameter) and not one.is_meta
-    ]
-    tensors += [one.grad for one in tensors if one.is_leaf and type(one.grad) is torch.Tensor]
-    storages = {
-        one.untyped_storage()._cdata: one.untyped_storage().nbytes() for one in tensors if not one.is_sparse
-    }
+    storages = {}
+    for one in gc.get_objects():
+        if type(one) in (torch.Tensor, nn.Parameter):
+            storages |= _storages(one)
     return sum(size for size in storages.values() if size != staging)
+
+
+def _storages(tensor):
+    """The sizes of a tensor's storage and its gradient's, by address.
+
+    Up to torch 2.9, a reference from `gc.get_objects` does not keep alive a tensor that only C++ holds, as gloo's
+    thread does for a moment after each collective. Once that lets go, the tensor is undefined and raises.
+    """
+    try:
+        held = [tensor, tensor.grad] if tensor.is_leaf and type(tensor.grad) is torch.Tensor else [tensor]
+        storages = [one.untyped_storage() for one in held if not (one.is_meta or one.is_sparse)]
+    except RuntimeError:
+        if tensor._use_count():
+            raise
+        return {}
+    return {storage._cdata: storage.nbytes() for storage in storages}
+
+
+@pytest.mark.filterwarnings("ignore:Deallocating Tensor")
+def test_counting_survives_a_tensor_that_is_freed_meanwhile():
+    owner = torch.zeros(1, requires_grad=True)
+    owner.grad = torch.zeros(1)
+    address = id(owner.grad)
+    found = next(one for one in gc.get_objects() if id(one) == address)
+    del owner
+    assert list(_storages(found).values()) in ([], [4])
 
 
 def stack():

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from shardwise import ShardwiseError
 from tests.engines.conformance.harness import Block, Net, assert_close, mse, reference, sgd
 
 
@@ -34,7 +35,9 @@ def test_ranks_that_freeze_different_layers_are_refused(several):
         model.blocks[1].requires_grad_(run.engine.rank == 0)
         run.train(model, optimizer)
 
-    assert all("requires_grad" in text or "'blocks.1." in text for text in several.errors(script))
+    assert all(
+        "requires_grad" in text or "'blocks.1." in text for text in several.errors(script, ShardwiseError)
+    )
 
 
 class Heads(Net):
@@ -67,10 +70,10 @@ def test_unused_parameters_without_the_option_give_parity_or_a_named_error(sever
     if several.name != "fsdp":
         several.assert_parity(own_head_on_each_rank)
         return
-    for text in several.errors(own_head_on_each_rank):
+    for text in several.errors(own_head_on_each_rank, ShardwiseError):
         assert "fsdp unit 'head.0'" in text
         assert "'wrap'" in text
-    for text in several.errors(own_head_on_each_rank, wrap=[Block]):
+    for text in several.errors(own_head_on_each_rank, ShardwiseError, wrap=[Block]):
         assert "'head.0.0.weight' got a gradient on rank 0 and none on rank 1" in text
         assert "find_unused_parameters=True" in text
 
@@ -137,8 +140,7 @@ def test_parameters_of_any_shape_layout_and_dtype(cluster, optimizer):
         moments = state and [
             entry.get("exp_avg", entry.get("momentum_buffer")) for entry in state["state"].values()
         ]
-        if not run.is_reference:
-            moments = run.engine.parallelism.world.lockstep.broadcast("test", moments)
+        moments = run.engine.broadcast(moments)
         return norm, weights, [moment for moment in moments if moment.numel()]
 
     cluster.assert_parity(script)
@@ -196,7 +198,7 @@ def test_sparse_gradients(cluster, optimizer):
         return run.weights(model)
 
     if cluster.name == "fsdp" and optimizer is torch.optim.SparseAdam:
-        assert all("'sharded_ddp'" in text for text in cluster.errors(script))
+        assert all("'sharded_ddp'" in text for text in cluster.errors(script, ShardwiseError))
     else:
         cluster.assert_parity(script)
 
@@ -317,7 +319,9 @@ def test_a_meta_tensor_that_nothing_initialises_is_named(cluster):
             model.gain = nn.Parameter(torch.ones(13))
         run.prepared(model)
 
-    assert all("'gain' was built on the meta device" in text for text in cluster.errors(script))
+    assert all(
+        "'gain' was built on the meta device" in text for text in cluster.errors(script, ShardwiseError)
+    )
 
 
 def test_models_that_share_layers_are_prepared_together(cluster):
@@ -335,7 +339,7 @@ def test_models_that_share_layers_are_prepared_together(cluster):
     cluster.assert_parity(script)
     assert all(
         "nn.ModuleList" in text or "sharded already" in text
-        for text in cluster.errors(lambda run: list(map(run.prepared, build())))
+        for text in cluster.errors(lambda run: list(map(run.prepared, build())), ShardwiseError)
     )
 
 
@@ -407,7 +411,7 @@ def test_ranks_that_build_different_models_are_told_the_first_difference(several
             DIFFERENCES[named](model, optimizer)
         run.engine.prepare(model, optimizer)
 
-    assert all(named in text and "rank 1 has" in text for text in several.errors(script))
+    assert all(named in text and "rank 1 has" in text for text in several.errors(script, ShardwiseError))
 
 
 def test_a_call_on_one_rank_alone_is_an_error_on_all(several):
@@ -418,5 +422,6 @@ def test_a_call_on_one_rank_alone_is_an_error_on_all(several):
         run.train(model, optimizer)
 
     assert all(
-        "'full_state_dict'" in text and "All ranks must call" in text for text in several.errors(script)
+        "'full_state_dict'" in text and "All ranks must call" in text
+        for text in several.errors(script, ShardwiseError)
     )

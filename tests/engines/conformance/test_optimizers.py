@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn, optim
 
+from shardwise import ShardwiseError
 from tests.engines.conformance.harness import Net, sgd
 
 
@@ -55,8 +56,11 @@ ELEMENTWISE = [
 
 
 def test_every_elementwise_optimizer(cluster):
+    def build():
+        return nn.Sequential(nn.Linear(7, 13), nn.Tanh(), nn.Linear(13, 5))
+
     cluster.assert_parity(
-        lambda run: [run.train(*run.prepared(optimizer=kind), range(2)) for kind in ELEMENTWISE]
+        lambda run: [run.train(*run.prepared(build(), kind), range(2)) for kind in ELEMENTWISE]
     )
 
 
@@ -83,7 +87,7 @@ def with_muon(run):
 )
 def test_optimizers_that_need_whole_tensors(cluster, script, tolerance):
     if cluster.name == "fsdp":
-        assert all("Use engine 'sharded_ddp'" in text for text in cluster.errors(script))
+        assert all("Use engine 'sharded_ddp'" in text for text in cluster.errors(script, ShardwiseError))
     else:
         cluster.assert_parity(script, tolerance)
 
@@ -106,7 +110,8 @@ def test_lbfgs_searches_on_the_shared_loss_or_is_refused(cluster):
         cluster.assert_parity(script, 1e-9)
     else:
         assert all(
-            "LBFGS needs whole gradients" in text and "'ddp'" in text for text in cluster.errors(script)
+            "LBFGS needs whole gradients" in text and "'ddp'" in text
+            for text in cluster.errors(script, ShardwiseError)
         )
 
 
@@ -180,8 +185,7 @@ def test_whole_optimizer_state_leaves_and_arrives(cluster):
         model, optimizer = run.prepared(optimizer=adam)
         weights = run.train(model, optimizer, [0, 1])
         state = run.engine.full_optimizer_state_dict(optimizer)
-        if not run.is_reference:
-            state = run.engine.parallelism.world.lockstep.broadcast("test", state)
+        state = run.engine.broadcast(state)
         assert state["param_groups"] == adam(Net().parameters()).state_dict()["param_groups"]
         model, optimizer = run.prepared(optimizer=adam)
         model.load_state_dict(weights)
@@ -196,14 +200,14 @@ def test_one_ranks_shard_of_the_state_does_not_load_on_another(several):
     def script(run):
         model, optimizer = run.prepared()
         run.train(model, optimizer)
-        states = run.engine.parallelism.world.lockstep.gather("test", optimizer.state_dict())
+        states = run.engine.all_gather_object(optimizer.state_dict())
         optimizer.load_state_dict(states[run.engine.rank - 1])
         return run.train(model, optimizer)
 
     if several.name == "ddp":
         assert len(several.run(script)) == several.size
     else:
-        assert all("only the shard of" in text for text in several.errors(script))
+        assert all("only the shard of" in text for text in several.errors(script, ShardwiseError))
 
 
 @pytest.mark.parametrize("decay", [0.7, None])
@@ -221,7 +225,7 @@ def test_a_weight_average_is_the_references(cluster, decay):
             average.update_parameters(model) if run.is_reference else average.update()
         if run.is_reference:
             return average.module.state_dict(), average(x).detach(), run.train(model, optimizer)
-        state = run.engine.parallelism.world.lockstep.broadcast("test", average.full_state_dict())
+        state = run.engine.broadcast(average.full_state_dict())
         with average.applied(), torch.no_grad():
             output = model(x)
         return state, output, run.train(model, optimizer)

@@ -6,10 +6,13 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
+from benchmarks.traffic import bytes_sent
+from shardwise import ConfigError, ShardwiseError
 from shardwise.engines.compat.fsdp import FsdpInternals
-from tests.engines.conformance.harness import Block, Net, assert_close, reference, sgd
-from tests.engines.conformance.test_loops import PATTERNS, accumulating
+from tests.engines.conformance.harness import ENGINES, Block, Net, assert_close, reference, sgd
+from tests.engines.conformance.test_loops import accumulating
 
 
 def plain_training(run):
@@ -47,17 +50,37 @@ def test_gradients_may_travel_in_16_bits(cluster, dtype, tolerance):
         assert (weights["head.weight"] - expected["head.weight"]).abs().max() > 1e-6
 
 
+def wide():
+    model = Net()
+    for block in model.blocks:
+        block.up, block.down = nn.Linear(13, 10_091), nn.Linear(10_091, 13)
+    return model
+
+
+@pytest.mark.only_on("2-network")
 def test_bf16_gradients_may_travel_in_fp32(cluster):
+    """Of two ranks, each sends the other half of its gradients, which then take 2 more bytes an element."""
+
     def script(run):
-        model, optimizer = run.prepared(Net().bfloat16())
+        model, optimizer = run.prepared(wide().bfloat16(), lambda parameters: sgd(parameters, 0.001))
+        run.engine.barrier()
+        before = bytes_sent()
         run.backward(lambda x: model(x.bfloat16()), 0)
         run.step(optimizer)
-        return run.weights(model)
+        weights = run.engine.full_state_dict(model)
+        run.engine.barrier()
+        return weights, (bytes_sent() - before) / sum(parameter.numel() for parameter in model.parameters())
 
-    cluster.assert_parity(script, 0.01, reduce_dtype="fp32")
+    (weights, narrow), _ = cluster.run(script, bucket_mb=0.5)
+    (wider_weights, wider), _ = cluster.run(script, bucket_mb=0.5, reduce_dtype="fp32")
+    assert 0.9 < wider - narrow < 2.1  # an all-reduce also sends the result back
+    assert_close(wider_weights, weights, 0.01)
+    assert_close(wider_weights, reference(script, 2)[0], 0.01)
 
 
-@pytest.mark.parametrize("which", [True, ["Block"], [Block]])
+@pytest.mark.parametrize(
+    ("name", "which"), [*((name, True) for name in ENGINES), ("oss", ["Block"]), ("fsdp", [Block])]
+)
 def test_activation_checkpointing_recomputes_in_training_only(cluster, which):
     def script(run):
         model, optimizer = run.prepared()
@@ -84,6 +107,8 @@ def test_recomputation_repeats_dropout_and_spectral_norm(cluster):
     assert_close(cluster.run(script, activation_checkpointing=True), cluster.run(script))
 
 
+# ddp and oss hook into backward as sharded_ddp does.
+@pytest.mark.parametrize("name", ["sharded_ddp", "fsdp"])
 def test_compile_builds_graphs_and_keeps_the_keys(cluster):
     def script(run):
         torch.compiler.reset()
@@ -97,6 +122,25 @@ def test_compile_builds_graphs_and_keeps_the_keys(cluster):
     cluster.assert_parity(script, compile="aot_eager")
 
 
+@pytest.mark.scripts
+@pytest.mark.timeout(600)
+@pytest.mark.only_on("2-network", "nccl")
+@pytest.mark.parametrize("name", ["sharded_ddp", "fsdp"])
+def test_the_default_compiler_generates_kernels_that_train_the_same(cluster):
+    def script(run):
+        from torch._inductor import config, metrics
+
+        torch.compiler.reset()
+        metrics.reset()
+        with config.patch(compile_threads=1):  # a pool of compilers would outlive the test
+            weights = run.train(*run.prepared(), [0, 1])
+        assert run.is_reference or metrics.generated_kernel_count
+        return weights
+
+    cluster.assert_parity(script, 1e-5, compile=True)
+
+
+@pytest.mark.parametrize("name", ["ddp", "oss", "fsdp"])
 def test_a_model_that_the_user_compiled_keeps_the_keys(cluster):
     def script(run):
         torch.compiler.reset()
@@ -114,8 +158,9 @@ def test_a_model_that_the_user_compiled_keeps_the_keys(cluster):
         ({"compile": "inducter"}, "'inductor'?"),
     ],
 )
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
 def test_a_name_that_matches_nothing_is_refused(cluster, options, words):
-    assert all(words in text for text in cluster.errors(plain_training, **options))
+    assert all(words in text for text in cluster.errors(plain_training, ConfigError, **options))
 
 
 only_fsdp = pytest.mark.parametrize("name", ["fsdp"])
@@ -137,10 +182,57 @@ FSDP_OPTIONS = [
 @only_fsdp
 @pytest.mark.parametrize("options", FSDP_OPTIONS, ids=str)
 def test_every_fsdp_mode_accumulates_in_and_out_of_no_sync(cluster, options):
-    scripts = [
-        accumulating(PATTERNS[pattern], 0.1) for pattern in ("under-outside-under", "outside-under-outside")
-    ]
+    scripts = accumulating([1, 1, 0, 1], 0.1), accumulating([0, 0, 1, 0])
     cluster.assert_parity(lambda run: [script(run) for script in scripts], **options)
+
+
+def gathered_so_far(run):
+    """The elements whose all-gather has started when the first block runs forward, and the last one backward."""
+    model, optimizer = run.prepared(wide(), lambda parameters: sgd(parameters, 0.001))
+    run.train(model, optimizer, [0])
+    transport, seen = type(run.engine.parallelism.world.collectives()), []
+    start, started = transport.start_all_gather, []
+
+    def counting(self, flat, *args, **kwargs):
+        started.append(flat.numel())
+        return start(self, flat, *args, **kwargs)
+
+    model.blocks[0].up.register_forward_hook(lambda *_: seen.append(sum(started)))
+    model.blocks[2].up.register_full_backward_hook(lambda *_: seen.append(sum(started)))
+    with mock.patch.object(transport, "start_all_gather", counting):
+        run.backward(model, 1)
+    return torch.tensor(seen) / sum(parameter.numel() for parameter in model.blocks[0].parameters())
+
+
+@only_fsdp
+@pytest.mark.only_on("2-network", "nccl")  # shared memory moves nothing in the background
+def test_each_prefetch_starts_the_next_blocks_gather_before_this_one_computes(several):
+    def blocks(forward, backward):
+        return several.run(gathered_so_far, forward_prefetch=forward, backward_prefetch=backward)[0]
+
+    neither = blocks(False, False)
+    assert (blocks(True, False) - neither).tolist() == pytest.approx([1, 0], abs=0.1)
+    assert (blocks(False, True) - neither).tolist() == pytest.approx([0, 1], abs=0.1)
+
+
+@only_fsdp
+@pytest.mark.parametrize("offload", [False, True])
+def test_offload_keeps_shards_gradients_and_state_on_the_cpu(cluster, offload):
+    def script(run):
+        model, optimizer = run.prepared()
+        run.backward(model, 0)
+        run.engine.step(optimizer)
+        parallelism, parameters = run.engine.parallelism, list(model.parameters())
+        held = [parallelism.shard(one).values for one in parameters] + [
+            *map(parallelism.gradient, parameters)
+        ]
+        held += [state["momentum_buffer"] for state in optimizer.state.values()]
+        assert {one.device.type for one in held} == {"cpu" if offload else run.engine.device.type}
+        # Where the device is the CPU itself, nothing moves, and only FSDP2's own plan shows the option.
+        units = [one._get_fsdp_state() for one in model.modules() if isinstance(one, FSDPModule)]
+        return {one.offload_to_cpu for unit in units for one in unit._fsdp_param_group.fsdp_params}
+
+    assert cluster.run(script, cpu_offload=offload) == [{offload}] * cluster.size
 
 
 @only_fsdp
@@ -150,9 +242,7 @@ def test_fsdp_gathers_large_and_small_parameters_and_no_prefetch_goes_stale(clus
     """GPUs gather through FSDP2's own buffers. On the CPU, only tensor subclasses do."""
 
     def script(run):
-        model = Net()
-        for block in model.blocks:
-            block.up, block.down = nn.Linear(13, 10_091), nn.Linear(10_091, 13)
+        model = wide()
         with mock.patch.object(FsdpInternals, "has_plain_shards", not as_on_gpus):
             model, optimizer = run.prepared(model, lambda parameters: sgd(parameters, 0.001))
         run.train(model, optimizer, [0])
@@ -178,8 +268,6 @@ def test_fsdp_gathers_large_and_small_parameters_and_no_prefetch_goes_stale(clus
 )
 def test_fsdp_wraps_by_repetition_class_callable_or_size(cluster, options, units):
     def script(run):
-        from torch.distributed.fsdp import FSDPModule
-
         model, optimizer = run.prepared()
         found = [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
         assert run.is_reference or found == units
@@ -223,4 +311,4 @@ def test_saving_an_fsdp_shard_as_if_it_were_the_model_is_refused(cluster, tmp_pa
     def script(run):
         torch.save(run.prepared()[0].state_dict(), tmp_path / f"{run.engine.rank}.pt")
 
-    assert all("engine.full_state_dict" in text for text in cluster.errors(script))
+    assert all("engine.full_state_dict" in text for text in cluster.errors(script, ShardwiseError))

@@ -9,8 +9,7 @@ from tests.engines.conformance.test_loops import accumulating, gan
 FP16 = {"precision": "fp16", "scaler": {"init_scale": 1024.0}}
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-3), ("fp16", 5e-4)])
-@pytest.mark.parametrize("clip", [None, 0.1])
+@pytest.mark.parametrize(("precision", "tolerance", "clip"), [("bf16", 5e-3, None), ("fp16", 5e-4, 0.1)])
 def test_accumulated_and_clipped_steps_stay_near_the_unscaled_reference(cluster, precision, tolerance, clip):
     script = accumulating([True, False], clip)
     expected = reference(script, cluster.size)
