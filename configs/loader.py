@@ -10,10 +10,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from shardwise import engines
-from shardwise.configs import legacy
+from shardwise.configs import catalyst21, foreign, legacy
 from shardwise.configs.layers import KeyPath, Layer, merged
 from shardwise.configs.limits import check_interpolations
 from shardwise.configs.reader import Document
+from shardwise.configs.rules import ABSENT, Untranslated, lookup
 from shardwise.configs.schema import plain
 from shardwise.configs.sources import Overrides, Source, read_overrides, read_sources
 from shardwise.configs.spelling import canonical_options, fold
@@ -44,7 +45,7 @@ def load_config(source: Source, overrides: Overrides = None) -> DictConfig:
 
 def engine_block(source: Source, overrides: Overrides = None) -> dict[str, Any]:
     """The name and every option of the selected engine: resolved, validated and in canonical spelling."""
-    config, layers, label = _load(source, overrides)
+    config, layers, label = _load(source, overrides, foreign_keys=False)
     if "engine" not in config:
         near = _near_engine(config)
         hint = f"Is '{near}' meant to be 'engine'?" if near else "Add one, such as 'engine: sharded_ddp'."
@@ -68,29 +69,46 @@ def engine_block(source: Source, overrides: Overrides = None) -> dict[str, Any]:
     return {"name": name, **plain(options)}
 
 
-def _load(source: Source, overrides: Overrides) -> tuple[DictConfig, list[Layer], str]:
+def own_config(source: Source, overrides: Overrides = None) -> DictConfig:
+    """As `load_config`, but DeepSpeed's and accelerate's files give only the engine block."""
+    return _load(source, overrides, foreign_keys=False)[0]
+
+
+def _load(
+    source: Source, overrides: Overrides, *, foreign_keys: bool = True
+) -> tuple[DictConfig, list[Layer], str]:
     with _reported("config"):
         files, changes = read_sources(source), read_overrides(overrides)
     label = ", ".join(document.label for document in files)
-    file_blocks = [_take_engine(document, may_be_bare=True) for document in files]
-    change_blocks = [_take_engine(document, may_be_bare=False) for document in changes]
-    config = _merge(files, changes)
+    blocks = {document: _take_engine(document, may_be_bare=document in files) for document in files + changes}
     # A file with an engine key is ours, whatever its other keys are called.
-    old = [
-        document
-        for document, blocks in zip(files, file_blocks, strict=True)
-        if not blocks and legacy.has_old_keys(document.values) and not _near_engine(document.values)
-    ]
+    others = [file for file in files if not blocks[file] and not _near_engine(file.values)]
+    tools = {file: tool for file in others if (tool := foreign.tool_of(file, alone=others == files))}
+    own = [file for file in files if file not in tools]
+    theirs = {tool: foreign.overrides_for(tool, changes, own) for tool in tools.values()}
+    own_changes = [change for change in changes if not any(change in those for those in theirs.values())]
+    config = _merge(files, changes) if foreign_keys else _merge(own, own_changes)
     with _reported(label):
         check_interpolations(_unresolved(config), label)
-    layers = []
-    if old:
+    by_document = {
+        document: Layer.of(document, _long_form(block, config, document))
+        for document, block in blocks.items()
+        if block
+    }
+    for tool, its_changes in theirs.items():
+        its_files = [file for file in tools if tools[file] is tool]
+        with _reported(its_files[-1].label, named=True):
+            values = _merge(its_files, its_changes)
+            by_document[its_files[-1]] = foreign.translated(
+                tool, values, its_files[-1], [*by_document.values()]
+            )
+    layers = [by_document[document] for document in blocks if document in by_document]
+    if old := [file for file in others if file not in tools and legacy.has_old_keys(file.values)]:
         with _reported(old[-1].label, named=True):
-            block = legacy.from_old_keys(config)
-        layers.append(Layer.of(old[-1], block))
-    for document, blocks in zip([*files, *changes], [*file_blocks, *change_blocks], strict=True):
-        if blocks:
-            layers.append(Layer.of(document, _long_form(blocks, config, document)))
+            layers.insert(0, Layer.of(old[-1], legacy.from_old_keys(config, untranslated := Untranslated())))
+        untranslated.warn(old[-1].label)
+    for file in tools.keys() & by_document.keys():
+        foreign.drop_idle_master_weights(by_document[file], layers)
     if layers:
         with _reported(label):
             config.engine = merged(layers)
@@ -156,10 +174,10 @@ def _long_form(blocks: dict[str, Any], config: DictConfig, document: Document) -
         block = {"name": block}
     elif not isinstance(block, dict | None):
         raise ConfigError(f"{place}: engine takes a name or a mapping of options, not {block!r}.")
-    elif legacy.lookup(block, "_target_") is not legacy.ABSENT:
+    elif lookup(block, "_target_") is not ABSENT:
         arguments = {fold(key): value for key, value in _resolved(block, config, place).items()}
         with _reported(f"{place}: engine", named=True):
-            block = legacy.from_catalyst(arguments.pop("_target_"), arguments)
+            block = catalyst21.from_catalyst(arguments.pop("_target_"), arguments)
     # The space keeps a dotted key apart from the block's own, so that Layer reports giving both.
     dotted = {f" {option}": value for option, value in blocks.items() if option}
     return {**(block or {}), **dotted}

@@ -1,13 +1,14 @@
 """YAML as people save it, to plain containers. Nothing that a file names is imported or called."""
 
-import codecs
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import charset_normalizer
 import yaml
 
 from shardwise.configs.limits import MAX_BYTES, MAX_DEPTH, check_events
@@ -19,6 +20,9 @@ if TYPE_CHECKING or not yaml.__with_libyaml__:  # noqa: SIM108 (mypy needs a sta
     _SafeLoader = yaml.SafeLoader
 else:
     _SafeLoader = yaml.CSafeLoader
+
+#: Offered more, charset-normalizer takes Windows-1252 for one of its neighbours.
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
 
 _TAG = "tag:yaml.org,2002:"
 _INT = re.compile(r"[-+]?(0|[1-9][0-9_]*|0x[0-9a-fA-F]+)$")
@@ -42,7 +46,7 @@ _Loader.add_implicit_resolver(_TAG + "int", _INT, list("-+0123456789"))
 _Loader.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Document:
     """One source of settings, and where in it each key stands."""
 
@@ -68,9 +72,11 @@ def read_file(path: Path, label: str) -> Document:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{label}: larger than {MAX_BYTES >> 20} MiB. Is it really a config file?")
     lines: dict[tuple[str, ...], int] = {}
-    values = parse(_decode(data), label, lines)
+    values = parse(_decode(data, label), label, lines)
     if values is None:
         raise ConfigError(f"{label}: the file is empty. The shortest config is 'engine: sharded_ddp'.")
+    if isinstance(values, str) and not values.isascii() and ":" not in values:  # most bytes are valid UTF-16
+        raise ConfigError(f"{label}: holds no 'key: value' line, so it is not YAML text.")
     if not isinstance(values, dict):
         found = "a list" if isinstance(values, list) else f"the text {str(values)[:40]!r}"
         raise ConfigError(f"{label}: expected 'key: value' lines, with a space after the colon, not {found}.")
@@ -103,21 +109,15 @@ def parse(text: str, label: str, lines: dict[tuple[str, ...], int] | None = None
         raise ConfigError(f"{label}: a value does not fit its tag: {error}.") from None
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+def _decode(data: bytes, label: str) -> str:
+    # The threshold is for prose, and a config may be mostly punctuation.
+    match = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf).best()
+    if match is None:
+        raise ConfigError(
+            f"{label}: not YAML text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8."
+        )
     # Files joined with cat keep their byte order marks, and DOS editors end with Ctrl-Z.
-    text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
+    text = re.sub(r"\r+\n|\r", "\n", str(match).replace("\ufeff", "")).rstrip("\x1a")
     if text.lstrip().startswith("{"):  # JSON escapes an emoji as two halves, which YAML refuses
         text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
     return re.sub(r"(?m)^( *[\w.-]+:)\u00a0", r"\1 ", text)  # pasted from a web page

@@ -52,6 +52,14 @@ def test_text_is_the_same_however_it_was_saved(tmp_path, encoding, newline):
     assert bytes(TextBytes(tmp_path / "text", 4).text) == TEXT.encode()
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Каждая семья несчастлива.\n", "cp1251"), ("吾輩は猫である。\n", "shift_jis")]
+)
+def test_other_8_bit_text_is_trained_on_as_its_bytes(tmp_path, text, encoding):
+    (tmp_path / "text").write_bytes(content := text.encode(encoding) * 20)
+    assert bytes(TextBytes(tmp_path / "text").text) == content
+
+
 def test_stray_zero_byte_and_legacy_encoding_are_trained_on_as_they_are(tmp_path):
     content = TEXT.encode("cp1252") * 3 + b"\0."
     (tmp_path / "text").write_bytes(content)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from shardwise.configs import engine_block
-from shardwise.configs.legacy import CATALYST_ENGINES
+from shardwise.configs.catalyst21 import CATALYST_ENGINES
 from shardwise.engines.errors import ConfigError
 
 FILES = Path(__file__).parent / "older"
@@ -100,6 +100,40 @@ def test_fairscales_fsdp_arguments_translate():
     assert block == engine_block(
         {"name": "fsdp", "sharding": "grad_op", "precision": 16, "cpu_offload": True}
     )
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({"OPTIMIZER": {"use_zero": True}}, {"name": "oss"}),
+        (
+            {"MODEL": {"SHARDED_DDP_SETUP": {"USE_SDP": True, "reduce_buffer_size": 2**20}}},
+            {"name": "sharded_ddp", "bucket_mb": 4},
+        ),
+        ({"MODEL": {"SHARDED_DDP_SETUP": {"USE_SDP": False, "reduce_buffer_size": -1}}}, {"name": "ddp"}),
+        (
+            {"MODEL": {"FSDP_CONFIG": {"AUTO_SETUP_FSDP": True, "fp32_reduce_scatter": True}}},
+            {"name": "fsdp", "reduce_dtype": "fp32"},
+        ),
+        (
+            {"MODEL": {"ACTIVATION_CHECKPOINTING": {"USE_ACTIVATION_CHECKPOINTING": True}}},
+            {"name": "ddp", "activation_checkpointing": True},
+        ),
+    ],
+)
+def test_vissls_switches_translate(values, expected):
+    assert engine_block({"config": values}) == engine_block({"engine": expected})
+
+
+@pytest.mark.parametrize(
+    ("group", "nodes", "warns"),
+    [(None, 2, True), (None, 1, False), (0, 2, False), (8, 2, True), (16, 2, False)],
+)
+def test_vissls_batchnorm_groups_are_named_unless_they_hold_all_ranks(recwarn, group, nodes, warns):
+    sync = {"CONVERT_BN_TO_SYNC_BN": True} | ({} if group is None else {"GROUP_SIZE": group})
+    machines = {"NUM_NODES": nodes, "NUM_PROC_PER_NODE": 8}
+    assert engine_block({"MODEL": {"SYNC_BN_CONFIG": sync}, "DISTRIBUTED": machines})["sync_bn"]
+    assert any("GROUP_SIZE" in str(one.message) for one in recwarn) is warns
 
 
 def test_a_fixed_apex_loss_scale_does_not_grow():

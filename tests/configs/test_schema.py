@@ -13,7 +13,7 @@ import jsonschema
 import pytest
 import yaml
 
-from shardwise.configs import engine_block, json_schema, legacy
+from shardwise.configs import catalyst21, engine_block, json_schema, legacy
 from shardwise.configs.schema import option_classes
 from shardwise.configs.sources import bundled
 from shardwise.configs.spelling import option_class_in
@@ -79,8 +79,9 @@ def test_the_reference_lists_every_option():
 
 
 def test_the_reference_lists_every_older_setting():
-    page = PAGE.read_text()
-    for key in (*legacy.KEYS, *legacy.CATALYST_ENGINES, *legacy._DDP_KWARGS, *legacy._PIPE_KWARGS):
+    page = PAGE.with_name("migrating.md").read_text()
+    catalyst = (*catalyst21.CATALYST_ENGINES, *catalyst21.DDP_KWARGS, *catalyst21.PIPE_KWARGS)
+    for key in (*legacy.KEYS, *legacy.FURTHER_KEYS, *legacy.LOOP_KEYS, *catalyst):
         assert re.search(rf"[`.]{re.escape(key)}[`:]", page), key
 
 

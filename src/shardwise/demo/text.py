@@ -4,10 +4,12 @@ import codecs
 import os
 from pathlib import Path
 
+import charset_normalizer
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from shardwise.configs.reader import ENCODINGS
 from shardwise.engines.errors import ConfigError
 
 
@@ -54,8 +56,9 @@ def _read(path: Path) -> bytes:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from None
-    if encoding := _wide_encoding(data):
-        data = data.decode(encoding, errors="replace").encode()
+    match = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS).best()
+    if match is not None and match.encoding.startswith("utf"):
+        data = str(match).encode()
     if _is_binary(data):
         raise ConfigError(f"{path} is not plain text. Unpack it, or save it as a .txt file.")
     data = data.replace(codecs.BOM_UTF8, b"").rstrip(b"\x1a")
@@ -71,16 +74,3 @@ def _is_binary(data: bytes) -> bool:
     if zeros > len(data) / 100 or data.startswith(b"%PDF-"):
         return True
     return zeros > 0 and data.decode(errors="replace").count("\ufffd") > len(data) / 10
-
-
-def _wide_encoding(data: bytes) -> str | None:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a byte order mark, Latin letters give UTF-16 away: every other byte is zero.
-    even, odd = data[0:4096:2], data[1:4096:2]
-    for encoding, high in (("utf-16-le", odd), ("utf-16-be", even)):
-        if high.count(0) > 0.8 * len(high):
-            return encoding
-    return None
