@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import importlib.util
+import logging
+import pathlib
+import sys
 import warnings
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.parallel import DistributedDataParallel
@@ -16,6 +20,11 @@ import shardwise
 from benchmarks.workloads import ADAMW
 
 CHUNKS = 4
+#: In elements. DeepSpeed's defaults exceed the whole model.
+DEEPSPEED_BUCKET = 2_000_000
+
+# `make bench` installs the peers apart, because accelerate and Lightning import DeepSpeed wherever they find it.
+sys.path.append(str(pathlib.Path(sys.prefix, "peers")))
 
 
 def _loop(workload, device, model, optimizer):
@@ -68,10 +77,42 @@ def fairscale(workload, device):
 
 def fsdp2(workload, device):
     model, mesh = workload.model(), init_device_mesh(device.type, (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if workload.master_weights else None)
     for module in [*model[1:-1], model]:
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, mp_policy=policy)
     warnings.filterwarnings("ignore", "FSDP2-wrapped module")
     return _loop(workload, device, model, torch.optim.AdamW(model.parameters(), **ADAMW))
+
+
+def deepspeed(stage, workload, device):
+    """Its bf16 always means master weights."""
+    logging.getLogger("DeepSpeed").disabled = True
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(None):
+        import deepspeed
+
+    warnings.filterwarnings("ignore", ".*_tensor` is deprecated", FutureWarning)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles that, for inference
+    sizes = ["reduce_bucket_size", "allgather_bucket_size"]
+    sizes += ["stage3_prefetch_bucket_size", "stage3_max_live_parameters", "stage3_max_reuse_distance"]
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0,
+        "bf16": {"enabled": workload.master_weights},
+        "zero_optimization": {"stage": stage, **dict.fromkeys([*sizes, "sub_group_size"], DEEPSPEED_BUCKET)},
+    }
+    model = workload.model().to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+    with contextlib.redirect_stdout(None):
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    x, y = workload.batch(dist.get_rank(), device)
+
+    def step():
+        loss = workload.loss(engine(x), y)
+        engine.backward(loss)
+        engine.step()
+        return loss.detach()
+
+    return step
 
 
 def torch_pipelining(workload, device):
@@ -97,6 +138,7 @@ def torch_pipelining(workload, device):
 
 def ours(name, variant, workload, device):
     options = {"chunks": CHUNKS} if name == "pipeline" else {}
+    options |= {"master_weights": True} if workload.master_weights else {}
     transport = "network" if variant else "auto"
     engine = shardwise.create_engine(name, transport=transport, precision=workload.precision, **options)
     model = workload.model()
@@ -119,8 +161,15 @@ PEERS = {
     "torch ZeRO": torch_zero,
     "fairscale": fairscale,
     "FSDP2": fsdp2,
+    "DeepSpeed stage 2": functools.partial(deepspeed, 2),
+    "DeepSpeed stage 3": functools.partial(deepspeed, 3),
     "torch pipelining": torch_pipelining,
 }
+
+
+def is_installed(label):
+    package = label.split()[0].lower()
+    return package not in ("fairscale", "deepspeed") or importlib.util.find_spec(package) is not None
 
 
 def build(label, workload, device):

@@ -1,10 +1,15 @@
 """Step time, peak memory and bytes sent. The functions without an underscore start their own ranks."""
 
+import dataclasses
 import gc
 import os
 import pathlib
+import pickle
 import random
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from unittest import mock
 
@@ -14,7 +19,6 @@ import torch.distributed as dist
 import shardwise
 from benchmarks import contenders
 from benchmarks.traffic import bytes_sent
-from benchmarks.workloads import Workload
 
 WARM_UP_STEPS = 3
 
@@ -30,9 +34,22 @@ def now(device):
     return time.perf_counter()
 
 
-def step_times(labels, workload, ranks, rounds):
-    """By label, each round's seconds on the slowest rank."""
-    return shardwise.launch(_take_turns, ranks, labels, workload, rounds)
+def step_times(labels, workload, ranks, rounds, rate=None):
+    """By label, each round's seconds on the slowest rank.
+
+    A `rate` needs root. Loopback is throttled to it in a network namespace that ends with the run.
+    """
+    if rate is None:
+        return shardwise.launch(_take_turns, ranks, labels, workload, rounds)
+    throttle = (
+        'ip link set lo up && tc qdisc add dev lo root tbf rate "$0" burst 4mb latency 500ms && exec "$@"'
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        file = pathlib.Path(folder, "job")
+        file.write_bytes(pickle.dumps((labels, workload, ranks, rounds)))
+        command = ["unshare", "--net", "sh", "-c", throttle, rate, sys.executable, "-m", __name__, file]
+        subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
+        return pickle.loads(file.read_bytes())
 
 
 def ratio(times, label, baseline):
@@ -77,24 +94,31 @@ def _take_turns(labels, workload, rounds):
 
 def _footprint(label, workload):
     device = start_rank()
-    # Code and thread stacks are loaded on first use, and are no part of what a model costs.
-    contenders.build("limit", Workload("tiny", 8, workload.precision), device)()
+    # Code and thread stacks are loaded on first use, and are no part of what a model costs. DeepSpeed's first
+    # engine imports 50 MB.
+    tiny = dataclasses.replace(workload, model_name="tiny", tokens=8)
+    contenders.build(label, tiny, device)()
+    gc.collect()
     before = _memory(device, "VmRSS")
-    pathlib.Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        pathlib.Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
+    sent_so_far = bytes_sent if device.type == "cpu" else lambda: 0  # GPUs have links of their own
     started = now(device)
     step = contenders.build(label, workload, device)
     built = now(device)
     for _ in range(2):
         step()
     dist.barrier()
-    sent, warm = bytes_sent(), now(device)
+    sent, warm = sent_so_far(), now(device)
     for _ in range(2):
         step()
     dist.barrier()
     count = workload.parameter_count()
     mine = {
         "peak": (_memory(device, "VmHWM") - before) / count,
-        "sent": (bytes_sent() - sent) / 2 / count,
+        "sent": (sent_so_far() - sent) / 2 / count,
         "build_seconds": built - started,
         "step_seconds": (now(device) - warm) / 2,
     }
@@ -109,3 +133,8 @@ def _memory(device, field):
         return torch.cuda.max_memory_allocated() if field == "VmHWM" else torch.cuda.memory_allocated()
     status = pathlib.Path("/proc/self/status").read_text()
     return 1024 * int(status.split(f"{field}:")[1].split()[0])
+
+
+if __name__ == "__main__":  # inside the namespace of `step_times`
+    job = pathlib.Path(sys.argv[1])
+    job.write_bytes(pickle.dumps(step_times(*pickle.loads(job.read_bytes()))))

@@ -37,6 +37,8 @@ class Workload:
     #: Of one rank's batch, in rows of at most 64.
     tokens: int = 64
     precision: str = "fp32"
+    #: The weights have that precision too, and the optimizer steps a copy in fp32.
+    master_weights: bool = False
 
     loss = staticmethod(next_byte_loss)
 
