@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-scripts test-install test-xla bench
+.PHONY: demo test lint test-scripts test-install test-xla test-gpu bench bench-gpu
 
 # pip 24.1 and later reject the metadata of Catalyst 22.4.
 $(VENV)/.base: pyproject.toml constraints.txt
@@ -20,10 +20,12 @@ $(VENV)/.dev: $(VENV)/.base
 	$(PIP) --editable ".[lightning,catalyst,transformers,tensorboard,dev]"
 	touch $@
 
-# fairscale ships as source and imports torch to build.
+# These ship as source and import torch to build. They get a folder that only the benchmarks search, because
+# accelerate and Lightning import DeepSpeed wherever they find it.
 $(VENV)/.bench: $(VENV)/.dev
 	$(PIP) "setuptools>=77" wheel
-	$(PIP) --no-build-isolation fairscale==0.4.13
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(PIP) --no-build-isolation --no-deps --upgrade --target $(VENV)/peers \
+		fairscale==0.4.13 deepspeed==0.20.3 einops hjson msgpack py-cpuinfo
 	touch $@
 
 demo: $(VENV)/.base
@@ -52,3 +54,12 @@ test-xla:
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+# These two install nothing: they try this checkout with the torch that $(PYTHON) has.
+BARE := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+
+test-gpu:
+	$(BARE) -m pytest -m gpu --minutes 6 --timeout 60 $(ARGS)
+
+bench-gpu:
+	$(BARE) -m benchmarks.run gpu $(ARGS)

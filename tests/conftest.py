@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.ranks import RankPool
 
+pytest_plugins = ["tests.gpu_run"]
+
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
