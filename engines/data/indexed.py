@@ -2,64 +2,87 @@
 
 import collections
 import contextlib
-import copy
 import itertools
-import random
 from collections.abc import Iterator
 from typing import Any
 
-import numpy
-import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from shardwise.engines.data import samplers
+from shardwise.engines.data.position import Position, Round
 from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.ranks import randomness
 
 _ROUNDS_IN_A_MESSAGE = 256
+_SETTINGS = (
+    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),
+    *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
+)
 
 
-class SharedOrder:
-    """A batch sampler. Rank 0 alone runs the user's sampler, so ranks with different seeds still agree.
+class IndexedReader:
+    """Rank 0 alone runs the user's sampler, so ranks with different seeds still agree.
 
     A round is what one process would draw with a batch as large as all ranks' together.
     """
 
     def __init__(self, loader: DataLoader[Any], parallelism: Parallelism) -> None:
         self._loader, self._parallelism = loader, parallelism
-        self._plain = type(loader.batch_sampler) is BatchSampler
-        #: For each batch handed out and not yet delivered, the samples of every rank in its round.
-        self.sizes: collections.deque[list[int]] = collections.deque()
-        #: The random state from which this epoch's order came.
-        self.epoch_randomness: dict[str, Any] | None = None
-        #: Replay the epoch of `epoch_randomness` and drop this many samples.
-        self.resume_at: int | None = None
+        self._is_plain = samplers.is_stock(loader.batch_sampler, BatchSampler)
+        #: Loaders that no iteration is using. Each keeps its persistent workers.
+        self._idle: list[tuple[DataLoader[Any], _Indices]] = []
 
     def __len__(self) -> int:
         ranks, batches = self._parallelism.data_size, self._batch_sampler()
-        if not self._plain:
+        if not self._is_plain:
             return -(-len(batches) // ranks)
         rounds, left = divmod(len(batches.sampler), batches.batch_size * ranks)
         return rounds + bool(left and not batches.drop_last)
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        world = self._parallelism.world
-        skip, self.resume_at = self.resume_at, None
-        replay = self.epoch_randomness if skip is not None else None
-        self.epoch_randomness = replay or self._randomness()
-        rounds = self._rounds(skip or 0)
+    def read(self, position: Position) -> Iterator[Round]:
+        """The rounds from `position` on."""
+        rank = self._parallelism.data_rank
+        loader, indices = self._idle.pop() if self._idle else self._new_loader()
+        # For each batch that was asked for and is not yet delivered, every rank's samples and rows.
+        sizes: collections.deque[tuple[list[int], list[int]]] = collections.deque()
+
+        def own_batches() -> Iterator[list[Any]]:
+            for batches in self._shared_rounds(position):
+                filled = [batch or batches[0][:1] * 2 for batch in batches]  # BatchNorm needs two samples
+                sizes.append((list(map(len, batches)), list(map(len, filled))))
+                yield filled[rank]
+
+        indices.batches = own_batches()
+        try:
+            # A DataLoader draws a seed when it starts, which the run that is being continued drew long ago.
+            resumed = randomness.capture(only_torch=True) if position.samples else {}
+            with randomness.replaying(resumed):
+                batches = iter(loader)
+            for batch in batches:
+                yield Round(batch, *sizes.popleft())
+        finally:
+            self._idle.append((loader, indices))
+
+    def _new_loader(self) -> "tuple[DataLoader[Any], _Indices]":
+        indices, settings = _Indices(), {name: getattr(self._loader, name) for name in _SETTINGS}
+        return DataLoader(self._loader.dataset, batch_sampler=indices, **settings), indices
+
+    def _shared_rounds(self, position: Position) -> Iterator[list[list[Any]]]:
+        world, replay = self._parallelism.world, position.randomness
+        position.randomness = replay or samplers.capture_randomness(self._loader)
+        rounds = self._rounds(position.samples)
         while True:
-            with self._replaying(replay):
+            with samplers.replaying(self._loader, replay) if replay else contextlib.nullcontext():
                 message = list(itertools.islice(rounds, _ROUNDS_IN_A_MESSAGE)) if world.rank == 0 else []
             replay = None
             message = world.lockstep.broadcast("drawing a prepared loader's order", message)
-            for batches in message:
-                self.sizes.append([len(batch) for batch in batches])
-                yield batches[self._parallelism.data_rank] or batches[0][:1] * 2
+            yield from message
             if len(message) < _ROUNDS_IN_A_MESSAGE:
                 return
 
     def _rounds(self, skip: int) -> Iterator[list[list[Any]]]:
         ranks, source = self._parallelism.data_size, self._batch_sampler()
-        if self._plain:
+        if self._is_plain:
             indices = itertools.islice(source.sampler, skip, None)
             while drawn := list(itertools.islice(indices, source.batch_size * ranks)):
                 if source.drop_last and len(drawn) < source.batch_size * ranks:
@@ -75,53 +98,21 @@ class SharedOrder:
 
     def _batch_sampler(self) -> Any:
         batches: Any = self._loader.batch_sampler
-        if self._plain and type(batches.sampler) is DistributedSampler:
-            # Its order before it is dealt out, and without the repeats that it pads with.
-            whole: Any = copy.copy(batches.sampler)
-            whole.rank, whole.num_replicas = 0, 1
-            whole.num_samples = whole.total_size = whole.total_size if whole.drop_last else len(whole.dataset)
-            return BatchSampler(whole, batches.batch_size, batches.drop_last)
-        return batches
-
-    def _generator(self) -> torch.Generator | None:
-        return getattr(getattr(self._loader.batch_sampler, "sampler", None), "generator", None)
-
-    def _randomness(self) -> dict[str, Any]:
-        """In types that a checkpoint can hold without pickling."""
-        generator = self._generator()
-        legacy: Any = numpy.random.get_state(legacy=True)
-        return {
-            "torch": torch.get_rng_state(),
-            "generator": None if generator is None else generator.get_state(),
-            "python": list(random.getstate()[1]),
-            "numpy": [legacy[1].tolist(), *legacy[2:]],
-        }
-
-    def _set_randomness(self, state: dict[str, Any]) -> None:
-        torch.set_rng_state(state["torch"])
-        random.setstate((random.getstate()[0], tuple(state["python"]), None))
-        legacy: Any = ("MT19937", *state["numpy"])
-        numpy.random.set_state(legacy)
-
-    @contextlib.contextmanager
-    def _replaying(self, state: dict[str, Any] | None) -> Iterator[None]:
-        """The global generators return to where they were. The sampler's own goes on from the replay."""
-        if state is None:
-            yield
-            return
-        live = self._randomness()
-        self._set_randomness(state)
-        if (generator := self._generator()) is not None and state["generator"] is not None:
-            generator.set_state(state["generator"])
-        try:
-            yield
-        finally:
-            self._set_randomness(live)
+        if not samplers.deals_out_one_order(self._loader):
+            return batches
+        # Its order before it is dealt out, and without the repeats that it pads with.
+        dealt = batches.sampler
+        whole: Any = DistributedSampler(dealt.dataset, 1, 0, dealt.shuffle, dealt.seed, dealt.drop_last)
+        whole.set_epoch(dealt.epoch)
+        if dealt.drop_last:
+            whole.num_samples = whole.total_size = dealt.total_size
+        return BatchSampler(whole, batches.batch_size, batches.drop_last)
 
 
-def with_order(loader: DataLoader[Any], order: SharedOrder) -> DataLoader[Any]:
-    settings = ["num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"]
-    settings += ["multiprocessing_context", "prefetch_factor", "persistent_workers"]
-    return DataLoader(
-        loader.dataset, batch_sampler=order, **{name: getattr(loader, name) for name in settings}
-    )
+class _Indices:
+    """A batch sampler that is told its batches before each epoch."""
+
+    batches: Iterator[list[Any]]
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return self.batches

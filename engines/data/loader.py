@@ -1,23 +1,31 @@
 """The loader that `prepare_loader` returns."""
 
-import contextlib
-import itertools
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sized
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
-
-from shardwise.engines.data.indexed import SharedOrder, with_order
-from shardwise.engines.data.same_batch import fingerprint
-from shardwise.engines.data.weights import BatchInHand, Share, count_samples
+from shardwise.engines.data import ownership, samplers
+from shardwise.engines.data.indexed import IndexedReader
+from shardwise.engines.data.position import Position, Round
+from shardwise.engines.data.shares import Pending, Share, weights_of
+from shardwise.engines.data.streamed import StreamReader
+from shardwise.engines.data.weights import BatchWeights
 from shardwise.engines.errors import CheckpointError, ShardwiseError
-from shardwise.engines.modules.batches import to_device
 from shardwise.engines.parallelism import Parallelism
 
-_ACTIVITY = "drawing a batch from a prepared loader"
-_END = object()
+
+@dataclasses.dataclass(eq=False)
+class _Iteration:
+    position: Position = dataclasses.field(default_factory=Position)
+    pending: Pending = dataclasses.field(default_factory=Pending)
+    #: Handed out by this iteration, and whether that was from the epoch's start.
+    batches: int = 0
+    is_whole: bool = True
+
+    @property
+    def is_a_look(self) -> bool:
+        """As in `next(iter(loader))`."""
+        return self.batches <= 1 and not self.pending.has_trained
 
 
 class PreparedLoader:
@@ -27,28 +35,32 @@ class PreparedLoader:
     """
 
     def __init__(
-        self, loader: Iterable[Any], shard: bool | None, parallelism: Parallelism, in_hand: BatchInHand
+        self, loader: Iterable[Any], shard: bool | None, parallelism: Parallelism, weights: BatchWeights
     ) -> None:
         if not isinstance(loader, Iterable):
             raise ShardwiseError(
                 f"prepare_loader takes a DataLoader or an iterable of batches, not {type(loader).__name__}."
             )
-        self._loader, self._parallelism, self._in_hand = loader, parallelism, in_hand
-        self._lockstep = parallelism.world.lockstep
-        self._shard = shard
-        samples = _length(loader.dataset) if isinstance(loader, DataLoader) else -1
-        lengths = self._lockstep.numbers("prepare_loader", _length(loader), samples)
+        getattr(weights, "bind", id)(parallelism)
+        self._loader: Any = loader
+        self._parallelism, self._weights = parallelism, weights
+        lengths = parallelism.world.lockstep.numbers("prepare_loader", ownership.length_of(loader))
         self._longest = int(max(lengths)[0])
-        if shard is None and _shards_itself(loader):
-            self._shard = False
-        elif shard is None and len(set(lengths)) > 1:
-            self._found_per_rank("lengths")
-        self._order: SharedOrder | None = None
-        if self._shard is not False and isinstance(loader, DataLoader) and _is_indexed(loader):
-            self._order = SharedOrder(loader, parallelism)
-            self._indexed = with_order(loader, self._order)
-        self._samples = self._sampler_epoch = 0
-        self._resuming = False
+        shard = ownership.needs_sharding(loader, parallelism) if shard is None else shard
+        self._reader: IndexedReader | StreamReader
+        if shard and samplers.is_indexed(loader):
+            self._reader = IndexedReader(self._loader, parallelism)
+        else:
+            self._reader = StreamReader(loader, shard, parallelism)
+        # Its length may be asked for before its first batch has told.
+        self._looks_shared = shard is None and (
+            self._longest < 0 or ownership.begin_alike(loader, parallelism)
+        )
+        #: The iteration whose position a checkpoint holds.
+        self._current = _Iteration()
+        #: A loaded position, and the iteration that has begun there.
+        self._restored: dict[str, Any] | None = None
+        self._resumed: _Iteration | None = None
 
     def __getattr__(self, name: str) -> Any:
         """The wrapped loader's `dataset`, `sampler`, `batch_size` and so on."""
@@ -57,138 +69,109 @@ class PreparedLoader:
         return getattr(self._loader, name)
 
     def __len__(self) -> int:
-        if self._order is not None:
-            return len(self._order)
+        if isinstance(self._reader, IndexedReader):
+            return len(self._reader)
         if self._longest < 0:
             raise TypeError("This loader has no length.")
-        return self._longest if self._shard is False else -(-self._longest // self._parallelism.data_size)
+        is_shared = self._looks_shared if self._reader.shard is None else self._reader.shard
+        return -(-self._longest // self._parallelism.data_size) if is_shared else self._longest
 
     def __iter__(self) -> Iterator[Any]:
-        skip = self._samples if self._resuming else None
-        self._samples, self._resuming = skip or 0, False
-        if (
-            isinstance(sampler := getattr(self._loader, "sampler", None), DistributedSampler)
-            and skip is not None
-        ):
-            sampler.set_epoch(self._sampler_epoch)
-        self._sampler_epoch = getattr(sampler, "epoch", 0)
-        rank, passes = self._parallelism.data_rank, None
-        for batch, sizes in self._by_index(skip) if self._order is not None else self._by_batch(skip or 0):
-            total = sum(sizes)
-            self._samples += total
-            unused, passes = passes == self._in_hand.backward_passes, self._in_hand.backward_passes
-            share = Share(sizes[rank], sizes[rank] * len(sizes) / total, len(set(sizes)) > 1, unused)
-            with self._in_hand.holding(share):
-                yield self._parallelism.place_batch(batch)
-        self._samples = 0
+        iteration, outer, exhausted = _Iteration(), self._current, False
+        pending, rank = iteration.pending, self._parallelism.data_rank
+        try:
+            for batch, samples, rows in self._rounds(iteration):
+                iteration.batches += 1
+                iteration.position.samples += sum(samples)
+                self._current = iteration
+                share = Share(weights_of(samples), rank, samples[rank] < rows[rank], tuple(rows), pending)
+                batch = self._parallelism.place_batch(batch)
+                self._weights.drawn(share, batch)
+                yield batch
+                if self._resumed is iteration:
+                    self._restored = self._resumed = None
+                if not share.used and self._may_be_fetched_ahead(iteration):
+                    share.position = self._state(iteration)
+            exhausted = True
+        finally:
+            self._weights.ended(pending, exhausted=exhausted)
+            if exhausted:
+                iteration.position = Position()
+            is_nested = outer.batches and not outer.pending.has_ended and not pending.has_trained
+            if self._current is iteration and (is_nested or (iteration.is_a_look and not exhausted)):
+                self._current = outer
 
     def state_dict(self) -> dict[str, Any]:
-        """The position in the epoch, counted in samples of all ranks. Rank 0's is the one to keep."""
-        randomness = self._order.epoch_randomness if self._order is not None and self._samples else None
-        generator = getattr(self._loader, "generator", None)
-        return {
-            "samples": self._samples,
-            "sampler_epoch": self._sampler_epoch,
-            "randomness": randomness,
-            "generator": None if generator is None else generator.get_state(),
-            "ranks": self._parallelism.data_size if self._shard is False else None,
-        }
+        """The position in the epoch, counted in samples of all ranks. Needs no other rank.
+
+        Rank 0's serves all ranks. Where each reads its own data, its own state also has its order and cursor.
+        """
+        if self._is_restored and self._current is not self._resumed:
+            return dict(self._restored or {})
+        trained = self._current.pending.trained
+        return dict(trained.position) if trained and trained.position else self._state(self._current)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next iteration goes on with the rest of that epoch."""
-        if state["samples"] and state["ranks"] not in (None, self._parallelism.data_size):
-            raise CheckpointError(
-                f"The loader was saved within an epoch of data that each of {state['ranks']} ranks read for "
-                f"itself, which {self._parallelism.data_size} ranks cannot continue. Load without the loader."
-            )
-        self._samples, self._sampler_epoch = state["samples"], state["sampler_epoch"]
-        self._resuming = self._samples > 0
-        if self._order is not None:
-            self._order.epoch_randomness = state["randomness"]
-        if (generator := getattr(self._loader, "generator", None)) is not None and state[
-            "generator"
-        ] is not None:
-            generator.set_state(state["generator"])
+        """The next iteration goes on with the rest of that epoch, or is the next epoch if none of it is left."""
+        state, reader = dict(state), self._reader
+        if state["ranks"] not in (None, self._parallelism.data_size):
+            if state["samples"] and not state.get("is_finished"):
+                raise CheckpointError(
+                    f"The loader was saved within an epoch of data that each of {state['ranks']} ranks read for "
+                    f"itself, which {self._parallelism.data_size} ranks cannot continue. Load without the loader."
+                )
+            state |= {"samples": 0, "randomness": None, "loader": None, "ranks": None}
+        elif state.get("rank") not in (None, self._parallelism.data_rank):  # another rank's cursor
+            state |= {"loader": None}
+        if isinstance(reader, StreamReader) and reader.shard is None and state["samples"]:
+            reader.shard = state["ranks"] is None
+        if not (isinstance(reader, StreamReader) and reader.is_stateful):
+            state |= {"loader": None}
+        elif state.get("loader") is not None and not state["samples"]:
+            reader.restore(state["loader"])
+        generators = {"loader": state["generator"], "sampler": state.get("sampler_generator")}
+        samplers.set_generator_states(self._loader, generators)
+        self._restored, self._resumed = state if state["samples"] else None, None
+        self._current = _Iteration()
 
-    def _by_index(self, skip: int | None) -> Iterator[tuple[Any, list[int]]]:
-        assert self._order is not None
-        self._order.resume_at = skip
-        self._order.sizes.clear()
-        for batch in _start(self._indexed, resumed=skip is not None):
-            yield batch, self._order.sizes.popleft()
+    @property
+    def _is_restored(self) -> bool:
+        return self._restored is not None and (self._resumed is None or self._resumed.is_a_look)
 
-    def _by_batch(self, skip: int) -> Iterator[tuple[Any, list[int]]]:
-        """Without indices, a rank that shares the stream must read the other ranks' batches too."""
-        parallelism = self._parallelism
-        batches = _start(self._loader, resumed=skip > 0)
-        if self._shard is None:
-            first = list(itertools.islice(batches, 1))
-            batches, self._shard = itertools.chain(first, batches), True
-            if len(set(self._lockstep.exchange(_ACTIVITY, fingerprint(first[0] if first else None)))) > 1:
-                self._found_per_rank("first batches")
-        while self._shard and skip > 0 and (batch := next(batches, _END)) is not _END:
-            skip -= count_samples(batch)
-        if skip < 0:
-            raise CheckpointError(
-                "The saved position lies inside a batch of this loader, which has no indices to start from. "
-                "Resume with the batch size that it was saved with, or load without the loader."
-            )
-        stride, offset = (parallelism.data_size, parallelism.data_rank) if self._shard else (1, 0)
-        filler: list[Any] = []
-        while True:
-            drawn = list(itertools.islice(batches, stride))
-            own = drawn[offset : offset + 1]
-            filler = own or drawn[:1] or filler
-            rows = self._lockstep.numbers(
-                _ACTIVITY, parallelism.data_rank, sum(map(count_samples, own)), len(filler)
-            )
-            sizes = [int(size) for _, size in sorted({row[0]: row[1] for row in rows}.items())]
-            if not any(sizes):
+    def _rounds(self, iteration: _Iteration) -> Iterator[Round]:
+        sampler = samplers.epoch_sampler(self._loader)
+        epoch = 0 if sampler is None else sampler.epoch
+        if self._restored is not None and self._is_restored:
+            iteration.position, iteration.is_whole = Position.read(self._restored), False
+            self._resumed = iteration
+            if sampler is not None:
+                sampler.set_epoch(iteration.position.sampler_epoch)
+            yield from self._reader.read(iteration.position)
+            if iteration.batches:
                 return
-            if not all(row[2] for row in rows):  # a rank with no data at all
-                source = next(rank for rank, row in enumerate(rows) if row[2])
-                lent = self._lockstep.broadcast(_ACTIVITY, to_device(filler, torch.device("cpu")), source)
-                filler = filler or lent
-            if skip > 0:
-                skip -= sum(sizes)
-            else:
-                yield filler[0], sizes
+            if sampler is not None:
+                sampler.set_epoch(epoch)
+        else:
+            self._restored = None
+        iteration.position, iteration.is_whole = Position(sampler_epoch=epoch), True
+        yield from self._reader.read(iteration.position)
+        self._restored = None
 
-    def _found_per_rank(self, evidence: str) -> None:
-        self._shard = False
-        warnings.warn(
-            f"The ranks' loaders have different {evidence}, so each rank keeps all of its own batches. If each "
-            "reads its own data, pass shard=False. If all read the same, seed it alike, or it is seen once per rank.",
-            stacklevel=4,
-        )
+    def _may_be_fetched_ahead(self, iteration: _Iteration) -> bool:
+        """Not in an evaluation, where a stateful loader's state would be copied for nothing."""
+        return not iteration.pending.shares[-1].drawn_without_grad or iteration.pending.has_trained
 
-
-def _start(loader: Iterable[Any], *, resumed: bool) -> Iterator[Any]:
-    """A DataLoader draws a seed when it starts, which the run that is being continued drew long ago."""
-    with torch.random.fork_rng([]) if resumed else contextlib.nullcontext():
-        return iter(loader)
-
-
-def _length(loader: object) -> int:
-    try:
-        return len(loader) if isinstance(loader, Sized) else -1
-    except TypeError:  # a DataLoader over a stream
-        return -1
-
-
-def _is_indexed(loader: Iterable[Any]) -> bool:
-    # A subclass that iterates in its own way cannot be rebuilt from its settings.
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return False
-    stock = type(loader).__iter__ is DataLoader.__iter__ or type(loader).__name__ == "StatefulDataLoader"
-    return stock and loader.batch_sampler is not None
-
-
-def _shards_itself(loader: Iterable[Any]) -> bool:
-    """Through a DistributedSampler that `SharedOrder` cannot see through."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    sampler = getattr(batch_sampler, "sampler", getattr(loader, "sampler", None))
-    transparent = (
-        type(sampler) is DistributedSampler and type(batch_sampler) is BatchSampler and _is_indexed(loader)
-    )
-    return isinstance(sampler, DistributedSampler) and not transparent
+    def _state(self, iteration: _Iteration) -> dict[str, Any]:
+        reader, parallelism = self._reader, self._parallelism
+        is_own = isinstance(reader, StreamReader) and reader.shard is False
+        generators = samplers.generator_states(self._loader)
+        has_cursor = isinstance(reader, StreamReader) and iteration.batches
+        return vars(iteration.position) | {
+            "version": 2,
+            "loader": reader.loader_state() if isinstance(reader, StreamReader) and has_cursor else None,
+            "is_finished": is_own and iteration.is_whole and iteration.batches == self._longest,
+            "generator": generators.get("loader"),
+            "sampler_generator": generators.get("sampler"),
+            "ranks": parallelism.data_size if is_own else None,
+            "rank": parallelism.data_rank if is_own else None,
+        }

@@ -168,13 +168,3 @@ def test_accumulate_draws_from_a_loader_and_defers_only_where_that_is_free(clust
         return run.weights(model)
 
     cluster.assert_parity(script)
-
-
-def test_drawing_ahead_over_an_uneven_batch_is_refused(several):
-    def script(run):
-        model, _ = run.prepared()
-        batches = iter(loader_of(run, samples(2 * run.size + 1)))
-        for x, y in [next(batches), next(batches)]:
-            run.engine.backward(mse(model(x), y))
-
-    assert all("engine.accumulate" in text for text in several.errors(script))
