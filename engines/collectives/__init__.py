@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
-from shardwise.engines.collectives.base import Collectives, Finish, Waiting
-from shardwise.engines.collectives.native import NativeCollectives
+from shardwise.engines.collectives.base import Collectives, Finish, Waiting, is_nccl
+from shardwise.engines.collectives.native import GlooOnGpuCollectives, NativeCollectives
 from shardwise.engines.collectives.point_to_point import PointToPointCollectives
 from shardwise.engines.collectives.shared_memory import SharedMemoryCollectives
 from shardwise.engines.collectives.shared_segments import share_segments
@@ -21,10 +21,13 @@ def connect(
     timeout: float,
 ) -> Collectives:
     """The collectives of `group`. All of its ranks must call."""
-    if group is None or (group.size() == 1 and device.type == "cpu"):
+    # NCCL before 2.29.7 drops the end of a mean over one rank.
+    if group is None or group.size() == 1:
         return Collectives(group, device, waiting)
-    if device.type != "cpu":
+    if is_nccl(device, group):
         return NativeCollectives(group, device, waiting)
+    if device.type != "cpu":
+        return GlooOnGpuCollectives(group, device, waiting)
     if shared_memory:
         with waiting("connecting the ranks"):
             segments = share_segments(group, SharedMemoryCollectives.segment_bytes(group.size()), timeout)

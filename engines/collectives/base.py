@@ -10,13 +10,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.engines import compat
+from shardwise.engines.collectives.journal import Journal, Operation
+from shardwise.engines.collectives.watchdog import CLOSED
+from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.sharding.shards import as_bytes
 
 #: Completes a started collective. On CUDA it makes the current stream wait, not the host.
 Finish = Callable[[], None]
 Waiting = Callable[[str], AbstractContextManager[None]]
 
+REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE = "a reduce-scatter", "an all-gather", "an all-reduce"
+SUM, BROADCAST = "a sum over the ranks", "a broadcast"
+
 _BROADCAST_BYTES = 4 * 2**20
+#: Few enough elements for their fp32 copies to stay in cache.
+_WIDENED_AT_ONCE = 2**16
 
 
 def finished() -> None:
@@ -27,6 +35,7 @@ class Collectives:
     """All ranks of the group call each method in one order, with flat contiguous tensors on `device`.
 
     `sizes[r]` is the length of rank r's segment of `flat`. Segments follow each other and may be empty.
+    16-bit values travel as they are and are summed in fp32, so their mean is rounded once.
     """
 
     #: How many buffers keep the transport busy: one, if it moves no bytes in the background.
@@ -36,34 +45,33 @@ class Collectives:
         self.group, self.device, self._waiting = group, device, waiting
         self.rank = group.rank() if group is not None else 0
         self.size = group.size() if group is not None else 1
-
-    @property
-    def blocks_the_host(self) -> bool:
-        """Whether a collective that the ranks disagree on would stop this thread before it can say so."""
-        return self.group is None or dist.get_backend(self.group) != "nccl"
+        #: Whether a collective that the ranks disagree on would stop this thread before it can say so.
+        self.blocks_the_host = group is None or not is_nccl(device, group)
+        self.journal = Journal()
+        #: This group's name in the journal.
+        self.lane = group.group_name if group is not None else ""
+        #: Of the collective that is being started.
+        self._signature = 0
+        self._unfinished: dict[int, Finish] = {}
 
     def start_reduce_scatter(self, output: Tensor, flat: Tensor, sizes: Sequence[int]) -> Finish:
         """Put the ranks' mean of this rank's segment in `output`, which may be that segment itself.
 
-        On a GPU, the rest of `flat` is undefined afterwards.
+        `output` may be fp32 where `flat` has 16 bits. On a GPU, the rest of `flat` is undefined afterwards.
         """
-        output.copy_(flat)
-        return finished
+        return self._start(REDUCE_SCATTER, flat, sizes, lambda: self._reduce_scatter(output, flat, sizes))
 
     def start_all_gather(self, flat: Tensor, sizes: Sequence[int]) -> Finish:
         """Fill each segment from the rank that it belongs to."""
-        return finished
+        return self._start(ALL_GATHER, flat, sizes, lambda: self._all_gather(flat, sizes))
 
     def start_all_reduce(self, flat: Tensor, source: Tensor | None = None) -> Finish:
         """Put the ranks' mean of `source` in `flat`, or else of `flat` itself. `source` is read at once."""
-        if source is not None:
-            flat.copy_(source)
-        return finished
+        return self._start(ALL_REDUCE, flat, [flat.numel()], lambda: self._all_reduce(flat, source))
 
     def sum_(self, tensor: Tensor) -> None:
         if self.size > 1:
-            with self._waiting("a sum over the ranks"):
-                dist.all_reduce(tensor, group=self.group)
+            self._start(SUM, tensor, [tensor.numel()], lambda: self._sum(tensor))()
 
     def broadcast_(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         """Give tensors of any layout and device the values they have on the group's rank `source`."""
@@ -82,7 +90,31 @@ class Collectives:
         if batch:
             self._broadcast_batch(batch, source)
 
+    def finish_all(self) -> None:
+        """Complete what was started, for a caller that has lost the functions that do so."""
+        while self._unfinished:
+            self._unfinished.pop(next(iter(self._unfinished)))()
+
+    def stand_in(self, operation: Operation) -> None:
+        """Take part with zeros in a collective that another rank has started."""
+        kind, sizes = operation.kind, operation.sizes
+        flat = torch.zeros(sum(sizes), dtype=getattr(torch, operation.dtype), device=self.device)
+        self.journal.add(operation)
+        self._signature = operation.signature
+        starts: dict[str, Callable[[], Finish]] = {
+            REDUCE_SCATTER: lambda: self._reduce_scatter(flat.new_empty(sizes[self.rank]), flat, sizes),
+            ALL_GATHER: lambda: self._all_gather(flat, sizes),
+            ALL_REDUCE: lambda: self._all_reduce(flat, None),
+            SUM: lambda: self._sum(flat),
+            BROADCAST: lambda: self._broadcast(flat, operation.source),
+        }
+        starts[kind]()()
+
+    def interrupt(self) -> None:
+        """From any thread, and for good: fail all that waits for anything but the process group."""
+
     def close(self) -> None:
+        self._unfinished.clear()
         self.group = None  # whose threads keep polling for as long as anything refers to it
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -98,14 +130,55 @@ class Collectives:
             flat = torch.empty(sum(t.numel() for t in batch), dtype=batch[0].dtype, device=self.device)
         if not flat.numel():
             return
-        self._broadcast_bytes(as_bytes(flat), source)
+        content = as_bytes(flat)
+        self._start(BROADCAST, content, [len(content)], lambda: self._broadcast(content, source), source)()
         if not in_place and self.rank != source:
             pieces = flat.split([tensor.numel() for tensor in batch])
             compat.foreach_copy_(batch, [p.view(t.shape) for p, t in zip(pieces, batch, strict=True)])
 
-    def _broadcast_bytes(self, flat: Tensor, source: int) -> None:
-        with self._waiting("a broadcast"):
+    def _start(
+        self, kind: str, flat: Tensor, sizes: Sequence[int], start: Callable[[], Finish], source: int = 0
+    ) -> Finish:
+        if self.size == 1:
+            return start()
+        journal, dtype = self.journal, str(flat.dtype).removeprefix("torch.")
+        mark = journal.before_traffic(kind)
+        if self.group is None:
+            raise ShardwiseError(CLOSED)
+        number = journal.counts[self.lane]
+        operation = Operation(self.lane, number, kind, dtype, tuple(map(int, sizes)), source, mark)
+        journal.add(operation)
+        self._signature = operation.signature
+        self._unfinished[number] = start()
+
+        def finish() -> None:
+            if number in self._unfinished:
+                journal.before_traffic(kind)
+                self._unfinished.pop(number, finished)()
+
+        return finish
+
+    def _reduce_scatter(self, output: Tensor, flat: Tensor, sizes: Sequence[int]) -> Finish:
+        output.copy_(flat)
+        return finished
+
+    def _all_gather(self, flat: Tensor, sizes: Sequence[int]) -> Finish:
+        return finished
+
+    def _all_reduce(self, flat: Tensor, source: Tensor | None) -> Finish:
+        if source is not None:
+            flat.copy_(source)
+        return finished
+
+    def _sum(self, tensor: Tensor) -> Finish:
+        with self._waiting(SUM):
+            dist.all_reduce(tensor, group=self.group)
+        return finished
+
+    def _broadcast(self, flat: Tensor, source: int) -> Finish:
+        with self._waiting(BROADCAST):
             dist.broadcast(flat, group=self.group, group_src=source)
+        return finished
 
     def _finish(self, activity: str, works: Iterable[Any], then: Callable[[], object] = finished) -> Finish:
         """A `Finish` that waits for `works` and calls `then`, however often it is called itself."""
@@ -127,18 +200,37 @@ def segments(flat: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     return [flat[stop - size : stop] for size, stop in zip(sizes, stops, strict=True)]
 
 
+def even_sizes(total: int, parts: int) -> list[int]:
+    share, extra = divmod(total, parts)
+    return [share + (part < extra) for part in range(parts)]
+
+
+def backend_for(device: torch.device, group: dist.ProcessGroup | None = None) -> str:
+    """The name of the backend that the group uses for tensors on that device, if it has one."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(",")).get(device.type, "")
+
+
+def is_nccl(device: torch.device, group: dist.ProcessGroup | None = None) -> bool:
+    return "nccl" in backend_for(device, group)
+
+
+def has_16_bits(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)
+
+
 def mean_into(output: Tensor, terms: Sequence[Tensor]) -> None:
-    """The mean of two or more tensors. `output` may be the first of them."""
-    if output.dtype in (torch.float16, torch.bfloat16):  # the sum would round at each term, or overflow
-        total = terms[0].float()
-        for term in terms[1:]:
-            total += term
-        output.copy_(total.div_(len(terms)))
-        return
-    if len(terms) == 2:  # in one pass over memory
+    """The mean of two or more tensors on the CPU. `output` may be the first of them."""
+    if len(terms) == 2 and output.dtype == terms[0].dtype:  # in one pass over memory, and in fp32 at least
         torch.lerp(terms[0], terms[1], 0.5, out=output)
-        return
-    torch.add(terms[0], terms[1], out=output)
-    for term in terms[2:]:
-        output += term
-    output.mul_(1 / len(terms))
+    elif has_16_bits(terms[0]):  # whose sum would round at each term, or overflow
+        for start in range(0, len(output), _WIDENED_AT_ONCE):
+            piece = slice(start, start + _WIDENED_AT_ONCE)
+            total = terms[0][piece].float()
+            for term in terms[1:]:
+                total += term[piece]
+            output[piece] = total.div_(len(terms))
+    else:
+        torch.add(terms[0], terms[1], out=output)
+        for term in terms[2:]:
+            output += term
+        output.mul_(1 / len(terms))

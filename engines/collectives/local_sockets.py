@@ -1,7 +1,7 @@
-"""Gives the ranks of one Linux host a socket to each other, whose latency is a fraction of gloo's.
+"""Gives the ranks of one Linux node a socket to each other, whose latency is a fraction of gloo's.
 
 They are abstract Unix sockets, so nothing is left after SIGKILL, and a rank that dies closes them at once.
-Ranks on different hosts, or in different network namespaces, cannot connect, and all of them fall back.
+Ranks on different nodes, or in different network namespaces, cannot connect, and all of them fall back.
 """
 
 import contextlib
@@ -64,6 +64,13 @@ def connect_locally(group: dist.ProcessGroup, timeout: float, *, wanted: bool = 
 def close_all(sockets: Sockets) -> None:
     for connection in sockets.values():
         connection.close()
+
+
+def shut_down(sockets: Sockets) -> None:
+    """Wake whoever waits on either end."""
+    for connection in sockets.values():
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
 
 
 def from_all(group: dist.ProcessGroup, value: Any) -> list[Any]:

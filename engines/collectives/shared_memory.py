@@ -1,4 +1,4 @@
-"""Collectives between CPU ranks of one host, through small staging buffers in shared memory.
+"""Collectives between CPU ranks of one node, through small staging buffers in shared memory.
 
 A tensor crosses in rounds. In each, a rank writes to one half of its own segment, signals the others, and on
 their signals reads from theirs. The halves alternate, so one signal a round is enough: a rank writes to a
@@ -8,6 +8,7 @@ stay private.
 
 import functools
 import select
+import socket
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,8 +17,17 @@ from torch import Tensor
 from typing_extensions import override
 
 from shardwise.engines import compat
-from shardwise.engines.collectives.base import Collectives, Finish, Waiting, mean_into, segments
-from shardwise.engines.collectives.local_sockets import close_all
+from shardwise.engines.collectives.base import (
+    ALL_GATHER,
+    REDUCE_SCATTER,
+    Collectives,
+    Finish,
+    Waiting,
+    even_sizes,
+    mean_into,
+    segments,
+)
+from shardwise.engines.collectives.local_sockets import close_all, shut_down
 from shardwise.engines.collectives.shared_segments import SharedSegments
 
 
@@ -34,7 +44,7 @@ class SharedMemoryCollectives(Collectives):
         self._shared = shared
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._rounds = 0
-        self._unread: tuple[str, Callable[[], None]] | None = None
+        self._unread: tuple[str, bytes, Callable[[], None]] | None = None
         self._arrivals = select.poll()
         for connection in shared.sockets.values():
             self._arrivals.register(connection, select.POLLIN)
@@ -46,7 +56,7 @@ class SharedMemoryCollectives(Collectives):
         return 2 * max(4 * 2**20 // ranks // 4096, ranks) * 4096
 
     @override
-    def start_reduce_scatter(self, output: Tensor, flat: Tensor, sizes: Sequence[int]) -> Finish:
+    def _reduce_scatter(self, output: Tensor, flat: Tensor, sizes: Sequence[int]) -> Finish:
         parts = segments(flat, sizes)
         step = self._capacity(flat) // len(self._peers)
         for start in range(0, max(sizes), step):
@@ -58,11 +68,11 @@ class SharedMemoryCollectives(Collectives):
             for peer in self._peers:
                 place = self.rank - (self.rank > peer)
                 terms.append(staging[peer][place * step : place * step + terms[0].numel()])
-            self._post("a reduce-scatter", functools.partial(mean_into, output[start : start + step], terms))
+            self._post(REDUCE_SCATTER, functools.partial(mean_into, output[start : start + step], terms))
         return self._catch_up
 
     @override
-    def start_all_gather(self, flat: Tensor, sizes: Sequence[int]) -> Finish:
+    def _all_gather(self, flat: Tensor, sizes: Sequence[int]) -> Finish:
         parts = segments(flat, sizes)
         step = self._capacity(flat)
         for start in range(0, max(sizes), step):
@@ -71,16 +81,19 @@ class SharedMemoryCollectives(Collectives):
             staging[self.rank][: chunk.numel()].copy_(chunk)
             chunks = [parts[peer][start : start + step] for peer in self._peers]
             staged = [staging[peer][: one.numel()] for peer, one in zip(self._peers, chunks, strict=True)]
-            self._post("an all-gather", functools.partial(compat.foreach_copy_, chunks, staged))
+            self._post(ALL_GATHER, functools.partial(compat.foreach_copy_, chunks, staged))
         return self._catch_up
 
     @override
-    def start_all_reduce(self, flat: Tensor, source: Tensor | None = None) -> Finish:
+    def _all_reduce(self, flat: Tensor, source: Tensor | None) -> Finish:
         # Each element is summed by one rank, so all end with the same bits.
-        share, extra = divmod(flat.numel(), self.size)
-        sizes = [share + (rank < extra) for rank in range(self.size)]
-        self.start_reduce_scatter(segments(flat, sizes)[self.rank], flat if source is None else source, sizes)
-        return self.start_all_gather(flat, sizes)
+        sizes = even_sizes(flat.numel(), self.size)
+        self._reduce_scatter(segments(flat, sizes)[self.rank], flat if source is None else source, sizes)
+        return self._all_gather(flat, sizes)
+
+    @override
+    def interrupt(self) -> None:
+        shut_down(self._shared.sockets)
 
     @override
     def close(self) -> None:
@@ -91,8 +104,8 @@ class SharedMemoryCollectives(Collectives):
         self._halves.clear()
 
     @override
-    def _broadcast_bytes(self, flat: Tensor, source: int) -> None:
-        self.start_all_gather(flat, [flat.numel() * (rank == source) for rank in range(self.size)])()
+    def _broadcast(self, flat: Tensor, source: int) -> Finish:
+        return self._all_gather(flat, [flat.numel() * (rank == source) for rank in range(self.size)])
 
     def _capacity(self, flat: Tensor) -> int:
         return self.segment_bytes(self.size) // 2 // flat.element_size()
@@ -101,8 +114,9 @@ class SharedMemoryCollectives(Collectives):
         """Every rank's half for this round."""
         self._catch_up()
         if dtype not in self._halves:
-            pairs = [segment.view(dtype).view(2, -1) for segment in self._shared.memory]
-            self._halves[dtype] = [[pair[half] for pair in pairs] for half in (0, 1)]
+            with torch.inference_mode(False):  # they are written to outside it too
+                pairs = [segment.view(dtype).view(2, -1) for segment in self._shared.memory]
+                self._halves[dtype] = [[pair[half] for pair in pairs] for half in (0, 1)]
         self._rounds += 1
         return self._halves[dtype][self._rounds % 2]
 
@@ -111,19 +125,23 @@ class SharedMemoryCollectives(Collectives):
 
         The system calls also order the memory accesses on either side, on any processor.
         """
+        signal = self._signature.to_bytes(4)
         with self._waiting(activity):
             for connection in self._shared.sockets.values():
-                connection.send(b"\0")
-        self._unread = activity, read
+                connection.sendall(signal, socket.MSG_NOSIGNAL)
+        self._unread = activity, signal, read
         if len(self._arrivals.poll(0)) == len(self._peers):  # at once, the data is still in cache
             self._catch_up()
 
     def _catch_up(self) -> None:
         if self._unread is None:
             return
-        (activity, read), self._unread = self._unread, None
+        (activity, signal, read), self._unread = self._unread, None
         with self._waiting(activity):
             for connection in self._shared.sockets.values():
-                if not connection.recv(1):
+                if connection.recv(len(signal)) != signal:
+                    # That rank has left, or is in another collective, which the watchdog will name.
+                    while connection.recv(len(signal)):
+                        pass
                     raise ConnectionResetError
         read()

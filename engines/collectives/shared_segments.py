@@ -1,4 +1,4 @@
-"""Gives the ranks of one Linux host a memory segment each, which all can read.
+"""Gives the ranks of one Linux node a memory segment each, which all can read.
 
 The segments are memfds, passed over sockets. So nothing is left after SIGKILL, and the size of /dev/shm does
 not matter.
@@ -57,5 +57,6 @@ def _nameless_memory() -> int:
     return os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
 
 
+@torch.inference_mode(False)
 def _map(descriptor: int, size: int) -> Tensor:
     return torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)

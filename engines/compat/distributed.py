@@ -1,7 +1,10 @@
 """The private and renamed parts of torch.distributed."""
 
 import datetime
+from collections.abc import Sequence
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
 # torch 2.13 renamed these and warns about the old names.
@@ -15,3 +18,26 @@ def default_store() -> dist.Store:
 
 def set_group_timeout(group: dist.ProcessGroup, timeout: datetime.timedelta) -> None:
     dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def collectives_started(group: dist.ProcessGroup) -> int:
+    return group._get_sequence_number_for_group()
+
+
+def abort_together(groups: Sequence[dist.ProcessGroup]) -> None:
+    """Abort NCCL groups in one call to NCCL. One by one, each may wait for another's kernels (PyTorch 119797)."""
+    batch: Any = None
+    if dist.is_nccl_available() and groups:
+        batch = groups[0]._get_backend(torch.device("cuda"))
+        batch._group_start()
+    try:
+        for group in groups:
+            group.abort()
+    finally:
+        if batch is not None:
+            batch._group_end()
+
+
+def forget_aborted(group: dist.ProcessGroup) -> None:
+    """What `destroy_process_group` does, without waiting for other ranks. The default group takes all along."""
+    dist.distributed_c10d._abort_process_group(group)

@@ -1,12 +1,13 @@
-"""This process's place among the ranks: its device, its process groups and their lifetime."""
+"""This process's place among the ranks: its device, its connections to the others and their lifetime."""
 
 import atexit
 import contextlib
 import datetime
 import functools
 import os
+import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,61 +15,81 @@ import torch
 import torch.distributed as dist
 
 from shardwise.engines.collectives import Collectives, connect
+from shardwise.engines.collectives.links import GlooLinks, SocketLinks
 from shardwise.engines.collectives.local_sockets import connect_locally
 from shardwise.engines.collectives.lockstep import Lockstep
-from shardwise.engines.collectives.watchdog import Watchdog
-from shardwise.engines.compat.distributed import default_store, set_group_timeout
-from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.collectives.recovery import Recovery
+from shardwise.engines.collectives.sequence import MessageSequence
+from shardwise.engines.collectives.watchdog import Watchdog, summary
+from shardwise.engines.compat.distributed import default_store
+from shardwise.engines.errors import PeerError
 from shardwise.engines.options import Options
 from shardwise.engines.ranks.attempt import fresh_store
+from shardwise.engines.ranks.devices import choose_device
+from shardwise.engines.ranks.environment import Task, has_torchrun_variables, scheduled_task
+from shardwise.engines.ranks.groups import Groups
+from shardwise.engines.ranks.nodes import ranks_per_node
+from shardwise.engines.ranks.store import store_of
 
-#: The groups of engines that were dropped without `close`, whose threads would poll for good.
-_abandoned: list[contextlib.ExitStack] = []
-os.register_at_fork(after_in_child=_abandoned.clear)
+#: With its process, what closes each engine that was dropped without `close`. Its threads would poll for good.
+_abandoned: list[tuple[int, Callable[[], object]]] = []
 
 
 class World:
-    """Adopts the default process group, or makes it from torchrun's variables, or stands alone.
+    """Adopts the default process group, or makes it from a launcher's variables, or stands alone.
 
     The engine's traffic uses groups of its own, which carry its `timeout` and cannot interleave with the
     user's collectives. They are made on first use, so reading `rank` or `device` involves no other rank.
     """
 
     def __init__(self, options: Options) -> None:
-        self._options = options
-        self._timeout = datetime.timedelta(seconds=options.timeout)
+        self._options, self._pid = options, os.getpid()
         while _abandoned:
-            _abandoned.pop().close()
-        self._cleanup = contextlib.ExitStack()
-        self._default_cleanup = contextlib.ExitStack()
+            pid, close = _abandoned.pop()
+            if pid == self._pid:
+                close()
         self._collectives: dict[object, Collectives] = {}
         self._locksteps: dict[object, Lockstep] = {}
         self._watchdog: Watchdog | None = None
-        self._pid = os.getpid()
-        self.device = _choose_device(options.device)
+        self._recovery: Recovery | None = None
+        self.device = choose_device(options.device)
+        self._cleanup = contextlib.ExitStack()
+        self._groups = Groups(self.device, options.timeout)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         else:  # NCCL's groups must end on all ranks together, which garbage collection does not do
-            weakref.finalize(self, _abandoned.append, self._cleanup).atexit = False
-        if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            self._make_default_group()
+            close = functools.partial(_close, self._cleanup, self._groups, failed=True)
+            weakref.finalize(self, _abandoned.append, (self._pid, close)).atexit = False
+        if not dist.is_initialized() and ((task := scheduled_task()) or has_torchrun_variables()):
+            self._meet(task)
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.size = dist.get_world_size() if dist.is_initialized() else 1
 
     @functools.cached_property
     def lockstep(self) -> Lockstep:
         if self.size == 1:
-            return Lockstep(None, None)
-        group = self.new_group(backend="gloo")
-        self._watchdog = self._watch(group)
-        return self._connect_lockstep(group)
+            return Lockstep()
+        group = self._groups.make(None, "gloo", interruptible=False)
+        self._watchdog = watchdog = self._watch(group)
+        watchdog.interrupts.append(self._groups.interrupt)
+        lockstep, sequence = self._connect_lockstep(group)
+        self._recovery = Recovery(lockstep, sequence, watchdog, self.device)
+        self._cleanup.callback(self._recovery.close)
+        return lockstep
+
+    @functools.cached_property
+    def local_size(self) -> int:
+        """How many neighbouring ranks share a node. All ranks must first read it together."""
+        return ranks_per_node(self.lockstep)
 
     def separate_lockstep(self) -> Lockstep:
         """For another thread, whose messages fall anywhere among those of training. All ranks must call."""
         if self.size == 1:
-            return Lockstep(None, None)
-        group = self.new_group(backend="gloo")
-        return Lockstep(group, self._watch(group))
+            return Lockstep()
+        group = self._groups.make(None, "gloo", interruptible=False)
+        links = GlooLinks(group, self._options.timeout)
+        sequence = MessageSequence(links, self.rank, self.size, self._watch(group))
+        return self._cleanup.enter_context(contextlib.closing(Lockstep(group, sequence)))
 
     def lockstep_of(self, partition: Sequence[Sequence[int]]) -> Lockstep:
         """Messages within this rank's part of `partition`. All ranks must make the first call together."""
@@ -76,16 +97,31 @@ class World:
         if len(parts) == 1:
             return self.lockstep
         if parts not in self._locksteps:
-            self.lockstep.exchange("connecting the ranks")
-            alone = len(parts) == self.size
-            self._locksteps[parts] = (
-                Lockstep(None, None) if alone else self._connect_lockstep(self.new_group(parts, "gloo"))
-            )
+            self.lockstep.barrier("connecting the ranks")
+            if len(parts) == self.size:
+                self._locksteps[parts] = Lockstep()
+            else:
+                group = self._groups.make(parts, "gloo", interruptible=False)
+                self._locksteps[parts], _ = self._connect_lockstep(group)
         return self._locksteps[parts]
 
     def waiting(self, activity: str) -> AbstractContextManager[None]:
         """Wrap a blocking call to torch.distributed, so that its failure names the rank at fault."""
         return self._watchdog.waiting(activity) if self._watchdog is not None else contextlib.nullcontext()
+
+    def failing_together(self, activity: str = "backward") -> AbstractContextManager[None]:
+        """All ranks must call. If the block raises on any rank, the others raise `PeerError` by its end.
+
+        Messages and collectives are then in step again. It costs one message.
+        """
+        if self.lockstep.size == 1 or self._recovery is None:
+            return contextlib.nullcontext()
+        return self._recovery.failing_together(activity)
+
+    def report_failure(self, error: BaseException, activity: str = "backward") -> None:
+        """As an error inside `failing_together`, for one that is noticed outside."""
+        if self._recovery is not None:
+            self._recovery.report(error, activity)
 
     def collectives(self, partition: Sequence[Sequence[int]] | None = None, *, lane: str = "") -> Collectives:
         """Bulk traffic within this rank's part of `partition`, or among all ranks.
@@ -95,30 +131,26 @@ class World:
         """
         parts = tuple(map(tuple, partition or [range(self.size)]))
         if (parts, lane) not in self._collectives:
-            self.lockstep.exchange("connecting the ranks")
-            group = self.new_group(parts) if dist.is_initialized() else None
+            self.lockstep.barrier("connecting the ranks")
+            group = self._groups.make(parts) if dist.is_initialized() else None
             shared = self._options.transport == "auto"
             waiting: Any = self._watchdog.waiting if self._watchdog is not None else contextlib.nullcontext
             made = connect(group, self.device, waiting, shared_memory=shared, timeout=self._options.timeout)
             self._cleanup.callback(made.close)
+            if self._recovery is not None:
+                self._recovery.add(made)
             self._collectives[parts, lane] = made
         return self._collectives[parts, lane]
 
     def new_group(
         self, partition: Sequence[Sequence[int]] | None = None, backend: str = ""
     ) -> dist.ProcessGroup:
-        """The group of this rank's part of `partition`. All ranks must call."""
-        nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()
-        backend = backend or ("nccl" if nccl else "gloo")
-        # Connecting waits for the slowest rank's imports, which a short timeout is not meant to bound.
-        patient = max(self._timeout, datetime.timedelta(seconds=60))
-        for ranks in partition or [range(self.size)]:
-            group = dist.new_group(list(ranks), timeout=patient, backend=backend)
-            if self.rank in ranks:
-                ours = group
-        set_group_timeout(ours, self._timeout)
-        self._cleanup.callback(_destroy, ours)
-        return ours
+        """The group of this rank's part of `partition`, for the caller's own traffic. All ranks must call."""
+        has_peers = self.lockstep.size > 1
+        group = self._groups.make(partition, backend)
+        if has_peers and self._recovery is not None and group.size() > 1:
+            self._recovery.foreign_groups.append(group)
+        return group
 
     def is_outdated(self) -> bool:
         """Whether the process has forked, or has joined or left a group, since this was made."""
@@ -129,13 +161,30 @@ class World:
     def require_group(self) -> None:
         """Give a process that stands alone a group of one, for the parts of torch that need one."""
         if not dist.is_initialized():
-            self._init_default_group(dist.HashStore(), 0, 1, self._timeout)
+            self._make_default_group(dist.HashStore(), 0, 1, self._options.timeout)
 
-    def close(self) -> None:
+    def close(self, *, failed: bool = False) -> None:
+        """After an error, which may be one that is being handled, no group waits for the other ranks.
+
+        If a rank says that it has `failed` and the others do not close too, it also aborts an adopted NCCL group.
+        """
+        if os.getpid() != self._pid:
+            return
+        atexit.unregister(self._close_at_exit)
+        self._end(sys.exception(), failed)
+
+    def _close_at_exit(self) -> None:
         if os.getpid() == self._pid:
-            atexit.unregister(self.close)
-            self._cleanup.close()
-            self._default_cleanup.close()
+            self._end(getattr(sys, "last_value", None), False)
+
+    def _end(self, error: BaseException | None, failed: bool) -> None:
+        if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
+            error = None
+        watchdog = self._watchdog
+        broken = watchdog is not None and watchdog.verdict is not None
+        if watchdog is not None and not broken and error is not None and not isinstance(error, PeerError):
+            watchdog.leave(f"Rank {self.rank} raised {summary(error)}")
+        _close(self._cleanup, self._groups, failed=failed or broken or error is not None, ends_job=failed)
 
     def _watch(self, group: dist.ProcessGroup) -> Watchdog:
         store = dist.PrefixStore(f"shardwise/{group.group_name}", default_store())
@@ -143,49 +192,30 @@ class World:
         self._cleanup.callback(watchdog.close)
         return watchdog
 
-    def _connect_lockstep(self, group: dist.ProcessGroup) -> Lockstep:
+    def _connect_lockstep(self, group: dist.ProcessGroup) -> tuple[Lockstep, MessageSequence]:
         options = self._options
+        assert self._watchdog is not None
         with self.waiting("connecting the ranks"):
             sockets = connect_locally(group, options.timeout, wanted=options.transport == "auto")
-        return self._cleanup.enter_context(contextlib.closing(Lockstep(group, self._watchdog, sockets)))
+        links = SocketLinks(sockets) if sockets else GlooLinks(group, options.timeout)
+        sequence = MessageSequence(links, group.rank(), group.size(), self._watchdog)
+        return self._cleanup.enter_context(contextlib.closing(Lockstep(group, sequence))), sequence
 
-    def _make_default_group(self) -> None:
-        timeout = max(self._timeout, datetime.timedelta(seconds=300))
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        store = fresh_store(store, rank, size, timeout.total_seconds())
-        self._init_default_group(store, rank, size, timeout)
+    def _meet(self, task: Task | None) -> None:
+        seconds = max(self._options.timeout, 300)
+        if task is None:
+            store, rank, size = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=seconds)))
+        else:
+            store, rank, size = store_of(task, seconds), task.rank, task.size
+        self._make_default_group(fresh_store(store, rank, size, seconds), rank, size, seconds)
 
-    def _init_default_group(
-        self, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta
-    ) -> None:
-        backend = "nccl" if self.device.type == "cuda" and dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        self._default_cleanup.callback(_destroy, dist.group.WORLD)
-        atexit.register(self.close)
-
-
-def _destroy(group: dist.ProcessGroup | None) -> None:
-    # A host that destroys the default group takes all others with it.
-    if dist.is_initialized():
-        with contextlib.suppress(ValueError):
-            dist.destroy_process_group(group)
+    def _make_default_group(self, store: dist.Store, rank: int, size: int, seconds: float) -> None:
+        self._groups.make_default(store, rank, size, datetime.timedelta(seconds=seconds))
+        atexit.register(self._close_at_exit)
 
 
-def _choose_device(wanted: str) -> torch.device:
-    adopted_cpu_group = dist.is_initialized() and "nccl" not in dist.get_backend_config()
-    if wanted == "cpu" or (wanted == "auto" and (adopted_cpu_group or not torch.cuda.is_available())):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise ShardwiseError(f"device='{wanted}' needs CUDA, which torch does not find. Use device='auto'.")
-    if ":" in wanted:
-        return torch.device(wanted)
-    count = torch.cuda.device_count()
-    if torch.cuda.current_device() or count == 1:  # chosen by the host, or by a scheduler that shows one GPU
-        return torch.device("cuda", torch.cuda.current_device())
-    local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank() % count if dist.is_initialized() else 0))
-    if local_rank >= count:
-        raise ShardwiseError(
-            f"This node runs more ranks than its {count} GPUs, and NCCL needs one for each. "
-            "Start fewer ranks, or use device='cpu'."
-        )
-    return torch.device("cuda", local_rank)
+def _close(cleanup: contextlib.ExitStack, groups: Groups, **how: bool) -> None:
+    try:
+        cleanup.close()
+    finally:
+        groups.close(**how)

@@ -1,0 +1,70 @@
+"""The record of a rank's bulk collectives, from which a rank that fell behind learns what the others wait for."""
+
+import collections
+import threading
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+_KEPT_OPERATIONS = 8192
+
+
+class Operation(NamedTuple):
+    """All that another rank must know to take part in a collective."""
+
+    #: The name of the process group, and how many collectives it has had before.
+    lane: str
+    number: int
+    kind: str
+    dtype: str
+    sizes: tuple[int, ...]
+    source: int
+    #: Of the lockstep's last note.
+    mark: int
+
+    @classmethod
+    def parse(cls, fields: list[Any]) -> "Operation":
+        """From JSON, which has no tuples."""
+        return cls._make(tuple(field) if isinstance(field, list) else field for field in fields)
+
+    @property
+    def signature(self) -> int:
+        """31 bits, in which the ranks of one collective agree."""
+        return zlib.crc32(repr(tuple(self[1:])).encode()) >> 1
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {sum(self.sizes)} {self.dtype} values"
+
+
+class Journal:
+    """One for all groups of a rank."""
+
+    def __init__(self) -> None:
+        #: How many collectives each lane has started.
+        self.counts: collections.Counter[str] = collections.Counter()
+        #: How many all lanes have.
+        self.total = 0
+        #: Called before a collective starts or finishes. Returns the mark for a new one.
+        self.before_traffic: Callable[[str], int] = lambda activity: 0
+        self._operations: collections.deque[Operation] = collections.deque(maxlen=_KEPT_OPERATIONS)
+        self._reader: Callable[[int, list[Operation]], object] | None = None
+        self._lock = threading.RLock()
+
+    def add(self, operation: Operation) -> None:
+        with self._lock:
+            self._operations.append(operation)
+            self.counts[operation.lane] += 1
+            self.total += 1
+            if self._reader is not None:
+                self._reader(self.total - 1, [operation])
+
+    def latest(self, count: int) -> list[Operation]:
+        with self._lock:
+            return list(self._operations)[-count:]
+
+    def follow(self, reader: Callable[[int, list[Operation]], object] | None) -> None:
+        """Give `reader` the operations so far and each later one, with the first one's place among all."""
+        with self._lock:
+            self._reader = reader
+            if reader is not None and self._operations:
+                reader(self.total - len(self._operations), list(self._operations))

@@ -1,0 +1,212 @@
+"""Tells all ranks that one has failed in the middle of a step, and brings their traffic back in step.
+
+1. The failed rank leaves its cause in the store, and answers every lockstep message with it.
+2. A rank that waits for it in a collective finds the cause, and from then on publishes the collectives that it
+   starts. The failed rank takes part in each with zeros. So the others reach their own error, as they do when all
+   run out of memory at different layers, or else their next message, which raises.
+3. Once all ranks answer with a failure, each makes up the collectives that it has missed.
+
+No connection is closed, so this works alike on shared memory, gloo and NCCL. It cannot stand in for traffic that
+passes the engine by, such as DTensor's. Ranks that part in that lose their connections.
+"""
+
+import contextlib
+import functools
+import json
+import threading
+import time
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from shardwise.engines.collectives.base import Collectives
+from shardwise.engines.collectives.deadlocks import Deadlocks
+from shardwise.engines.collectives.journal import Journal, Operation
+from shardwise.engines.collectives.lockstep import Lockstep
+from shardwise.engines.collectives.sequence import MessageSequence
+from shardwise.engines.collectives.watchdog import Watchdog, is_about_a_peer, summary
+from shardwise.engines.collectives.worker import Job, Worker
+from shardwise.engines.compat.distributed import collectives_started
+from shardwise.engines.errors import PeerError, ShardwiseError
+
+_ACTIVITY = "recovering from an error"
+#: A failed rank holds its error back this long, so that the others hear the cause even if it then ends.
+_COURTESY_SECONDS = 2.0
+#: How long the others may be silent, if they could be stuck in traffic that is not the engine's.
+_FOREIGN_SECONDS = 5.0
+
+
+class Recovery:
+    def __init__(
+        self, lockstep: Lockstep, sequence: MessageSequence, watchdog: Watchdog, device: torch.device
+    ) -> None:
+        self._lockstep, self._sequence, self._watchdog, self._device = lockstep, sequence, watchdog, device
+        #: Groups of this rank whose traffic is in no journal.
+        self.foreign_groups: list[dist.ProcessGroup] = []
+        self._journal = Journal()
+        self._lanes: list[Collectives] = []
+        self._deadlocks = Deadlocks(sequence, self._journal)
+        self._worker = Worker("shardwise-recovery", self._leave)
+        self._job: Job[None] | None = None
+        self._cause = "A rank failed."
+        #: How many have been overcome. Each has its own part of the store.
+        self._failures = 0
+        self._publishing = False
+        self._entered: float | None = None
+        self._lock = threading.Lock()
+        self._journal.before_traffic = self._before_collective
+        sequence.before_traffic, sequence.on_failure = self._wait, self._join
+        watchdog.inspections.append(self._inspect)
+
+    def add(self, collectives: Collectives) -> None:
+        collectives.journal = self._journal
+        self._journal.counts[collectives.lane] = 0
+        self._lanes.append(collectives)
+        self._watchdog.interrupts.append(collectives.interrupt)
+
+    @contextlib.contextmanager
+    def failing_together(self, activity: str) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all."""
+        if self._entered is not None:
+            yield
+            return
+        self._sequence.require_usable(activity)
+        self._entered = time.monotonic()
+        try:
+            yield
+            self._lockstep.barrier(f"leaving {activity}")
+        except Exception as error:
+            if not isinstance(error, ShardwiseError) and is_about_a_peer(error):
+                self._raise_any_verdict(activity, error)
+            self.report(error, activity)
+            raise
+        finally:
+            self._entered = None
+
+    def report(self, error: BaseException, activity: str) -> None:
+        """This rank has abandoned what the others are doing. It costs nothing if they know already."""
+        recovering = self._job is not None and not self._job.done
+        if self._watchdog.verdict is None and not recovering and not self._sequence.after_shared_error:
+            self._cause = f"Rank {self._sequence.rank} failed in {activity}: {summary(error)}"
+            self._start(self._cause).wait(_COURTESY_SECONDS)
+
+    def close(self) -> None:
+        self._worker.close()
+        self._lanes, self.foreign_groups = [], []
+        self._journal.follow(None)
+
+    def _raise_any_verdict(self, activity: str, error: Exception) -> None:
+        """A rank that gives up hangs up on foreign groups too, whose errors say nothing of the cause."""
+        if self.foreign_groups:
+            with contextlib.suppress(dist.DistError):
+                self._watchdog.adopt_verdict()
+        if self._watchdog.verdict is not None:
+            with self._watchdog.waiting(activity):
+                raise error
+
+    def _start(self, cause: str) -> Job[None]:
+        self._lockstep.forget()
+        self._job = self._worker.submit(functools.partial(self._recover, cause))
+        return self._job
+
+    def _join(self) -> None:
+        self._start("")
+        self._wait()
+
+    def _wait(self) -> None:
+        if self._job is not None:
+            self._job.result()
+            self._job = None
+
+    def _before_collective(self, activity: str) -> int:
+        self._wait()
+        self._watchdog.raise_if_aborted(activity)
+        return self._sequence.trail.mark
+
+    def _recover(self, cause: str) -> None:
+        store = self._store(self._failures)
+        try:
+            with self._watchdog.waiting(_ACTIVITY), torch.inference_mode(), _on(self._device):
+                self._publish(self._failures)
+                store.set("failed", "")
+                for group in self.foreign_groups:
+                    count = str(collectives_started(group))
+                    if store.compare_set(f"count/{group.group_name}", "", count).decode() != count:
+                        self._give_up(cause)
+                self._catch_up(self._sequence.abstain(cause), store, cause)
+        except ShardwiseError:
+            raise
+        except Exception as error:  # such as no memory for the zeros
+            self._give_up(cause or f"Rank {self._sequence.rank} failed: {summary(error)}")
+        with self._lock:
+            self._journal.follow(None)
+            self._failures, self._publishing = self._failures + 1, False
+        self._sequence.after_shared_error = True
+
+    def _catch_up(self, abstention: Job[None], store: dist.Store, cause: str) -> None:
+        for lane in self._lanes:
+            lane.finish_all()
+        last_news = time.monotonic()
+        while True:
+            all_published = abstention.done
+            if missed := self._missed(store):
+                _, operation, lane = min(missed, key=lambda one: one[:2])
+                lane.stand_in(operation)
+                last_news = time.monotonic()
+            elif all_published:
+                return abstention.result()
+            elif self.foreign_groups and time.monotonic() - last_news > _FOREIGN_SECONDS:
+                self._give_up(cause)
+            else:
+                self._watchdog.raise_if_aborted(_ACTIVITY)
+                abstention.wait(0.02)
+
+    def _missed(self, store: dist.Store) -> list[tuple[int, Operation, Collectives]]:
+        """The next collective of each lane in which another rank is ahead, after its place among all."""
+        keys = {lane: f"{lane.lane}/{self._journal.counts[lane.lane]}" for lane in self._lanes}
+        found = {lane: json.loads(store.get(key)) for lane, key in keys.items() if store.check([key])}
+        return [(place, Operation.parse(fields), lane) for lane, (place, fields) in found.items()]
+
+    def _give_up(self, cause: str) -> None:
+        first = cause or "A rank failed."
+        self._watchdog.abort(
+            PeerError(f"{first} The ranks cannot get back in step, so resume from a checkpoint.")
+        )
+        self._watchdog.raise_if_aborted(_ACTIVITY)
+
+    def _leave(self) -> None:
+        self._watchdog.abort(PeerError(f"{self._cause} Rank {self._sequence.rank} then left early."))
+
+    def _inspect(self, store: dist.Store, blocked: bool) -> None:
+        entered, failures, job = self._entered, self._failures, self._job
+        if job is not None and not job.done:
+            return
+        # On NCCL, a rank may be stuck in any read of a value.
+        if blocked or (entered is not None and time.monotonic() - entered > 1):
+            self._watchdog.adopt_verdict()
+            if self._store(failures).check(["failed"]):
+                self._publish(failures)
+                return
+        if text := self._deadlocks.find(store, blocked):
+            self._watchdog.abort(ShardwiseError(text))
+
+    def _publish(self, failures: int) -> None:
+        store = self._store(failures)
+
+        def write(first: int, operations: list[Operation]) -> None:
+            keys = [f"{operation.lane}/{operation.number}" for operation in operations]
+            store.multi_set(keys, [json.dumps(pair) for pair in enumerate(operations, first)])
+
+        with self._lock:
+            if failures == self._failures and not self._publishing:
+                self._publishing = True
+                self._journal.follow(write)
+
+    def _store(self, failures: int) -> dist.Store:
+        return dist.PrefixStore(f"failure/{failures}", self._watchdog.store)
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Each thread has a current GPU of its own."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

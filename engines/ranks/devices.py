@@ -1,0 +1,43 @@
+"""The device that a rank trains on."""
+
+import warnings
+
+import torch
+import torch.distributed as dist
+
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.ranks import environment
+
+
+def choose_device(wanted: str) -> torch.device:
+    adopted_cpu_group = dist.is_initialized() and "nccl" not in dist.get_backend_config()
+    if wanted == "auto" and not torch.cuda.is_available():
+        _warn_of_unused_accelerator()
+    if wanted == "cpu" or (wanted == "auto" and (adopted_cpu_group or not torch.cuda.is_available())):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ShardwiseError(f"device='{wanted}' needs CUDA, which torch does not find. Use device='auto'.")
+    if ":" in wanted:
+        return torch.device(wanted)
+    count = torch.cuda.device_count()
+    if torch.cuda.current_device() or count == 1:  # chosen by the host, or by a scheduler that shows one GPU
+        return torch.device("cuda", torch.cuda.current_device())
+    if (local_rank := environment.local_rank()) is None:
+        task = environment.scheduled_task()
+        local_rank = (dist.get_rank() if dist.is_initialized() else task.rank if task else 0) % count
+    if local_rank >= count:
+        raise ShardwiseError(
+            f"This node runs more ranks than its {count} GPUs, and NCCL needs one for each. "
+            "Start fewer ranks, or use device='cpu'."
+        )
+    return torch.device("cuda", local_rank)
+
+
+def _warn_of_unused_accelerator() -> None:
+    for name, backend in (("MPS", torch.backends.mps), ("XPU", torch.xpu)):
+        if backend.is_available():
+            warnings.warn(
+                f"This machine has an {name} device, which shardwise does not support, so it trains on the CPU. "
+                "Set device='cpu' to silence this.",
+                stacklevel=1,
+            )

@@ -1,0 +1,64 @@
+"""The store on which ranks meet, where no launcher provides one."""
+
+import datetime
+import os
+import socket
+import time
+
+import torch.distributed as dist
+
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.ranks.environment import Task
+
+#: They last as long as their process, so that a rank that is ahead cannot join one that is about to close.
+_stores: dict[tuple[int, str, int], dist.TCPStore] = {}
+
+
+def store_of(task: Task, seconds: float) -> dist.TCPStore:
+    """That of the tasks of srun or mpirun, which rank 0 serves."""
+    address, port = task.address(), task.port()
+    remedy = "Set MASTER_ADDR to an address of the node with rank 0, and MASTER_PORT to a free port there."
+    if (key := (os.getpid(), address, port)) not in _stores:
+        if task.rank == 0:
+            _stores[key] = serve_store(address, port, alone=task.on_one_node, remedy=remedy)
+        else:
+            _stores[key] = join_store(address, port, seconds=seconds, remedy=remedy)
+        _stores[key].set_timeout(datetime.timedelta(seconds=seconds))
+    return _stores[key]
+
+
+def serve_store(address: str, port: int, *, alone: bool, remedy: str) -> dist.TCPStore:
+    """`alone` says that no other node will join."""
+    # TCPStore would listen on every interface whatever its address, so it is handed a bound socket.
+    try:
+        family, *_, resolved = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+        # A node's own name often resolves to loopback there, which would lock the other nodes out.
+        if alone or address in ("localhost", resolved[0]):
+            listener = socket.create_server(resolved[:2], family=family, backlog=socket.SOMAXCONN)
+        else:  # and they may resolve it to either kind of address
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else family
+            listener = socket.create_server(
+                ("", port), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN
+            )
+    except OSError as error:
+        raise ShardwiseError(f"Cannot listen on {address}:{port}: {error.strerror}. {remedy}") from None
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def join_store(address: str, port: int, *, seconds: float, remedy: str) -> dist.TCPStore:
+    # TCPStore's own retries cannot be interrupted by Ctrl-C.
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            socket.create_connection((address, port), timeout=5).close()
+            return dist.TCPStore(address, port, timeout=datetime.timedelta(seconds=60))
+        except (OSError, dist.DistError) as error:
+            if isinstance(error, socket.gaierror) or time.monotonic() > deadline:
+                raise ShardwiseError(
+                    f"Cannot reach the first node at {address}:{port}: {error}. {remedy}"
+                ) from None
+            time.sleep(0.2)
