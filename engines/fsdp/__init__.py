@@ -1,4 +1,4 @@
-"""`fsdp`: parameters, gradients and optimizer state are all sharded, by torch's `fully_shard`."""
+"""`fsdp`: parameters, gradients and optimizer state are all sharded."""
 
 from shardwise.engines.fsdp.parallelism import FullySharded
 

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import itertools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,18 +9,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import Shard as RowsOf
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from shardwise.engines import compat
-from shardwise.engines.compat.fsdp import FsdpInternals
+from shardwise.engines.compat import fsdp as internals
 from shardwise.engines.ddp.parallelism import DataParallel
 from shardwise.engines.errors import ConfigError
+from shardwise.engines.fsdp.access import Access, before_loading
+from shardwise.engines.fsdp.collectives import UnitCollectives
+from shardwise.engines.fsdp.hooks import ModuleHook
+from shardwise.engines.fsdp.member import Member
 from shardwise.engines.fsdp.options import FullyShardedOptions
-from shardwise.engines.fsdp.parameter import ShardedParameter
-from shardwise.engines.fsdp.traffic import Traffic
-from shardwise.engines.fsdp.unit import ACTIVITY, REMEDY, Unit
+from shardwise.engines.fsdp.packs import Traffic
+from shardwise.engines.fsdp.parameter import ShardedParameter, marks_of
+from shardwise.engines.fsdp.runner import Runner
+from shardwise.engines.fsdp.unit import Unit
 from shardwise.engines.fsdp.wrapping import UnitPlan, plan_units
 from shardwise.engines.modules.blocks import require_classes
 from shardwise.engines.modules.checks import refuse_overlapping_parameters
@@ -31,12 +34,14 @@ from shardwise.engines.modules.replaced import current, replace
 from shardwise.engines.precision import DTYPES
 from shardwise.engines.ranks.grid import mesh_dim
 from shardwise.engines.ranks.world import World
-from shardwise.engines.sharding.shards import Shard, dtensor_shard, local
+from shardwise.engines.sharding.gradient import gatherer
+from shardwise.engines.sharding.on_demand import expire_views
+from shardwise.engines.sharding.shards import Shard, is_dtensor, local
 from shardwise.engines.training.update import parameters_of, require_elementwise, stepping_on_shards
 
 
 class FullySharded(DataParallel):
-    """Parameters that FSDP2 cannot take stay whole, and are reduced as under `ddp`."""
+    """Parameters that are in no unit stay whole, and are reduced as under `ddp`."""
 
     options_class = FullyShardedOptions
     options: FullyShardedOptions
@@ -54,11 +59,9 @@ class FullySharded(DataParallel):
         if options.gradient_divide_factor is not None:
             self.loss_factor = self.data_size / options.gradient_divide_factor
         self._dims = mesh_dim("shard"), mesh_dim("tensor")
-        self.names: dict[Tensor, str] = {}
-        self._units: dict[Tensor, Unit] = {}
-        self._shards: dict[Tensor, Shard | None] = {}
-        #: Each root unit, with all units in it.
-        self._trees: dict[Unit, list[Unit]] = {}
+        self._accesses: dict[Tensor, Access] = {}
+        #: The units of each root, which comes first.
+        self._trees: list[list[Unit]] = []
 
     @override
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
@@ -75,96 +78,94 @@ class FullySharded(DataParallel):
         if not self._shards_anything:
             super().spread(model, optimizers)
             return
-        self.world.lockstep.remedies[ACTIVITY] = REMEDY
         plans = plan_units(model, self.options)
         layers = self.tensor_parallel_layers(model)
+        names = {parameter: compat.plain_key(name) for name, parameter in model.named_parameters()}
         units: dict[nn.Module, Unit] = {}
         for module in materialise(model, self.world):
             if module in layers:
                 start_from_rank_zero(module.parameters(), self.world)
                 self.split_layer(module, layers[module])
             if module in plans:
-                units[module] = self._shard_unit(plans[module])
-        whole = [parameter for parameter in model.parameters() if parameter not in self._units]
+                units[module] = self._shard_unit(plans[module], names)
+        whole = [parameter for parameter in model.parameters() if parameter not in self._accesses]
         start_from_rank_zero([*whole, *model.buffers()], self.world)
         self.reducer.add(whole)
-        self.names |= {parameter: name for name, parameter in model.named_parameters()}
-        for root in (units[module] for module, plan in plans.items() if plan.is_root):
-            tree = self._trees[root] = [units[module] for module in root.module.modules() if module in units]
-            root.internals.initialise_as_root([parameter for unit in tree for parameter in unit.parameters])
-            if self.options.forward_prefetch:
-                for unit, following in itertools.pairwise(tree):
-                    unit.module.set_modules_to_forward_prefetch([following.module])
+        for root in (module for module, plan in plans.items() if plan.is_root):
+            # A module that two roots share is a unit of the first.
+            self._trees.append([units.pop(module) for module in root.modules() if module in units])
+            self._runner.add(self._trees[-1])
+        for module in model.modules():
+            if any(parameter in self._accesses for parameter in module.parameters(recurse=False)):
+                module.register_load_state_dict_pre_hook(ModuleHook(before_loading, self._accesses))
+            if not self.options.find_unused_parameters:
+                internals.mark_as_sharded(module)
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
         modules = set(model.modules())
-        for root in [root for root in self._trees if root.module in modules]:
-            for unit in self._trees.pop(root):
-                unit.free()
-                for parameter in unit.parameters:
-                    whole = self.assemble(parameter, local(parameter).detach(), "release").to(device)
-                    replace(parameter, nn.Parameter(whole, parameter.requires_grad))
-                    del self._units[parameter], self._shards[parameter]
+        for tree in [tree for tree in self._trees if tree[0].module in modules]:
+            self._runner.free(tree)
+            for member in (member for unit in tree for member in unit.members):
+                access = self._accesses[member.parameter]
+                whole = access.read(member.padded, member.original_dtype).to(device)
+                successor = nn.Parameter(whole, member.trainable)
+                internals.share_hooks(member.parameter, successor)
+                replace(member.parameter, successor)
+                access.is_released = True
+                del self._accesses[member.parameter]
+            self._runner.remove(tree)
+            self._trees.remove(tree)
         for module in model.modules():
-            FsdpInternals.undo(module)
+            internals.unmark(module)
             table = compat.own_parameters(module)
-            for name, parameter in table.items():
-                self.names.pop(parameter, None)
-                table[name] = current(parameter)
+            table.update({name: current(parameter) for name, parameter in table.items()})
         super().unwrap(model, device)
 
     @override
     def bind(self, optimizer: Optimizer) -> None:
         super().bind(optimizer)
-        if any(parameter in self._units for parameter in parameters_of(optimizer)):
+        if any(parameter in self._accesses for parameter in parameters_of(optimizer)):
             require_elementwise(optimizer, f"'{self.name}'")
 
     @override
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:
-        with super().backward_pass():
+        if not self._trees:
+            with super().backward_pass():
+                yield
+            return
+        with super().backward_pass(), self._runner.backward():
             yield
-            # FSDP2 does not see a backward that starts from outputs which it could not find.
-            self._finish([any(unit.has_unreduced for unit in tree) for tree in self._trees.values()])
+        self._runner.run_accumulation_hooks()
+
+    @override
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        with super().no_sync(), self._runner.no_sync() if self._trees else contextlib.nullcontext():
+            yield
 
     @override
     def finish_reduction(self, activity: str) -> None:
-        super().finish_reduction(activity)
-        waiting = [any(u.has_unreduced or u.has_deferred for u in tree) for tree in self._trees.values()]
-        if self.data_size > 1 and self.options.find_unused_parameters:
-            waiting = list(self.world.lockstep.any(activity, waiting))
-        deferring, self.sync = self.sync, True
-        try:
-            self._finish(waiting)
-        finally:
-            self.sync = deferring
-        self.world.lockstep.settle()
+        if self._trees:
+            self._runner.flush()
+        super().finish_reduction(activity)  # whose message shows that all ranks have reduced the same
 
     @override
     def shard(self, tensor: Tensor) -> Shard | None:
-        if tensor not in self._shards:
-            return super().shard(tensor)
-        shard, values = self._shards[tensor], compat.local_tensor(tensor)
-        # FSDP2 moves a shard when it pads or pins it, which torch 2.9 does after every load_state_dict.
-        if shard is not None and shard.values.data_ptr() != values.data_ptr():
-            shard.values = values.detach()
-        return shard
+        access = self._accesses.get(tensor)
+        return super().shard(tensor) if access is None else access.member.shard
 
     @override
     def gradient(self, parameter: Tensor) -> Tensor | None:
-        pieces = parameter.gradient_pieces() if isinstance(parameter, ShardedParameter) else None
-        gradient = parameter.grad if pieces is None else pieces.reduced
-        return None if gradient is None else local(gradient)
+        if (access := self._accesses.get(parameter)) is None:
+            return super().gradient(parameter)
+        return None if access.member.gradient is None else access.member.pieces().reduced
 
     @override
     def graph_leaves(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        leaves = list(map(current, tensors))
-        wanted = set(leaves)
-        for unit in {self._units[leaf] for leaf in leaves if leaf in self._units}:
-            pairs = zip(unit.parameters, unit.internals.gathered, strict=True)
-            leaves += [whole for shard, whole in pairs if shard in wanted and whole is not None]
-        return leaves
+        leaves = map(current, tensors)
+        return [self._accesses[leaf].member.whole if leaf in self._accesses else leaf for leaf in leaves]
 
     @override
     def update(self, optimizer: Optimizer, step: Callable[[], object]) -> None:
@@ -177,21 +178,31 @@ class FullySharded(DataParallel):
 
     @override
     def publish(self, parameters: Sequence[Tensor]) -> None:
-        for unit in {self._units[parameter] for parameter in parameters if parameter in self._units}:
-            unit.free()
+        if units := dict.fromkeys(access.unit for access in map(self._accesses.get, parameters) if access):
+            expire_views()
+            self._runner.free(units)
 
     @functools.cached_property
-    def _traffic(self) -> Traffic:
-        if self._shard_size == self.data_size:
-            return Traffic(self.replicas, None)
-        size, groups = self._shard_size, self.replica_groups()
-        shards = [ranks[start : start + size] for ranks in groups for start in range(0, len(ranks), size)]
-        copies = [ranks[offset::size] for ranks in groups for offset in range(size)]
-        return Traffic(self.world.collectives(shards), self.world.collectives(copies))
+    def _runner(self) -> Runner:
+        return Runner(self._collectives, self.options, self.reducer.slots)
+
+    @functools.cached_property
+    def _collectives(self) -> UnitCollectives:
+        options = self.options
+        dtype = options.reduce_dtype or (options.param_dtype and "fp32")
+        shards, copies = self.replicas, None
+        if self._shard_size != self.data_size:
+            size, groups = self._shard_size, self.replica_groups()
+            within = [ranks[start : start + size] for ranks in groups for start in range(0, len(ranks), size)]
+            across = [ranks[offset::size] for ranks in groups for offset in range(size)]
+            shards, copies = self.world.collectives(within), self.world.collectives(across)
+        traffic = Traffic(shards, copies, DTYPES[dtype] if dtype else None)
+        any_order = options.find_unused_parameters and self.data_size > 1
+        return UnitCollectives(traffic, self.world.lockstep, any_order=any_order)
 
     @functools.cached_property
     def _mesh(self) -> DeviceMesh:
-        shards = self._traffic.shards.group
+        shards = self._collectives.traffic.shards.group
         assert shards is not None
         if self.tensor_parallel is None:
             # The mesh carries none of our traffic, and DTensor's caches would keep our group alive for good.
@@ -207,57 +218,51 @@ class FullySharded(DataParallel):
     def make_tensor_mesh(self) -> Any:
         return self._mesh[self._dims[1]] if self._shards_anything else super().make_tensor_mesh()
 
-    def _shard_unit(self, plan: UnitPlan) -> Unit:
-        options = self.options
-        plan.parameters = list(map(current, plan.parameters))
-        for parameter in plan.parameters:
-            if not parameter.is_contiguous():
-                parameter.data = parameter.data.contiguous()
-        start_from_rank_zero(plan.parameters, self.world)
-        members = set(plan.parameters)
-        before = dict(plan.module.named_parameters())
-        dtypes: dict[str, Any] = {
-            "param_dtype": DTYPES[options.param_dtype] if options.param_dtype else None,
-            "reduce_dtype": DTYPES[options.reduce_dtype] if options.reduce_dtype else None,
-        }
-        if options.param_dtype and not options.reduce_dtype:
-            dtypes["reduce_dtype"] = torch.float32
-        offload = (
-            CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
-            if options.cpu_offload
-            else OffloadPolicy()
-        )
-        fully_shard(
-            plan.module,
-            mesh=self._mesh[self._dims[0]],
-            # A root's backward starts where its forward ends.
-            reshard_after_forward=options.sharding != "grad_op" and not plan.is_root,
-            mp_policy=MixedPrecisionPolicy(**dtypes, cast_forward_inputs=False),
-            offload_policy=offload,
-            ignored_params={p for p in before.values() if p not in members and p not in self._units},
-        )
-        unit = Unit(plan.name, plan.module, self, self._traffic)
-        for name, parameter in plan.module.named_parameters():
-            # FSDP2 passes over a tied parameter that only inner units hold, which therefore stays whole.
-            if parameter is not before[name]:
-                self._units[parameter] = unit
-                primary = self.data_rank < self._shard_size and self.leads_tensor_group(parameter)
-                self._shards[parameter] = dtensor_shard(parameter, primary=primary)
-                replace(before[name], parameter)
+    @torch.no_grad()
+    def _shard_unit(self, plan: UnitPlan, names: dict[Any, str]) -> Unit:
+        originals = list(map(current, plan.parameters))
+        for original in originals:
+            if not original.is_contiguous():
+                original.data = original.data.contiguous()
+        start_from_rank_zero(originals, self.world)
+        members = list(map(self._shard_parameter, (names[p] for p in plan.parameters), originals))
+        unit = Unit(plan.name, plan.module, members, self._collectives.traffic, is_root=plan.is_root)
+        for member, original in zip(members, originals, strict=True):
+            access = Access(member, unit, self._collectives, self, member.padded.dtype)
+            placements = internals.rows_of(original) if is_dtensor(original) else [RowsOf(0)]
+            mesh = self._mesh if is_dtensor(original) else self._row_mesh
+            layout = internals.layout(mesh, placements, original, original.dtype)
+            member.parameter = parameter = ShardedParameter.make(access, layout)
+            member.gather_gradient = gatherer(self.gather_gradient, parameter)
+            self._accesses[parameter] = access
+            with compat.without_subclass_overrides():
+                internals.share_hooks(original, parameter)
+            access.follow_hooks()
+        unit.take_places(originals)
+        for member, original in zip(members, originals, strict=True):
+            replace(original, member.parameter)
+            vars(member.whole).update(marks_of(member.parameter))
         return unit
 
-    @torch.no_grad()
-    def _finish(self, which: Sequence[bool]) -> None:
-        for root in itertools.compress(self._trees, which):
-            for unit in self._trees[root]:
-                if unit.has_deferred:
-                    unit.make_whole_parameters()
-            root.internals.finish_backward()
+    def _shard_parameter(self, name: str, original: Tensor) -> Member:
+        options = self.options
+        primary = self.data_rank < self._shard_size and self.leads_tensor_group(original)
+        dtype = DTYPES[options.param_dtype] if options.param_dtype else original.dtype
+        member = Member(name, original, self._collectives.traffic.shards, primary=primary, dtype=dtype)
+        home = torch.device("cpu") if options.cpu_offload else self.device
+        pinned = options.cpu_offload and self.device.type == "cuda"
+        member.hold(torch.zeros(member.length, dtype=original.dtype, device=home, pin_memory=pinned))
+        member.values.copy_(local(original)[member.rows])
+        return member
+
+    @functools.cached_property
+    def _row_mesh(self) -> DeviceMesh:
+        return self._mesh[self._dims[0]]
 
     def _choose_shard_size(self) -> int:
         if self.options.sharding != "hybrid":
             return self.data_size
-        size = self.options.shard_size or int(os.environ.get("LOCAL_WORLD_SIZE", self.data_size))
+        size = self.options.shard_size or max(self.world.local_size // self.grid.size("tensor"), 1)
         if self.data_size % size:
             raise ConfigError(
                 f"shard_size={size} does not divide the {self.data_size} data-parallel ranks. Choose one that does."

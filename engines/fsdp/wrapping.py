@@ -15,8 +15,7 @@ from shardwise.engines.modules.blocks import (
     repeated_blocks,
 )
 
-# Ranks must run the same units. Where they may differ, small repeated modules are likelier to be
-# alternative heads than layers, and cost little in the enclosing unit.
+# Where ranks may differ, each unit costs messages, and a small one costs little memory in the enclosing unit.
 _SMALLEST_OPTIONAL_UNIT = 1_000_000
 
 
@@ -46,7 +45,7 @@ def choose_units(model: nn.Module, options: WrapOptions) -> list[nn.Module]:
 def plan_units(model: nn.Module, options: FullyShardedOptions) -> dict[nn.Module, UnitPlan]:
     """A parameter goes to the innermost unit that encloses all its uses, so ties hold.
 
-    One that FSDP2 cannot take is in no unit, and stays whole on every rank.
+    One that has no rows to shard is in no unit, and stays whole on every rank.
     """
     roots = _separate(list(dict.fromkeys(_roots(model))))
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}

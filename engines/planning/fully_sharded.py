@@ -5,8 +5,8 @@ import dataclasses
 from torch import Tensor, nn
 
 from shardwise.engines.errors import ConfigError
-from shardwise.engines.fsdp.in_place import IN_PLACE_BYTES
 from shardwise.engines.fsdp.options import FullyShardedOptions
+from shardwise.engines.fsdp.packs import alone_from_bytes
 from shardwise.engines.fsdp.wrapping import UnitPlan, plan_units
 from shardwise.engines.planning.bucketed import Buckets, estimate_bucketed, pool_bytes
 from shardwise.engines.planning.estimate import Estimate, Ledger
@@ -133,7 +133,9 @@ class _Step:
 
     def _unit(self, plan: UnitPlan) -> _Unit:
         sizes = [self._share(p) * self._gathered_size(p) * self._ranks for p in plan.parameters]
-        return _Unit(plan, sum(sizes), sum(n for n in sizes if self._in_place and n >= IN_PLACE_BYTES))
+        return _Unit(
+            plan, sum(sizes), sum(n for n in sizes if self._in_place and n >= alone_from_bytes(on_gpu=False))
+        )
 
     def _before_forward(self, unit: _Unit) -> None:
         if not unit.gathered:

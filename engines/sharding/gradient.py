@@ -14,10 +14,13 @@ from shardwise.engines.sharding.on_demand import (
     Gathered,
     GatheredOnDemand,
     call_on_whole,
+    converts_nothing,
+    dispatch_on_whole,
+    expire_views,
     function_name,
     reads_only_metadata,
 )
-from shardwise.engines.sharding.shards import is_dtensor, local
+from shardwise.engines.sharding.shards import local
 
 
 @dataclasses.dataclass(slots=True)
@@ -25,7 +28,7 @@ class GradientPieces:
     """The gradient is the sum of what was reduced and the ranks' mean of what was not."""
 
     #: Finishes the reduction and assembles the gradient. All ranks must call.
-    gather: Callable[[], Gathered]
+    gather: Callable[["GradientPieces"], Gathered]
     #: This rank's shard of the ranks' mean so far. Empty if it owns none of the parameter.
     reduced: Tensor | None = None
     #: The whole gradient of this rank's own batches since then.
@@ -40,11 +43,47 @@ class GradientPieces:
     def held(self) -> list[Tensor]:
         return [local(piece) for piece in (self.reduced, self.unreduced) if piece is not None]
 
+    def belongs_to(self, parameter: Tensor) -> bool:
+        """False for what `parameter.grad = other.grad` assigned, which is laid out like the other."""
+        return isinstance(self.gather, _Gatherer) and self.gather.parameter() is parameter
 
-def gatherer(method: Callable[[Any], Gathered], parameter: Tensor) -> Callable[[], Gathered]:
-    """`method(parameter)`, holding neither, because Python does not collect a cycle through `grad`."""
-    references: list[Any] = [weakref.WeakMethod(method), weakref.ref(parameter)]
-    return lambda: references[0]()(references[1]())
+
+def gatherer(method: Callable[[Any], Gathered], parameter: Tensor) -> Callable[[GradientPieces], Gathered]:
+    """Gathers by `method(parameter)`."""
+    return _Gatherer(weakref.WeakMethod(method), weakref.ref(parameter))
+
+
+@dataclasses.dataclass(slots=True)
+class _Gatherer:
+    """Holds neither, because Python does not collect a cycle through `grad`."""
+
+    method: Callable[[], Any]
+    parameter: Callable[[], Any]
+
+    def __call__(self, pieces: GradientPieces) -> Gathered:
+        method, parameter = self.method(), self.parameter()
+        if method is None or parameter is None:
+            return _refuse_kept(pieces)
+        attached = parameter.grad
+        if isinstance(attached, ShardedGradient) and attached.pieces is pieces:
+            return method(parameter)
+        parameter.grad = ShardedGradient(parameter, pieces)  # one that the user kept past `zero_grad`
+        try:
+            return method(parameter)
+        finally:
+            parameter.grad = attached
+
+
+def _refuse_kept(_: GradientPieces) -> Gathered:
+    raise ShardwiseError(
+        "This sharded gradient was kept from an earlier backward, and its memory has been used again. "
+        "Keep `parameter.grad.clone()` instead."
+    )
+
+
+def _held_whole(pieces: GradientPieces) -> Gathered:
+    assert pieces.unreduced is not None
+    return Gathered(pieces.unreduced, lambda _: None)
 
 
 class ShardedGradient(GatheredOnDemand, Tensor):
@@ -55,6 +94,7 @@ class ShardedGradient(GatheredOnDemand, Tensor):
     """
 
     pieces: GradientPieces
+    _is_alias = False
 
     def __new__(cls, like: Tensor, pieces: GradientPieces) -> Self:
         gradient = compat.storageless(cls, like)
@@ -65,7 +105,15 @@ class ShardedGradient(GatheredOnDemand, Tensor):
         """Nothing is left to do, but Tensor's own would reject the arguments."""
 
     def gathered(self) -> Gathered:
-        return self.pieces.gather()
+        return self.pieces.gather(self.pieces)
+
+    def renewed(self) -> "ShardedGradient":
+        """An empty one for the same parameter, before the memory of this one is used again."""
+        pieces = self.pieces
+        fresh = GradientPieces(pieces.gather)
+        pieces.gather, pieces.reduced, pieces.unreduced = _refuse_kept, None, None
+        with compat.without_subclass_overrides():
+            return ShardedGradient(self, fresh)
 
     def to_local(self) -> Tensor:
         """This rank's shard, as for a DTensor."""
@@ -75,40 +123,68 @@ class ShardedGradient(GatheredOnDemand, Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedGradient(shape={tuple(self.shape)}, local={self.to_local()!r})"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def _assign(self, values: Tensor) -> None:
+        """`self.data = values`, after which the aliases that were taken before keep the old values."""
+        if isinstance(values, ShardedGradient) and values.pieces is self.pieces:
+            return
+        if (values.shape, values.dtype) != (self.shape, self.dtype):
+            raise ShardwiseError(
+                f"A sharded gradient is {tuple(self.shape)} {self.dtype} and cannot become "
+                f"{tuple(values.shape)} {values.dtype}. Cast and resize the model before prepare."
+            )
+        values = call_on_whole(Tensor.clone, (values,), None).detach()
+        if self._is_alias:
+            self.pieces = GradientPieces(_held_whole, None, values)
+            return
+        before, earlier = call_on_whole(Tensor.clone, (self,), None), self.pieces
+        self.pieces = dataclasses.replace(earlier)
+        earlier.gather, earlier.reduced, earlier.unreduced = _held_whole, None, before
+        call_on_whole(Tensor.copy_, (self, values), None)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         with compat.without_subclass_overrides():
+            name, first = function_name(func), args[0] if args else None
+            if name == "_has_compatible_shallow_copy_type":  # `Module.to` asks before it assigns `data`
+                return True
             if reads_only_metadata(func):
                 return func(*args, **(kwargs or {}))
-            name, first = function_name(func), args[0] if args else None
-            if name in ("data", "detach"):
-                return ShardedGradient(args[0], args[0].pieces)
             # Zeroing and scaling act on each piece alone, and need no other rank.
             if name == "_foreach_zero_":
                 for gradient in args[0]:
-                    for piece in gradient.pieces.held() if isinstance(gradient, cls) else [gradient]:
-                        piece.zero_()
+                    cls.__torch_function__(Tensor.zero_, types, (gradient,))
                 return None
-            if isinstance(first, cls) and not kwargs and (name == "zero_" or _scales(name, args)):
-                for piece in first.pieces.held():
-                    func(piece, *args[1:])
-                return first
+            if isinstance(first, cls):
+                if name in ("data", "detach"):
+                    alias = cls(first, first.pieces)
+                    alias._is_alias = True
+                    return alias
+                if name == "data=":
+                    return first._assign(args[1])
+                if not kwargs and (name == "zero_" or _scales(name, args)):
+                    expire_views()
+                    for piece in first.pieces.held():
+                        func(piece, *args[1:])
+                    return first
+                if converts_nothing(func, args, kwargs):
+                    return first
         return call_on_whole(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Reached from autograd only, which adds the next backward's gradient."""
+        """Autograd adds the next backward's gradient here."""
         if func not in (torch.ops.aten.add_.Tensor, torch.ops.aten.add.Tensor):
-            raise ShardwiseError(
-                f"{func} needs a whole gradient, which this engine does not keep. Use 'ddp'."
-            )
+            return dispatch_on_whole(func, args, kwargs)
         gradient, addend = args if isinstance(args[0], cls) else args[::-1]
-        pieces = gradient.pieces
-        if is_dtensor(addend):  # reduced already, by the gather on demand that it came through
-            pieces.reduced = addend.clone() if pieces.reduced is None else pieces.reduced + addend
-        else:
-            pieces.add(addend.detach())
-        return gradient if func is torch.ops.aten.add_.Tensor else cls(gradient, pieces)
+        expire_views()
+        gradient.pieces.add(addend.detach())
+        return gradient if func is torch.ops.aten.add_.Tensor else cls(gradient, gradient.pieces)
 
 
 def _scales(name: str, args: tuple[Any, ...]) -> bool:

@@ -54,9 +54,23 @@ class Shard:
             box.values.copy_(box.within(whole))
         return local
 
+    def merge(self, local: Tensor, whole: Tensor) -> None:
+        """As `fill`, for a `whole` that was made from `local` and may have been edited since."""
+        for box in self.boxes(local):
+            copy_changes(box.values, box.within(whole))
+
     def take(self, whole: Tensor) -> Tensor:
         """A copy of this rank's elements of `whole`, laid out like `values`."""
         return self.fill(torch.empty_like(self.values, dtype=whole.dtype), whole)
+
+
+def copy_changes(target: Tensor, edited: Tensor) -> None:
+    """Copy, except that elements which differ only by the rounding to `edited`'s dtype keep their finer value."""
+    if edited.element_size() >= target.element_size():
+        target.copy_(edited)
+        return
+    edited = edited.to(target.device)
+    torch.where(edited == target.to(edited.dtype), target, edited, out=target)
 
 
 def is_dtensor(tensor: object) -> bool:

@@ -1,4 +1,4 @@
-"""Each test fails when torch changes a private name of FSDP2 or of its process groups."""
+"""Each test fails when torch changes a private name of autograd, DTensor or its process groups."""
 
 import copy
 import datetime
@@ -6,21 +6,21 @@ import datetime
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from shardwise.engines import compat
+from shardwise.engines.compat import fsdp as internals
 from shardwise.engines.compat.distributed import (
     all_gather_flat,
     default_store,
     reduce_scatter_flat,
     set_group_timeout,
 )
-from shardwise.engines.compat.fsdp import FsdpInternals
 
 
-def test_groups_dtensors_and_fsdp_units(ranks):
+def test_groups_and_dtensors(ranks):
     def script():
-        from torch.distributed.fsdp import fully_shard
-
         rank, group = dist.get_rank(), dist.new_group()
         set_group_timeout(group, datetime.timedelta(seconds=77))
         assert group._get_backend(torch.device("cpu")).options._timeout.seconds == 77
@@ -30,38 +30,50 @@ def test_groups_dtensors_and_fsdp_units(ranks):
         reduce_scatter_flat(reduced, gathered)
         assert reduced == 2 * (rank + 1)
 
-        first_hook = compat.next_hook_id()
-        layer = fully_shard(nn.Linear(2, 3, bias=False), reshard_after_forward=False)
-        unit, calls = FsdpInternals(layer), []
-        (weight,) = unit.sharded
-        assert compat.local_offsets(weight) == (2 * rank, 0)
-        assert (
-            compat.dtensor_like(torch.ones_like(compat.local_tensor(weight)), weight).full_tensor().sum() == 6
-        )
-        for name in unit.INTERCEPTED:
-            unit.intercept(name, lambda original, name=name: (calls.append(name), original()))
-        unit.initialise_as_root([weight])
-        output = layer(torch.ones(1, 2))
-        assert unit.is_gathered
-        assert layer.weight is unit.gathered[0]
-        unit.register_on_modules(gathered=False)
-        assert layer.weight is weight
-        output.sum().backward()
-        assert set(calls) == set(unit.INTERCEPTED)
-        unit.return_to_idle()
-        unit.drop_prefetched()
-        unit.finish_backward()
-        assert unit.has_plain_shards
-        (shard,) = unit.padded_shards()
-        whole = unit.allocate_gathered(0, shard, 2)
-        assert (shard.shape, whole.shape) == ((4,), (2, 4))
-        version = compat.version(unit.gathered[0])
-        whole.copy_(torch.arange(8).view(2, 4))
-        unit.mark_gathered()
-        assert (layer.weight.tolist(), compat.version(layer.weight)) == ([[0, 1], [2, 3], [4, 5]], version)
-        FsdpInternals.undo(layer)
-        compat.remove_hooks(layer, range(first_hook, compat.next_hook_id()))
-        layer.weight = nn.Parameter(torch.ones(3, 2))
-        return type(layer), copy.deepcopy(layer)(torch.ones(2)).tolist()
+        mesh = init_device_mesh("cpu", (2,))
+        split = distribute_tensor(torch.zeros(3, 2), mesh, [Shard(0)])
+        assert compat.local_offsets(split) == (2 * rank, 0)
+        values = torch.ones_like(compat.local_tensor(split))
+        assert compat.dtensor_like(values, split).full_tensor().sum() == 6
+        assert internals.rows_of(split)[0].split_factor == 2
+        narrow = internals.spread(values, internals.layout(mesh, [Shard(0)], split, torch.bfloat16))
+        assert (narrow.shape, narrow.dtype) == ((3, 2), torch.bfloat16)
+        assert compat.local_tensor(narrow) is values
+        internals.mark_as_parameter(narrow)
+        return isinstance(narrow, nn.Parameter)
 
-    assert ranks(2).run(script) == [(nn.Linear, [2, 2, 2])] * 2
+    assert ranks(2).run(script) == [True, True]
+
+
+def test_backward_runs_the_latest_ready_node_first():
+    first, order = internals.next_node_number(), []
+    x = torch.ones(1, requires_grad=True)
+    branches = [x.sin(), x.cos(), x.exp()]
+    assert [internals.node_number(one.grad_fn) - first for one in branches] == [0, 1, 2]
+    for index, one in enumerate(branches):
+        one.grad_fn.register_prehook(lambda _, index=index: order.append((index, internals.backward_id())))
+    torch.cat([branches[1], branches[2], branches[0]]).sum().backward()
+    assert [index for index, _ in order] == [2, 1, 0]
+    assert internals.backward_id() == -1 < order[0][1]
+
+
+def test_shared_hooks_run_and_their_handles_remove_them():
+    source, target, calls = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1)), []
+    handles = [source.register_hook(calls.append), source.register_post_accumulate_grad_hook(calls.append)]
+    internals.share_hooks(source, target)
+    assert len(internals.gradient_hooks(target)) == len(internals.accumulation_hooks(target)) == 1
+    target.sum().backward()
+    assert calls[1] is target
+    for handle in handles:
+        handle.remove()
+    target.sum().backward()
+    assert len(calls) == 2
+
+
+def test_a_copy_of_a_marked_module_is_not_marked():
+    module = nn.Identity()
+    internals.mark_as_sharded(module)
+    assert module._is_fsdp_managed_module
+    assert not copy.deepcopy(module)._is_fsdp_managed_module
+    internals.unmark(module)
+    assert vars(module).keys() == vars(nn.Identity()).keys()

@@ -1,0 +1,123 @@
+"""Reads and writes one sharded parameter as a whole, for user code outside its unit's forward."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines import compat
+from shardwise.engines.compat import fsdp as internals
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.fsdp.collectives import UnitCollectives
+from shardwise.engines.fsdp.member import Member
+from shardwise.engines.fsdp.unit import Unit
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.sharding.on_demand import Gathered
+from shardwise.engines.sharding.shards import as_bytes, copy_changes
+
+
+@dataclasses.dataclass(eq=False)
+class Access:
+    """`padded` is the member's shard, or an earlier one that an alias still holds."""
+
+    member: Member
+    unit: Unit
+    collectives: UnitCollectives
+    parallelism: Parallelism
+    #: The dtype of the shard while it is trained.
+    trained_dtype: torch.dtype
+    is_released: bool = False
+
+    def gathered(self, padded: Tensor, *, differentiable: bool) -> Gathered:
+        read = functools.partial(self.read, padded)
+        whole = _Read.apply(self.member.whole, self.member, read) if differentiable else read()
+        return Gathered(whole, functools.partial(self.write, padded), self.agree_on_edit)
+
+    def read(self, padded: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        member, activity = self.member, f"reading '{self.member.name}'"
+        if member.split is not None:
+            whole = self.parallelism.assemble(member.parameter, member.unpadded(padded), activity)
+            return whole.to(dtype or member.parameter.dtype)
+        if padded is member.padded and dtype is None and not self.is_released:
+            return self.collectives.read(self.unit, member)
+        self.parallelism.world.lockstep.barrier(activity)
+        return self.collectives.gather_rows(member, padded, dtype or member.parameter.dtype)
+
+    @torch.no_grad()
+    def write(self, padded: Tensor, whole: Tensor, *, exactly: bool = False) -> None:
+        """Needs no other rank. Unless `exactly`, a master keeps its value where its rounding is written."""
+        member = self.member
+        whole = member.own_slice(whole.detach())
+        (Tensor.copy_ if exactly else copy_changes)(member.unpadded(padded), whole[member.rows])
+        if padded is member.padded and self.unit.is_fetched:
+            self.unit.finish_gather()
+            member.memory.copy_(whole)
+
+    def gather_again(self) -> None:
+        """After the member got another shard."""
+        if self.unit.is_fetched:
+            self.write(self.member.padded, self.read(self.member.padded))
+
+    def agree_on_edit(self, whole: Tensor | None) -> None:
+        """Each rank keeps its own rows of what it wrote, so different values would leave a patchwork."""
+        name, lockstep = self.member.name, self.parallelism.world.lockstep
+        if lockstep.size > 1 and not lockstep.same(f"writing to '{name}'", _checksum(whole)):
+            raise ShardwiseError(
+                f"The ranks wrote different values to '{name}', of which each holds a shard. Write the same on "
+                "all: seed them alike, or pass the values through engine.broadcast."
+            )
+
+    def follow_hooks(self) -> None:
+        """Call it when the parameter may have got a hook."""
+        if internals.gradient_hooks(self.member.parameter):
+            self.member.run_gradient_hooks()
+        if internals.accumulation_hooks(self.member.parameter):
+            self.collectives.hooked.add(self.member)
+
+
+def before_loading(
+    accesses: Mapping[Tensor, Access],
+    module: nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    how: Any,
+    *_: object,
+) -> None:
+    """Refuses what `load_state_dict` would, which turns an error in a copy into its own and goes on."""
+    for name, parameter in compat.own_parameters(module).items():
+        access, values = accesses.get(parameter), state.get(prefix + name)
+        if access is None or values is None:
+            continue
+        if how.get("assign_to_params_buffers"):
+            raise ShardwiseError(
+                f"assign=True would put a whole tensor in place of the sharded '{access.member.name}', and no "
+                "optimizer would train it. Leave that argument out."
+            )
+        access.agree_on_edit(values if type(values) in (Tensor, nn.Parameter) else None)
+
+
+class _Read(torch.autograd.Function):
+    """Sends the gradient of a gathered copy the way that its unit's own gradients go."""
+
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, member: Member, read: Callable[[], Tensor]) -> Tensor:
+        ctx.member = member
+        return read()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        member = ctx.member
+        if member.split is not None:
+            gradient = member.as_seen(member.own_slice(gradient.to_dense()).to(member.dtype).contiguous())
+        return gradient, None, None
+
+
+def _checksum(whole: Tensor | None) -> int:
+    if whole is None:
+        return 0
+    raw = as_bytes(whole)
+    words = torch.int32 if not (raw.numel() % 4 or raw.storage_offset() % 4) else torch.uint8
+    return int(raw.view(words).sum(dtype=torch.int32))

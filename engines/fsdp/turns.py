@@ -1,0 +1,137 @@
+"""Makes all ranks start the same collective, or finds out that they did not.
+
+By default the ranks must run the same units, and only note what they do. The notes are compared with the next
+message that is sent anyway.
+
+With `find_unused_parameters`, a rank asks before each collective. One message tells all the first of the ranks'
+requests, and all carry that out: those that did not ask for it add their shards to a gather, and zeros to a
+reduction. A rank with nothing left to ask for goes on serving until the others are as far as it is.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shardwise.engines.collectives.lockstep import Lockstep
+from shardwise.engines.fsdp.unit import Unit
+
+_ACTIVITY = "fsdp unit"
+_REMEDY = (
+    "Under 'fsdp' they must also run the same units in the same order. If they do not, set "
+    "find_unused_parameters=True, or use the option 'wrap' to put what only some run inside a unit that all run."
+)
+
+
+class Phase(enum.IntEnum):
+    """Earlier ones are served first, so no gradient reaches a rank that has yet to call `zero_grad`."""
+
+    FORWARD = 0
+    AFTER_FORWARD = 1
+    BACKWARD = 2
+    AFTER_BACKWARD = 3
+    DONE = 4
+
+
+class Action(enum.IntEnum):
+    GATHER = 0
+    READ = 1
+    REDUCE = 2
+    WAIT = 3
+
+
+class Request(NamedTuple):
+    phase: int
+    #: The unit's index, negated in backward: a rank that skipped a unit waits, and shares the next gather.
+    place: int
+    action: int
+    #: Which member to read.
+    member: int = 0
+    #: A bit for each member to reduce.
+    bits: int = 0
+
+    @classmethod
+    def of(cls, phase: Phase, unit: Unit, action: Action, member: int = 0, bits: int = 0) -> "Request":
+        place = -unit.index if phase is Phase.BACKWARD else unit.index
+        return cls(int(phase), place, int(action), member, bits)
+
+
+class SameOrder:
+    def __init__(self, lockstep: Lockstep) -> None:
+        self._lockstep = lockstep
+        lockstep.remedies[_ACTIVITY] = _REMEDY
+
+    def gather(self, unit: Unit, phase: Phase) -> None:
+        self._lockstep.note(f"{_ACTIVITY} '{unit.name}': gathering")
+
+    def read(self, unit: Unit, member: int, phase: Phase) -> None:
+        """A message, since no other may follow before the values are used."""
+        self._lockstep.barrier(f"{_ACTIVITY} '{unit.name}': reading '{unit.members[member].name}'")
+
+    def reduce(self, unit: Unit, bits: int) -> int:
+        """Returns the members that any rank has a gradient for."""
+        names = [member.name for member in unit.members]
+
+        def explain(rank: int, ours: bytes, other: int, theirs: bytes) -> str:
+            difference = int.from_bytes(ours) ^ int.from_bytes(theirs)
+            at = (difference & -difference).bit_length() - 1
+            user, idler = (rank, other) if int.from_bytes(ours) >> at & 1 else (other, rank)
+            return (
+                f"'{names[at]}' got a gradient on rank {user} and none on rank {idler}. "
+                "Set find_unused_parameters=True, if requires_grad is the same on both."
+            )
+
+        self._lockstep.note(
+            f"{_ACTIVITY} '{unit.name}': reducing", bits.to_bytes(len(names) // 8 + 1), explain
+        )
+        return bits
+
+    def after_forward(self, *, is_root: bool, recorded: bool) -> None:
+        """Without a backward to come, nothing else would check the gathers before the output is used."""
+        if not recorded:
+            self._lockstep.barrier("the end of forward")
+
+    def after_backward(self) -> None:
+        pass
+
+
+class AnyOrder(SameOrder):
+    """`serve` carries out another rank's request, and `settle` finishes what that has left running."""
+
+    def __init__(
+        self, lockstep: Lockstep, serve: Callable[[Request], None], settle: Callable[[], None]
+    ) -> None:
+        self._lockstep, self._serve, self._settle = lockstep, serve, settle
+        lockstep.before_message = lambda: self._wait(Phase.DONE)
+
+    def gather(self, unit: Unit, phase: Phase) -> None:
+        self._ask(Request.of(phase, unit, Action.GATHER))
+
+    def read(self, unit: Unit, member: int, phase: Phase) -> None:
+        self._ask(Request.of(phase, unit, Action.READ, member))
+
+    def reduce(self, unit: Unit, bits: int) -> int:
+        return bits and self._ask(Request.of(Phase.BACKWARD, unit, Action.REDUCE, bits=bits)).bits
+
+    def after_forward(self, *, is_root: bool, recorded: bool) -> None:
+        """The user's next call may be a collective of their own, in which this rank would serve nobody."""
+        if is_root:
+            self._wait(Phase.AFTER_FORWARD)
+
+    def after_backward(self) -> None:
+        self._wait(Phase.AFTER_BACKWARD)
+
+    def _wait(self, phase: Phase) -> None:
+        self._ask(Request(int(phase), 0, int(Action.WAIT)))
+        self._settle()
+
+    def _ask(self, request: Request) -> Request:
+        while (first := self._lockstep.poll("fsdp: choosing the next unit", request, _first))[:4] != request[
+            :4
+        ]:
+            if first.action != Action.WAIT:
+                self._serve(first)
+        return first
+
+
+def _first(one: Request, other: Request) -> Request:
+    return one._replace(bits=one.bits | other.bits) if one[:4] == other[:4] else min(one, other)
