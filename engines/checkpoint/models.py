@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise.engines import compat
+from shardwise.engines.checkpoint.contribution import Contribution
 from shardwise.engines.checkpoint.datafile import StoredTensor
 from shardwise.engines.checkpoint.manifest import Contents, Entry
-from shardwise.engines.checkpoint.offer import Offer
 from shardwise.engines.checkpoint.tree import Tree, tensor_id
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism
@@ -19,16 +19,18 @@ from shardwise.engines.training.state import Part
 _KEYS_IN_A_MESSAGE = 6
 
 
-def describe_module(name: str, module: nn.Module, parallelism: Parallelism, offer: Offer) -> Entry:
+def describe_module(
+    name: str, module: nn.Module, parallelism: Parallelism, contribution: Contribution
+) -> Entry:
     state = _live_state(module, parallelism)
     elsewhere = _modules_elsewhere(module)
     # A rank that does not run a layer has stale extra state for it.
     state = {k: v for k, v in state.items() if isinstance(v, Part) or k.rpartition(".")[0] not in elsewhere}
-    return {"kind": "module", "state": _describe(name, state, offer)}
+    return {"kind": "module", "state": _describe(name, state, contribution)}
 
 
-def describe_average(name: str, average: WeightAverage, offer: Offer) -> Entry:
-    state = _describe(name, average.parts(tied=True), offer)
+def describe_average(name: str, average: WeightAverage, contribution: Contribution) -> Entry:
+    state = _describe(name, average.parts(tied=True), contribution)
     return {"kind": "average", "state": state, "count": average.count}
 
 
@@ -105,14 +107,16 @@ def _modules_elsewhere(module: nn.Module) -> set[str]:
     }
 
 
-def _describe(name: str, state: Mapping[str, Any], offer: Offer) -> dict[str, Tree]:
+def _describe(name: str, state: Mapping[str, Any], contribution: Contribution) -> dict[str, Tree]:
     """Tied keys get one tensor, named after the first."""
     trees: dict[int, Tree] = {}
     for key, value in state.items():
         if id(value) not in trees:
             where = f"{name}/{key}"
             trees[id(value)] = (
-                offer.part(where, value) if isinstance(value, Part) else offer.value(value, where)
+                contribution.part(where, value)
+                if isinstance(value, Part)
+                else contribution.value(value, where)
             )
     return {key: trees[id(value)] for key, value in state.items()}
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
+from shardwise.engines.checkpoint.contribution import Contribution
 from shardwise.engines.checkpoint.manifest import Contents, Entry
 from shardwise.engines.checkpoint.models import copy_into, require_values
-from shardwise.engines.checkpoint.offer import Offer
 from shardwise.engines.checkpoint.tree import dtype_name
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism
@@ -34,7 +34,12 @@ def parameter_names(objects: Mapping[str, Any]) -> Names:
 
 
 def describe_optimizer(
-    name: str, optimizer: Optimizer, names: Names, prepared: Prepared, parallelism: Parallelism, offer: Offer
+    name: str,
+    optimizer: Optimizer,
+    names: Names,
+    prepared: Prepared,
+    parallelism: Parallelism,
+    contribution: Contribution,
 ) -> Entry:
     parameters = parameters_of(optimizer)
     labels = [names.get(parameter, f"#{index}") for index, parameter in enumerate(parameters)]
@@ -46,7 +51,7 @@ def describe_optimizer(
                 f"{where} has a key of type {type(key).__name__}. Use strings as keys of state."
             )
         state[labels[index]][key] = (
-            offer.part(where, value) if isinstance(value, Part) else offer.value(value, where)
+            contribution.part(where, value) if isinstance(value, Part) else contribution.value(value, where)
         )
     described = []
     for label, parameter in zip(labels, parameters, strict=True):
@@ -55,7 +60,7 @@ def describe_optimizer(
         )
         if parameter not in names and not prepared.parameters.get(parameter):
             part = Part.of(parameter, parallelism.state_shard(parameter))
-            described[-1]["value"] = offer.part(f"{name}/{label}", part)
+            described[-1]["value"] = contribution.part(f"{name}/{label}", part)
     plain = {key: value for key, value in optimizer.state_dict().items() if key != SHARD_KEY}
     plain["state"] = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
     return {
@@ -63,7 +68,7 @@ def describe_optimizer(
         "classes": _classes(optimizer),
         "parameters": described,
         "state": state,
-        "rest": offer.value(plain, name),
+        "rest": contribution.value(plain, name),
     }
 
 

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from shardwise.engines.checkpoint import datafile, folder
 from shardwise.engines.checkpoint.agreement import on_every_rank, reason
+from shardwise.engines.checkpoint.contribution import Contribution, Layout, lay_out
 from shardwise.engines.checkpoint.manifest import Entry, data_file_name
 from shardwise.engines.checkpoint.models import describe_average, describe_module
-from shardwise.engines.checkpoint.offer import Layout, Offer, lay_out
 from shardwise.engines.checkpoint.optimizers import describe_optimizer, parameter_names
 from shardwise.engines.checkpoint.values import describe_randomness, describe_value
 from shardwise.engines.collectives.lockstep import PAYLOAD_BYTES, Lockstep
@@ -98,26 +98,26 @@ def begin_save(
     keep_last: int | None,
 ) -> Save:
     """All ranks must call. Nothing is written yet, and the tensors are views of the live state."""
-    world, offer, names = parallelism.world, Offer(), parameter_names(objects)
+    world, contribution, names = parallelism.world, Contribution(), parameter_names(objects)
 
     def describe(name: str, value: Any) -> Entry:
         if isinstance(value, nn.Module):
-            return describe_module(name, value, parallelism, offer)
+            return describe_module(name, value, parallelism, contribution)
         if isinstance(value, Optimizer):
-            return describe_optimizer(name, value, names, prepared, parallelism, offer)
+            return describe_optimizer(name, value, names, prepared, parallelism, contribution)
         if isinstance(value, WeightAverage):
-            return describe_average(name, value, offer)
-        return describe_value(name, value, offer)
+            return describe_average(name, value, contribution)
+        return describe_value(name, value, contribution)
 
     def describe_all() -> dict[str, dict[str, Entry]]:
-        run = describe_randomness(parallelism.device, offer)
+        run = describe_randomness(parallelism.device, contribution)
         if scaler is not None:
-            run["scaler"] = describe_value("scaler", scaler, offer)
+            run["scaler"] = describe_value("scaler", scaler, contribution)
         return {"run": run, "objects": {name: describe(name, value) for name, value in objects.items()}}
 
     own = on_every_rank(world.lockstep, ACTIVITY, _refusal(path), describe_all)
     tokens, described, outlines = zip(
-        *world.lockstep.gather(ACTIVITY, (secrets.token_hex(8), own, offer.outlines())), strict=True
+        *world.lockstep.gather(ACTIVITY, (secrets.token_hex(8), own, contribution.outlines())), strict=True
     )
 
     def lay_out_and_create() -> Layout:
@@ -133,7 +133,7 @@ def begin_save(
     }
     for section, entries in own.items():
         body[section] = {name: _merge([one[section][name] for one in described]) for name in entries}
-    tensors = [offer.parts[name].boxes[number].values for name, number in layout.duties[world.rank]]
+    tensors = [contribution.parts[name].boxes[number].values for name, number in layout.duties[world.rank]]
     # The program may change its directory while a background save runs.
     return Save(path.absolute(), tokens[0], world.rank, layout, body, tensors, keep_last)
 

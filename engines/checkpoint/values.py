@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
+from shardwise.engines.checkpoint.contribution import Contribution
 from shardwise.engines.checkpoint.manifest import Contents, Entry
-from shardwise.engines.checkpoint.offer import Offer
 from shardwise.engines.data.loader import PreparedLoader
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism
@@ -50,9 +50,9 @@ def access(value: Any) -> Access:
     return Access("value", lambda: value, None)
 
 
-def describe_value(name: str, value: Any, offer: Offer) -> Entry:
+def describe_value(name: str, value: Any, contribution: Contribution) -> Entry:
     way = access(value)
-    entry = {"kind": way.kind, "ranks": [offer.value(way.get(), name)]}
+    entry = {"kind": way.kind, "ranks": [contribution.value(way.get(), name)]}
     return entry | ({"class": type(value).__name__} if isinstance(value, LRScheduler) else {})
 
 
@@ -112,9 +112,9 @@ class Replacement:
             self._set(self._before.pop())
 
 
-def describe_randomness(device: torch.device, offer: Offer) -> dict[str, Entry]:
+def describe_randomness(device: torch.device, contribution: Contribution) -> dict[str, Entry]:
     return {
-        f"rng/{name}": {"kind": "state", "ranks": [offer.value(way.get(), name)]}
+        f"rng/{name}": {"kind": "state", "ranks": [contribution.value(way.get(), name)]}
         for name, way in _generators(device).items()
     }
 

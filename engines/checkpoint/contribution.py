@@ -23,7 +23,7 @@ class Outline(NamedTuple):
     boxes: list[tuple[tuple[int, ...], tuple[int, ...]]]
 
 
-class Offer:
+class Contribution:
     """The tensors behind this rank's trees, by id."""
 
     def __init__(self) -> None:
