@@ -3,6 +3,6 @@
 from shardwise.engines.checkpoint.background import BackgroundSave
 from shardwise.engines.checkpoint.checkpoints import Checkpoints
 from shardwise.engines.checkpoint.exporting import export
-from shardwise.engines.checkpoint.folder import latest
+from shardwise.engines.checkpoint.history import latest
 
 __all__ = ["BackgroundSave", "Checkpoints", "export", "latest"]

@@ -7,6 +7,8 @@ from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.errors import CheckpointError, PeerError, ShardwiseError
 
 T = TypeVar("T")
+#: The first of some ranks that failed and its reason, and whether all of them fared alike.
+_Outcome = tuple[tuple[int, str] | None, bool]
 
 
 def on_every_rank(lockstep: Lockstep, activity: str, refusal: str, work: Callable[[], T]) -> T:
@@ -18,14 +20,14 @@ def on_every_rank(lockstep: Lockstep, activity: str, refusal: str, work: Callabl
         raise
     except Exception as error:
         failure = error
-    if not any(flag for (flag,) in lockstep.numbers(activity, failure is not None)):
+    own: _Outcome = (None, True) if failure is None else ((lockstep.rank, reason(failure)), True)
+    first, everywhere = lockstep.reduce(activity, own, _first_failure)
+    if first is None:
         return result
-    reasons = lockstep.gather(activity, failure and reason(failure))
-    rank, first = next((rank, text) for rank, text in enumerate(reasons) if text)
-    where = "" if len(set(reasons)) == 1 else f" (Found by rank {rank}.)"
+    where = "" if everywhere else f" (Found by rank {first[0]}.)"
     # The traceback of a fault in the user's own state_dict is worth keeping.
     cause = None if isinstance(failure, ShardwiseError | OSError) else failure
-    raise CheckpointError(f"{refusal} {first}{where}") from cause
+    raise CheckpointError(f"{refusal} {first[1]}{where}") from cause
 
 
 def reason(error: Exception) -> str:
@@ -34,3 +36,8 @@ def reason(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
     return f"{type(error).__name__}: {error}"
+
+
+def _first_failure(lower: _Outcome, upper: _Outcome) -> _Outcome:
+    reasons = {failure and failure[1] for failure, _ in (lower, upper)}
+    return lower[0] or upper[0], lower[1] and upper[1] and len(reasons) == 1

@@ -1,17 +1,25 @@
-"""Finishes a save in a thread while training goes on."""
+"""Finishes a save in a thread while training goes on, and sees to it that no failure goes unheard."""
 
+import concurrent.futures.thread  # noqa: F401  (its exit hook must be registered before ours)
+import multiprocessing
+import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable
+from typing import Any
+
+from shardwise.engines.errors import CheckpointError
 
 
 class BackgroundSave:
     """What `engine.save(..., background=True)` returns."""
 
-    def __init__(self, finish: Callable[[], None]) -> None:
+    def __init__(self, finish: Callable[[], None], *, path: str = "a checkpoint") -> None:
         self._failure: Exception | None = None
-        # Not a daemon, so a program that ends without waiting still gets its checkpoint.
+        self._path, self._process = path, os.getpid()
         self._thread = threading.Thread(target=self._run, args=(finish,), name="shardwise-save")
+        _unheard.append(self)
         self._thread.start()
 
     def done(self) -> bool:
@@ -19,8 +27,10 @@ class BackgroundSave:
         return not self._thread.is_alive()
 
     def wait(self) -> None:
-        """Return when the checkpoint is on the disk, or raise why it is not, once. Needs no other rank."""
+        """Return when the checkpoint is durable, or raise why it is not, once. Needs no other rank."""
         self._thread.join()
+        if self in _unheard:
+            _unheard.remove(self)
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
@@ -30,5 +40,56 @@ class BackgroundSave:
             finish()
         except Exception as error:
             self._failure = error
-            # The next save may be hours away, or never come.
-            warnings.warn(f"A background save has failed. {error}", stacklevel=1)
+            if not isinstance(error, CheckpointError):  # which names the path already
+                error.add_note(f"This happened while saving {self._path} in the background.")
+            # The next save may be hours away.
+            warnings.warn(f"The background save of {self._path} has failed. {error}", stacklevel=1)
+
+
+#: The saves that nobody has waited for, whether or not their engine still exists.
+_unheard: list[BackgroundSave] = []
+
+
+def wait_for_all() -> None:
+    """Wait for every background save of this process, and raise if one has failed that nobody waited for."""
+    own = [save for save in _unheard if save._process == os.getpid()]
+    for save in own:
+        save._thread.join()
+    for save in own:
+        save.wait()
+
+
+class _FailsToFlush:
+    """Python ends with status 120 if its last flush of stderr fails. Unlike `os._exit`, that skips no cleanup."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if sys.is_finalizing():
+            raise OSError("A background save has failed.")
+
+
+def _at_exit() -> None:
+    failures = []
+    while any(save._process == os.getpid() for save in _unheard):
+        try:
+            wait_for_all()
+        except Exception as error:
+            failures.append(error)
+    for failure in failures:
+        message = " ".join([str(failure), *getattr(failure, "__notes__", [])])
+        print(f"The program fails, because a background save did. {message}", file=sys.stderr, flush=True)
+    if failures and multiprocessing.parent_process() is not None:
+        sys.exit(1)  # such a process may end without that flush, and takes its status from here
+    if failures:
+        sys.stderr = _FailsToFlush(sys.stderr)
+
+
+# `atexit` comes too late: by then no executor takes work, which a store's driver needs to look up a name. And
+# the children of multiprocessing never run it.
+threading._register_atexit(_at_exit)  # type: ignore[attr-defined]

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
@@ -11,6 +10,8 @@ from torch.optim import Optimizer
 from shardwise.engines.checkpoint import loading, saving
 from shardwise.engines.checkpoint.agreement import on_every_rank
 from shardwise.engines.checkpoint.background import BackgroundSave
+from shardwise.engines.checkpoint.history import Run
+from shardwise.engines.checkpoint.storage import Location, locate
 from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.errors import CheckpointError, ConfigError
 from shardwise.engines.modules.replaced import current
@@ -30,6 +31,7 @@ class Checkpoints:
     def __init__(self, parallelism: Parallelism, prepared: Prepared, scaler: LossScaler | None) -> None:
         self._parallelism, self._prepared, self._scaler = parallelism, prepared, scaler
         self._pending: BackgroundSave | None = None
+        self._run = Run()
 
     def save(
         self,
@@ -43,22 +45,26 @@ class Checkpoints:
             raise ConfigError(f"keep_last takes a whole number from 1 up, or None, not {keep_last!r}.")
         if not objects:
             raise ConfigError("Say what to save, by keyword: engine.save(path, model=model, ...).")
-        path, objects = self._enter(saving.ACTIVITY, path, objects, background=background)
+        location, objects = self._enter(saving.ACTIVITY, path, objects, background=background)
         parallelism = self._parallelism
-        save = saving.begin_save(path, objects, self._scaler, self._prepared, parallelism, keep_last)
+        save = saving.begin_save(
+            location, objects, self._scaler, self._prepared, parallelism, self._run, keep_last
+        )
         if not background:
             save.finish(parallelism.world.lockstep)
             return None
-        refusal = f"Cannot copy the state for {path}. Save with background=False."
+        refusal = f"Cannot copy the state for {location}. Save with background=False."
         on_every_rank(parallelism.world.lockstep, saving.ACTIVITY, refusal, save.detach_from_training)
-        self._pending = BackgroundSave(functools.partial(save.finish, self._background_lockstep))
+        self._pending = BackgroundSave(
+            functools.partial(save.finish, self._background_lockstep), path=str(location)
+        )
         return self._pending
 
     def load(
         self, path: str | os.PathLike[str], objects: Mapping[str, Any], **options: bool
     ) -> dict[str, Any] | None:
-        path, objects = self._enter(loading.ACTIVITY, path, objects, **options)
-        return loading.load(path, objects, self._scaler, self._parallelism, **options)
+        location, objects = self._enter(loading.ACTIVITY, path, objects, **options)
+        return loading.load(location, objects, self._scaler, self._parallelism, self._run, **options)
 
     def wait(self) -> None:
         """Wait for a background save, and raise if it failed."""
@@ -68,12 +74,11 @@ class Checkpoints:
 
     def _enter(
         self, activity: str, path: str | os.PathLike[str], objects: Mapping[str, Any], **options: bool
-    ) -> tuple[Path, dict[str, Any]]:
+    ) -> tuple[Location, dict[str, Any]]:
         """Check that all ranks make the same call, after the last background save has ended."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise ConfigError(f"{activity} takes a path first, not {path!r:.60}.")
-        if "://" in os.fspath(path):
-            raise ConfigError(f"{path} is a URL, and checkpoints need a mounted file system. Pass a path.")
+        location = locate(path)
         for name in objects.keys() & _OPTIONS.keys():
             raise ConfigError(f"'{name}' is an option of engine.{_OPTIONS[name]}, not of {activity}.")
         for name, value in options.items():
@@ -95,7 +100,7 @@ class Checkpoints:
         for _, value in sorted(objects.items()):
             if isinstance(value, Optimizer) and self._is_prepared(value):
                 self._prepared.bind(value).refresh()
-        return Path(path).expanduser(), objects
+        return location, objects
 
     def _is_prepared(self, optimizer: Optimizer) -> bool:
         return any(current(parameter) in self._prepared.parameters for parameter in parameters_of(optimizer))

@@ -1,4 +1,4 @@
-"""What one rank can contribute to a checkpoint, and how all ranks' offers become one layout."""
+"""What one rank can contribute to a checkpoint, and how all ranks' contributions become one layout."""
 
 import dataclasses
 import hashlib
@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardwise.engines.checkpoint.datafile import bytes_of
+from shardwise.engines.checkpoint.tensors import bytes_of, tiles
 from shardwise.engines.checkpoint.tree import Tree, dtype_name, dtype_named, encode
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.sharding.shards import one_box
 from shardwise.engines.training.state import Part
+
+# Step counts and the like, which all ranks read, lie together at the start of a file.
+_SMALL_BYTES = 256
 
 
 class Outline(NamedTuple):
@@ -30,7 +33,7 @@ class Contribution:
         self.parts: dict[str, Part] = {}
 
     def part(self, name: str, part: Part) -> Tree:
-        """A tensor of which other ranks offer the other boxes, under the same name."""
+        """A tensor of which other ranks hold the other boxes, under the same name."""
         if any(box.values.is_meta for box in part.boxes):
             raise CheckpointError(f"{name} is on the meta device and has no values. Prepare the model first.")
         boxes = [box for box in part.boxes if part.primary and box.values.numel()]
@@ -67,16 +70,15 @@ class Layout:
     tensors: dict[str, dict[str, Any]]
     #: For each rank, the tensor id and the box number of all that it writes, in order.
     duties: list[list[tuple[str, int]]]
-    #: For each rank, the length of its file.
-    sizes: list[int]
 
 
 def lay_out(outlines: Sequence[dict[str, Outline]]) -> Layout:
-    """Every rank comes to the same result. A box that several offer is written by the first."""
-    layout = Layout({}, [[] for _ in outlines], [0] * len(outlines))
+    """A box that several ranks hold is written by the first."""
+    layout = Layout({}, [])
     taken = set()
-    for rank, offered in enumerate(outlines):
-        for name, (dtype, shape, boxes) in offered.items():
+    for rank, held in enumerate(outlines):
+        duties = []
+        for name, (dtype, shape, boxes) in held.items():
             tensor = layout.tensors.setdefault(name, {"dtype": dtype, "shape": shape, "boxes": []})
             if (tensor["dtype"], tensor["shape"]) != (dtype, shape):
                 raise CheckpointError(
@@ -86,14 +88,18 @@ def lay_out(outlines: Sequence[dict[str, Outline]]) -> Layout:
             for number, box in enumerate(boxes):
                 if (name, box) not in taken:
                     taken.add((name, box))
-                    tensor["boxes"].append([rank, layout.sizes[rank], *box])
-                    layout.duties[rank].append((name, number))
-                    layout.sizes[rank] += math.prod(box[1]) * dtype_named(dtype).itemsize
+                    duties.append((name, number, math.prod(box[1]) * dtype_named(dtype).itemsize))
+        duties.sort(key=lambda duty: duty[2] > _SMALL_BYTES)
+        position = 0
+        for name, number, size in duties:
+            layout.tensors[name]["boxes"].append([rank, position, *held[name].boxes[number]])
+            position += size
+        layout.duties.append([(name, number) for name, number, _ in duties])
     for name, tensor in layout.tensors.items():
-        held, needed = sum(math.prod(box[3]) for box in tensor["boxes"]), math.prod(tensor["shape"])
-        if held != needed:
+        if not tiles(tensor["shape"], (box[2:] for box in tensor["boxes"])):
+            count, needed = sum(math.prod(box[3]) for box in tensor["boxes"]), math.prod(tensor["shape"])
             raise CheckpointError(
-                f"The ranks together hold {held:,} elements of {name}, which has {needed:,}. "
+                f"The ranks together hold {count:,} elements of {name}, and not each of its {needed:,} once. "
                 "All ranks must pass the same objects, prepared by this engine."
             )
     return layout

@@ -1,157 +1,207 @@
-"""One rank's file: the bytes of its boxes, one after another, each in row-major order."""
+"""One rank's file: the bytes of its boxes, one after another, and then the SHA-256 of each piece of them.
+
+An object store gets the file in parts, each of one request. Nothing is then left of a killed upload that a
+listing would not show, and no driver buffers more than a part.
+"""
 
 import dataclasses
 import hashlib
 import io
-import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise.engines.checkpoint.storage import DiskPath, Location
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.sharding.shards import Box
 
-# What is copied at a time, and so about all the memory that writing or reading takes.
-_SLAB_BYTES = 4 * 2**20
+#: The most that is copied or checked at a time.
+PIECE_BYTES = 4 * 2**20
+_SMALLEST_PIECE_BYTES = 16 * 2**10
+_PART_BYTES = 8 * 2**20
+CHECKSUM_BYTES = 32
 # Well below the usual limit of 1,024 open files.
 MOST_OPEN_FILES = 128
 
 
-def host_copy(values: Tensor) -> Tensor:
-    # torch_xla compiles a gather for every copy of a sharded tensor, and caches it only as part of a graph.
-    return values.detach().to("cpu", copy=True) if _has_views(values) else values.detach().mul(True).cpu()
-
-
-def bytes_of(values: Tensor) -> Iterator[memoryview]:
-    values = values.detach() if _has_views(values) else host_copy(values)
-    if not values.numel():
-        return
-    for slab in values.split(_rows_in_a_slab(values.shape, values.dtype)) if values.ndim else [values]:
-        flat = slab.cpu().resolve_conj().resolve_neg().contiguous()
-        yield flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data
-
-
-def write(path: Path, tensors: Iterable[Tensor]) -> bytes:
-    """Returns the file's SHA-256 once it is on the disk."""
-    checksum = hashlib.sha256()
-    with path.open("xb") as file:
-        for tensor in tensors:
-            for raw in bytes_of(tensor):
-                checksum.update(raw)
-                file.write(raw)
-        file.flush()
-        os.fsync(file.fileno())
-    return checksum.digest()
-
-
-@dataclasses.dataclass
-class DataFile:
-    path: Path
+class Span(NamedTuple):
+    position: int
     size: int
-    sha256: str
+
+
+@dataclasses.dataclass(eq=False)
+class DataFile:
+    folder: Location
+    name: str
+    #: Of the boxes, without the checksums.
+    size: int
+    #: Of the checksums, or of the whole file if it has none.
+    sha256: str = ""
+    #: None in format 1, which has no checksums of pieces.
+    piece_bytes: int | None = None
+    #: None if the file is in one part.
+    part_bytes: int | None = None
     #: Held open where possible, so that a job that saves over the checkpoint cannot take it away mid-load.
     _held: io.BufferedReader | None = None
 
+    @classmethod
+    def new(cls, folder: Location, name: str, size: int) -> "DataFile":
+        # Some hundreds of pieces, so that a rank which needs a little of the file reads little more.
+        piece_bytes = min(max(1 << (size // 512).bit_length(), _SMALLEST_PIECE_BYTES), PIECE_BYTES)
+        return cls(folder, name, size, "", piece_bytes, None if isinstance(folder, DiskPath) else _PART_BYTES)
+
+    @property
+    def length(self) -> int:
+        return self.size + (-(-self.size // self.piece_bytes) * CHECKSUM_BYTES if self.piece_bytes else 0)
+
+    def parts(self) -> dict[str, int]:
+        """Their names and sizes."""
+        step = self.part_bytes or max(1, self.length)
+        starts = range(0, max(1, self.length), step)
+        return {self._part_name(index): min(step, self.length - at) for index, at in enumerate(starts)}
+
+    def write(self, contents: Iterable[memoryview]) -> str:
+        """Returns `sha256` once the file is durable."""
+        checksums = bytearray()
+        stream = self._with_checksums(contents, checksums)
+        if isinstance(self.folder, DiskPath):
+            with (self.folder.path / self.name).open("xb") as file:
+                for content in stream:
+                    file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        else:
+            parts = zip(self.parts(), _joined(stream, self.part_bytes or self.length), strict=True)
+            list(self.folder.overlapped(lambda part: (self.folder / part[0]).write(part[1]), parts))
+        return hashlib.sha256(checksums).hexdigest()
+
+    def check_sizes(self, sizes: dict[str, int]) -> None:
+        """`sizes` are those of the files that the folder has."""
+        for name, size in self.parts().items():
+            if name not in sizes:
+                raise self._damaged("is missing", name)
+            if sizes[name] != size:
+                raise self._damaged(f"has {sizes[name]:,} bytes and was written with {size:,}", name)
+
+    def verify(self) -> None:
+        """Check every byte."""
+        if self.piece_bytes is None:
+            self._checksums()
+            return
+        checksums = self._checksums()
+        for index, at in enumerate(range(0, self.size, self.piece_bytes)):
+            self._check(self._read(at, min(self.piece_bytes, self.size - at)), index, checksums)
+
+    def secure(self, spans: Sequence[Span]) -> None:
+        """Make sure that a later `read` of these will not fail. On a disk, `verify` and `hold` have."""
+
+    def read(self, spans: Sequence[Span]) -> Iterator[Tensor]:
+        """The bytes of each span. The spans are in ascending order."""
+        for position, size in spans:
+            raw = torch.empty(size, dtype=torch.uint8, device="cpu")
+            if self._held is None:
+                raw.numpy().data[:] = self._read(position, size)
+            else:
+                self._held.seek(position)
+                if self._held.readinto(raw.numpy().data) != size:
+                    raise self._damaged("ends early", self.name)
+            yield raw
+
     def hold(self) -> None:
-        self._held = self._open()
+        if isinstance(self.folder, DiskPath) and self.part_bytes is None:
+            self._held = (self.folder.path / self.name).open("rb")
 
     def close(self) -> None:
         if self._held is not None:
             self._held.close()
             self._held = None
 
-    def verify(self) -> None:
-        with self._open() as file:
-            if (size := os.fstat(file.fileno()).st_size) != self.size:
-                raise self._damaged(f"has {size:,} bytes and was written with {self.size:,}")
-            if hashlib.file_digest(file, "sha256").hexdigest() != self.sha256:
-                raise self._damaged("does not match its checksum")
+    def _with_checksums(self, contents: Iterable[memoryview], checksums: bytearray) -> Iterator[memoryview]:
+        assert self.piece_bytes is not None
+        piece, seen = hashlib.sha256(), 0
+        for content in _cut(contents, self.piece_bytes):
+            piece.update(content)
+            seen += len(content)
+            if seen % self.piece_bytes == 0 or seen == self.size:
+                checksums += piece.digest()
+                piece = hashlib.sha256()
+            yield content
+        yield memoryview(bytes(checksums))
 
-    def read(self, position: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        raw = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cpu")
-        file = self._held or self._open()
-        try:
-            file.seek(position)
-            if file.readinto(raw.numpy().data) != raw.numel():
-                raise self._damaged("ends early")
-        finally:
-            if file is not self._held:
-                file.close()
-        return raw.view(dtype).view(list(shape))
+    def _checksums(self) -> bytes:
+        """Those of the pieces. A file of format 1 is read whole to find them."""
+        if self.piece_bytes is not None:
+            checksums = self._read(self.size, self.length - self.size)
+            whole = hashlib.sha256(checksums)
+        else:
+            checksums, whole = b"", hashlib.sha256()
+            spans = (Span(at, min(PIECE_BYTES, self.size - at)) for at in range(0, self.size, PIECE_BYTES))
+            for piece in self.folder.overlapped(lambda span: self._read(*span), spans):
+                whole.update(piece)
+                if not isinstance(self.folder, DiskPath):  # where nothing is checked twice
+                    checksums += hashlib.sha256(piece).digest()
+        if whole.hexdigest() != self.sha256:
+            raise self._mismatch(Span(self.size, self.length - self.size))
+        return checksums
 
-    def _open(self) -> io.BufferedReader:
-        try:
-            return self.path.open("rb")
-        except FileNotFoundError:
-            raise self._damaged("is missing") from None
+    def _check(self, piece: bytes | memoryview, index: int, checksums: bytes) -> None:
+        if hashlib.sha256(piece).digest() != checksums[index * CHECKSUM_BYTES : (index + 1) * CHECKSUM_BYTES]:
+            raise self._mismatch(Span(index * (self.piece_bytes or PIECE_BYTES), len(piece)))
 
-    def _damaged(self, finding: str) -> CheckpointError:
+    def _read(self, position: int, size: int) -> bytes:
+        contents = []
+        for name, start, stop in self._ranges(Span(position, size)):
+            try:
+                if self._held is None:
+                    contents.append((self.folder / name).read_range(start, stop))
+                else:
+                    self._held.seek(start)
+                    contents.append(self._held.read(stop - start))
+            except FileNotFoundError:
+                raise self._damaged("is missing", name) from None
+            if len(contents[-1]) != stop - start:
+                raise self._damaged("ends early", name)
+        return b"".join(contents)
+
+    def _ranges(self, span: Span) -> Iterator[tuple[str, int, int]]:
+        """Where the span lies in the parts."""
+        step, stop = self.part_bytes or max(1, self.length), span.position + span.size
+        for index in range(span.position // step, -(-stop // step)) if span.size else ():
+            yield self._part_name(index), max(span.position - index * step, 0), min(stop - index * step, step)
+
+    def _part_name(self, index: int) -> str:
+        return f"{self.name.removesuffix('.bin')}-{index}.bin" if index else self.name
+
+    def _mismatch(self, span: Span) -> CheckpointError:
+        names = [name for name, _, _ in self._ranges(span)] or [self.name]
+        return self._damaged("does not match its checksum", *names)
+
+    def _damaged(self, finding: str, *names: str) -> CheckpointError:
         return CheckpointError(
-            f"{self.path} {finding}, so the checkpoint is damaged. Restore the file, or load an earlier one."
+            f"{' or '.join(str(self.folder / name) for name in names)} {finding}, so the checkpoint is damaged. "
+            "Restore the file, or load an earlier one."
         )
 
 
-class StoredBox(NamedTuple):
-    file: DataFile
-    position: int
-    offsets: list[int]
-    sizes: list[int]
+def _cut(contents: Iterable[memoryview], size: int) -> Iterator[memoryview]:
+    """The same bytes, also cut at each multiple of `size`."""
+    seen = 0
+    for content in contents:
+        while len(content):
+            room = size - seen % size
+            seen += min(room, len(content))
+            yield content[:room]
+            content = content[room:]
 
 
-@dataclasses.dataclass
-class StoredTensor:
-    """A whole tensor, of which nothing is in memory until it is asked for."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    boxes: list[StoredBox]
-
-    def whole(self) -> Tensor:
-        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        self.read_into(Box((0,) * whole.ndim, whole))
-        return whole
-
-    def read_into(self, target: Box) -> None:
-        if _has_views(target.values):
-            self._fill(target)
-        else:
-            staged = torch.empty(target.values.shape, dtype=target.values.dtype, device="cpu")
-            self._fill(Box(target.offsets, staged))
-            target.values.copy_(staged)
-
-    def _fill(self, target: Box) -> None:
-        for file, position, offsets, sizes in self.boxes:
-            if not sizes:
-                target.values.copy_(file.read(position, [], self.dtype))
-                continue
-            spans = [
-                range(max(at, to), min(at + size, to + length))
-                for at, size, to, length in zip(
-                    offsets, sizes, target.offsets, target.values.shape, strict=True
-                )
-            ]
-            step, row_bytes = _rows_in_a_slab(sizes, self.dtype), math.prod(sizes[1:]) * self.dtype.itemsize
-            for first in spans[0][::step] if all(spans) else ():
-                rows = range(first, min(first + step, spans[0].stop))
-                slab = file.read(
-                    position + (first - offsets[0]) * row_bytes, [len(rows), *sizes[1:]], self.dtype
-                )
-                shared = [rows, *spans[1:]]
-                target.values[_slices(shared, target.offsets)] = slab[_slices(shared, [first, *offsets[1:]])]
-
-
-def _slices(spans: Sequence[range], origin: Sequence[int]) -> tuple[slice, ...]:
-    return tuple(slice(span.start - at, span.stop - at) for span, at in zip(spans, origin, strict=True))
-
-
-def _rows_in_a_slab(shape: Sequence[int], dtype: torch.dtype) -> int:
-    return max(1, _SLAB_BYTES // max(1, math.prod(shape[1:]) * dtype.itemsize))
-
-
-def _has_views(tensor: Tensor) -> bool:
-    """On XLA every slice is a program to compile."""
-    return tensor.device.type != "xla"
+def _joined(contents: Iterable[memoryview], size: int) -> Iterator[bytes]:
+    """The same bytes in runs of `size`, and at least one run."""
+    run = io.BytesIO()
+    for content in _cut(contents, size):
+        if run.tell() == size:
+            yield run.getvalue()
+            run = io.BytesIO()
+        run.write(content)
+    yield run.getvalue()

@@ -1,8 +1,9 @@
 """Turns a checkpoint into one file that plain PyTorch loads."""
 
 import collections
+import contextlib
 import os
-import secrets
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,53 +13,67 @@ import torch
 from torch import Tensor
 
 from shardwise.engines import compat
-from shardwise.engines.checkpoint import folder
 from shardwise.engines.checkpoint.agreement import reason
+from shardwise.engines.checkpoint.history import ATTEMPTS, find
 from shardwise.engines.checkpoint.manifest import MANIFEST, Contents, Entry
 from shardwise.engines.checkpoint.optimizers import plain_optimizer_state
+from shardwise.engines.checkpoint.storage import Location, locate
 from shardwise.engines.checkpoint.tree import tensor_id
-from shardwise.engines.errors import CheckpointError, suggest
+from shardwise.engines.errors import CheckpointError, ConfigError, suggest
 
 
 def export(
-    checkpoint: str | os.PathLike[str], out: str | os.PathLike[str], *, only: str | None = None
+    checkpoint: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    only: str | None = None,
+    dtype: torch.dtype | None = None,
 ) -> list[str]:
     """Write `out` and return the keywords of what it holds. Needs no engine and no process group.
 
     A `.pt` file is a dict of every saved object's state_dict, by keyword, or the bare state_dict of `only`.
     A `.safetensors` file holds the weights of one model or weight average: `only`, or else the model.
+    Weights are as they were saved, which is fp32 with `master_weights`, unless `dtype` names another precision.
     """
-    checkpoint, out = Path(checkpoint).expanduser(), Path(out).expanduser()
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ConfigError(f"dtype takes a floating-point dtype, such as torch.bfloat16, not {dtype!r}.")
+    source, target = locate(checkpoint), locate(out)
+    suffix = os.path.splitext(target.name)[1]
     try:
-        return _export(checkpoint, out, only)
+        if suffix not in (".safetensors", ".pt", ".pth", ".bin"):
+            raise CheckpointError("The name must end in .safetensors or .pt, which chooses the format.")
+        states = _read_latest(source, only, dtype, weights=suffix == ".safetensors")
+        target.parent.create_folder()
+        with target.writing() as draft:
+            _write(next(iter(states.values())) if only or suffix == ".safetensors" else states, draft, suffix)
     except (CheckpointError, OSError) as error:
-        raise CheckpointError(f"Cannot export {checkpoint} to {out}. {reason(error)}") from None
-
-
-def _export(checkpoint: Path, out: Path, only: str | None) -> list[str]:
-    if out.suffix not in (".safetensors", ".pt", ".pth", ".bin"):
-        raise CheckpointError("The name must end in .safetensors or .pt, which chooses the format.")
-    if (found := folder.latest(checkpoint)) is None:
-        raise CheckpointError(f"No checkpoint is there: a checkpoint is a folder that holds {MANIFEST}.")
-    contents = Contents.of(found, (found / MANIFEST).read_bytes())
-    if only is not None and only not in contents.objects:
-        raise CheckpointError(f"It holds nothing named '{only}'. {suggest(only, contents.objects)}")
-    if out.suffix == ".safetensors":
-        only = _weights_name(contents, only)
-    for file in contents.files:
-        file.verify()
-    states = {
-        name: _plain(contents.objects[name], contents) for name in ([only] if only else contents.objects)
-    }
-    folder.create(out.parent)
-    draft = out.with_name(f".{out.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        _write(states[only] if only else states, draft, out.suffix)
-        draft.replace(out)
-    finally:
-        draft.unlink(missing_ok=True)
-    folder.sync(out.parent)
+        raise CheckpointError(f"Cannot export {source} to {target}. {reason(error)}") from None
     return list(states)
+
+
+def _read_latest(
+    source: Location, only: str | None, dtype: torch.dtype | None, *, weights: bool
+) -> dict[str, Any]:
+    attempts = ATTEMPTS
+    while True:
+        found = find(source)
+        for doubt in found.doubts:
+            warnings.warn(doubt, stacklevel=3)
+        if found.manifest is None:
+            raise CheckpointError(f"No checkpoint is there: a checkpoint is a folder that holds {MANIFEST}.")
+        try:
+            with contextlib.closing(Contents.of(found.within(source), found.manifest)) as contents:
+                if only is not None and only not in contents.objects:
+                    raise CheckpointError(
+                        f"It holds nothing named '{only}'. {suggest(only, contents.objects)}"
+                    )
+                names = [_weights_name(contents, only)] if weights else [only] if only else contents.objects
+                contents.verify()
+                return {name: _plain(contents.objects[name], contents, dtype) for name in names}
+        except CheckpointError:
+            attempts -= 1
+            if not attempts or not found.was_replaced(source):
+                raise
 
 
 def _weights_name(contents: Contents, only: str | None) -> str:
@@ -76,7 +91,7 @@ def _weights_name(contents: Contents, only: str | None) -> str:
     return only
 
 
-def _plain(entry: Entry, contents: Contents) -> Any:
+def _plain(entry: Entry, contents: Contents, dtype: torch.dtype | None) -> Any:
     if entry["kind"] == "optimizer":
         plain = plain_optimizer_state(entry, contents)
         loose = {index: one["value"] for index, one in enumerate(entry["parameters"]) if "value" in one}
@@ -90,11 +105,15 @@ def _plain(entry: Entry, contents: Contents) -> Any:
     read: dict[str, Any] = {}
     for key, tree in trees.items():
         if (name := tensor_id(tree) or key) not in read:
-            read[name] = contents.read(tree)
+            value = contents.read(tree)
+            is_float = isinstance(value, Tensor) and value.is_floating_point()
+            read[name] = value.to(dtype) if dtype is not None and is_float else value
     return collections.OrderedDict((key, read[tensor_id(tree) or key]) for key, tree in trees.items())
 
 
 def _model_of(average: Entry, contents: Contents) -> dict[str, Any]:
+    if average.get("model") is not None:
+        return contents.objects[average["model"]]["state"]
     models = [entry["state"] for entry in contents.objects.values() if entry["kind"] == "module"]
     return min((state for state in models if average["state"].keys() <= state.keys()), key=len, default={})
 
@@ -121,8 +140,6 @@ def _write(state: Any, path: Path, suffix: str) -> None:
     except (RuntimeError, KeyError, safetensors.SafetensorError) as error:  # how both report a full disk
         raise CheckpointError(f"Writing failed: {error}") from None
     path.chmod(mode)  # safetensors leaves a file that only its owner can read
-    with path.open("rb") as written:
-        os.fsync(written.fileno())
 
 
 def _untied(state: dict[str, Any]) -> dict[str, Tensor]:

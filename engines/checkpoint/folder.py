@@ -1,144 +1,125 @@
-"""Checkpoints on the disk: making one current, finding the latest and removing old ones.
+"""Makes a checkpoint current, and removes what it replaces.
 
-A save writes data files under new names and then renames its manifest over the old one. That rename is the
-only moment at which the checkpoint changes, so a kill at any other leaves nothing but unlisted files.
+A save writes data files under new names and then replaces the manifest. That is the only moment at which the
+checkpoint changes, so a kill at any other leaves nothing but unlisted files.
 """
 
 import contextlib
-import errno
-import fcntl
 import os
-import re
 import warnings
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
-from shardwise.engines.checkpoint.manifest import MANIFEST, OWN_FILE, parse, serialise
+from shardwise.engines.checkpoint.agreement import reason
+from shardwise.engines.checkpoint.datafile import DataFile
+from shardwise.engines.checkpoint.history import Run, beside, order_of, series
+from shardwise.engines.checkpoint.manifest import MANIFEST, Stamp, by_token, check_sizes, files_of, parsed
+from shardwise.engines.checkpoint.storage import DiskPath, Location, locate
 from shardwise.engines.errors import CheckpointError
+from shardwise.engines.files import replacing, sync_folder
 
 
-def latest(folder: str | os.PathLike[str]) -> Path | None:
-    """`folder` if it is a checkpoint, else the one in it that was saved last, else None. Needs no other rank."""
-    folder = Path(folder).expanduser()
-    if (folder / MANIFEST).is_file():
-        return folder
-    return max(_checkpoints_in(folder), key=_age, default=None) if folder.is_dir() else None
+class UnconfirmedError(CheckpointError):
+    """The new manifest may be in place, so the files of both checkpoints must stay."""
 
 
-def create(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise CheckpointError(f"{folder} is a file, where a folder is needed. Choose another path.")
-    new = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in new:
-        sync(path.parent)
+def is_checkpoint(path: str | os.PathLike[str] | Location) -> bool:
+    return (locate(path) / MANIFEST).is_file()
+
+
+def remove(path: str | os.PathLike[str] | Location) -> None:
+    """Remove a checkpoint or an unfinished save. The folder stays if the user keeps files there."""
+    folder = locate(path)
+    names = folder.names()
+    folder.remove(
+        {MANIFEST}.intersection(names)
+    )  # first, so that a kill leaves no checkpoint that lacks files
+    folder.remove(name for own in by_token(names).values() for name in own)
+    folder.remove_if_empty()
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Location) -> Iterator[None]:
     """Keeps two jobs that save to one path from removing the files that the other has just listed."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # a file system without locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with contextlib.ExitStack() as held:
+        if isinstance(folder, DiskPath):
+            with contextlib.suppress(ImportError, OSError):  # a system or a file system without these locks
+                import fcntl
+
+                descriptor = os.open(folder.path, os.O_RDONLY)
+                held.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                held.callback(
+                    fcntl.flock, descriptor, fcntl.LOCK_UN
+                )  # a forked worker would keep it past close
         yield
-    finally:
-        with contextlib.suppress(OSError):  # a worker forked meanwhile would keep the lock past `close`
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
 
 
-def commit(folder: Path, token: str, body: Mapping[str, Any]) -> None:
-    """If this raises, the folder's checkpoint is the one from before."""
-    for file in body["files"]:
-        try:
-            with (folder / file["name"]).open("rb"):  # NFS answers a mere stat from its cache
-                pass
-        except FileNotFoundError:
-            raise CheckpointError(
-                "All ranks must share the folder's file system, and no other job may save there. "
-                f"Rank 0 cannot see {file['name']}, which was just written."
-            ) from None
-    draft = folder / f"{token}-manifest.tmp"
-    with draft.open("xb") as stream:
-        stream.write(serialise(body))
-        stream.flush()
-        os.fsync(stream.fileno())
-    sync(folder)
-    draft.replace(folder / MANIFEST)
-
-
-def discard(folder: Path, token: str) -> None:
-    """Remove what a failed save wrote."""
-    with contextlib.suppress(OSError):
-        for path in folder.glob(f"{token}-*"):
-            path.unlink(missing_ok=True)
-
-
-def tidy(folder: Path, token: str, keep_last: int | None) -> None:
-    """Remove what the save `token` has replaced. The save stands even if this fails."""
-    try:
-        _remove_files(folder, but=token)
-        if keep_last is not None:
-            _remove_older(folder, keep_last)
-    except OSError as error:
-        warnings.warn(
-            f"Saved {folder}, but could not remove {error.filename}: {error.strerror}.", stacklevel=2
+def commit(folder: Location, stamp: Stamp, files: list[DataFile], manifest: bytes) -> None:
+    """If this raises anything but `UnconfirmedError`, the folder's checkpoint is the one from before."""
+    written = {name: size for file in files for name, size in file.parts().items()}
+    seen = folder.files(written)
+    if unseen := [name for name, size in written.items() if seen.get(name) != size]:
+        raise CheckpointError(
+            "All ranks must share the folder's file system or store, and no other job may save there. "
+            f"Rank 0 cannot see {'all of ' * (unseen[0] in seen)}{unseen[0]}, which was just written."
         )
-
-
-def sync(folder: Path) -> None:
-    """Make the folder's list of names durable."""
-    descriptor = os.open(folder, os.O_RDONLY)
+    begun = False
     try:
-        os.fsync(descriptor)
+        if isinstance(folder, DiskPath):
+            with replacing(folder.path / MANIFEST, folder.path / f"{stamp.token}-manifest.tmp") as draft:
+                with draft.open("xb") as file:
+                    file.write(manifest)
+                    file.flush()
+                    os.fsync(file.fileno())  # here, so that a full disk is a plain failure
+                sync_folder(folder.path)
+                begun = True
+        else:
+            begun = True  # a request may take effect even though its answer is lost
+            (folder / MANIFEST).write(manifest)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # a file system that has no such call
-            raise
-    finally:
-        os.close(descriptor)
+        if begun:
+            raise UnconfirmedError(reason(error)) from None
+        raise
 
 
-def _remove_older(newest: Path, keep_last: int) -> None:
-    """Only among names that differ in their numbers, so that `best` outlives `step-100`."""
-    series = [
-        path
-        for path in newest.parent.iterdir()
-        if path != newest and _series(path) == _series(newest) and path.is_dir() and not path.is_symlink()
-    ]
-    whole = sorted((path for path in series if (path / MANIFEST).is_file()), key=_age, reverse=True)
-    for path in set(series) - set(whole[: keep_last - 1]):
-        if path in whole:
-            (path / MANIFEST).unlink()
-            sync(path)
-        if _remove_files(path) or path in whole:
-            with contextlib.suppress(OSError):  # the user keeps files of their own there
-                path.rmdir()
-
-
-def _remove_files(folder: Path, but: str = "") -> bool:
-    own = [p for p in folder.iterdir() if (match := OWN_FILE.fullmatch(p.name)) and match["token"] != but]
-    for path in own:
-        path.unlink(missing_ok=True)
-    return bool(own)
-
-
-def _series(path: Path) -> str:
-    return re.sub(r"\d+", "0", path.name)
-
-
-def _checkpoints_in(folder: Path) -> list[Path]:
-    # os.path does not raise on a folder that cannot be entered, such as lost+found.
-    return [path for path in folder.iterdir() if os.path.isfile(path / MANIFEST)]
-
-
-def _age(checkpoint: Path) -> tuple[int, str]:
-    """By the time in the manifest, which copying keeps. A damaged one is not passed over in silence."""
-    manifest = checkpoint / MANIFEST
+def tidy(folder: Location, stamp: Stamp, run: Run, keep_last: int | None) -> None:
+    """Remove what the save has replaced. The save stands even if this fails."""
     try:
-        return parse(manifest.read_bytes(), manifest)["saved_at_ns"], checkpoint.name
-    except CheckpointError:
-        return manifest.stat().st_mtime_ns, checkpoint.name
-    except FileNotFoundError:  # removed by a running job since it was listed
-        return 0, checkpoint.name
+        own = by_token(folder.names())
+        # Where there is no lock, a later save of another job may be under way, or current already.
+        earlier = [token for token in own if (other := Stamp.of_token(token)) is None or other < stamp]
+        folder.remove(name for token in earlier for name in own[token])
+        if keep_last is not None:
+            _remove_older(folder, stamp, run, keep_last)
+    except OSError as error:
+        warnings.warn(f"Saved {folder}, but could not remove what it replaces. {reason(error)}", stacklevel=2)
+
+
+def _remove_older(newest: Location, stamp: Stamp, run: Run, keep_last: int) -> None:
+    """Only among names that differ in their numbers, so that `best` outlives `step-100`."""
+    # With several numbers, one may be a setting that tells runs apart, as in lr0.1-step100.
+    anyones = len(series(newest.name)) <= 2
+    older = [
+        saved
+        for saved in beside(newest, only_series=True)
+        if saved.highest < stamp.order and (anyones or run.owns(saved)) and not _is_link(saved.folder)
+    ]
+    kept = 1
+    for saved in sorted(older, key=order_of, reverse=True):
+        if kept < keep_last and saved.has_manifest:
+            kept += _looks_whole(saved.folder)  # one that is damaged must not take the place of a sound one
+        else:
+            remove(saved.folder)
+
+
+def _looks_whole(folder: Location) -> bool:
+    try:
+        with parsed((folder / MANIFEST).read(), folder) as body:
+            check_sizes(folder, files_of(folder, body))
+    except (CheckpointError, FileNotFoundError):
+        return False
+    return True
+
+
+def _is_link(folder: Location) -> bool:
+    return isinstance(folder, DiskPath) and folder.path.is_symlink()

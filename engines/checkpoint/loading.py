@@ -1,21 +1,24 @@
 """One load: all ranks check the files and the fit, and only then does any live state change."""
 
+import contextlib
 import dataclasses
+import functools
+import itertools
+import warnings
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines.checkpoint.agreement import on_every_rank
-from shardwise.engines.checkpoint.datafile import MOST_OPEN_FILES
-from shardwise.engines.checkpoint.folder import latest
-from shardwise.engines.checkpoint.manifest import MANIFEST, OWN_FILE, Contents
+from shardwise.engines.checkpoint.history import ATTEMPTS, Found, Run, find
+from shardwise.engines.checkpoint.manifest import MANIFEST, Contents, by_token
 from shardwise.engines.checkpoint.models import plan_average, plan_module
 from shardwise.engines.checkpoint.optimizers import parameter_names, plan_optimizer
 from shardwise.engines.checkpoint.plain_files import open_plain_file
+from shardwise.engines.checkpoint.storage import Location
 from shardwise.engines.checkpoint.values import Replacement, access, plan_randomness, read_value
 from shardwise.engines.errors import CheckpointError, suggest
 from shardwise.engines.parallelism import Parallelism
@@ -23,7 +26,10 @@ from shardwise.engines.precision import LossScaler
 from shardwise.engines.training.averaging import WeightAverage
 from shardwise.engines.training.update import parameters_of
 
+T = TypeVar("T")
+
 ACTIVITY = "engine.load"
+_USERS_CALL = 4  # as a warning's stacklevel
 _KIND_WORDS = {"module": "a model", "optimizer": "an optimizer", "average": "a weight average"}
 
 
@@ -32,61 +38,67 @@ def kind_of(value: Any) -> str:
     return next((kind for base, kind in kinds.items() if isinstance(value, base)), None) or access(value).kind
 
 
-def find(path: Path, *, missing_ok: bool = False) -> tuple[Path, bytes | None] | None:
-    """The checkpoint that `path` stands for and its manifest, or a plain file and None."""
-    if path.is_file():
-        return path, None
-    if (found := latest(path)) is not None:
-        return found, (found / MANIFEST).read_bytes()
-    if (path / ".metadata").is_file():
-        raise CheckpointError(
-            "It was written by torch.distributed.checkpoint, whose .metadata is a pickle that could run code. "
-            "If you trust it, convert it with torch.distributed.checkpoint.format_utils and load that file."
-        )
-    if missing_ok:
-        return None
-    if not path.exists():
-        raise CheckpointError("It does not exist. Pass missing_ok=True to start afresh in that case.")
-    if any(OWN_FILE.fullmatch(inner.name) for inner in path.iterdir()):
-        raise CheckpointError(f"{path / MANIFEST} is missing: it was deleted, or the save never finished.")
-    raise CheckpointError(f"It has no {MANIFEST}, and nor has any folder in it.")
-
-
 @dataclasses.dataclass
 class _Plan:
     replacements: list[Replacement] = dataclasses.field(default_factory=list)
     #: Steps that no longer depend on what the checkpoint holds.
     writes: list[Callable[[], object]] = dataclasses.field(default_factory=list)
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    #: Warnings about what is left out.
+    omissions: list[str] = dataclasses.field(default_factory=list)
 
 
 def load(
-    path: Path,
+    path: Location,
     objects: Mapping[str, Any],
     scaler: LossScaler | None,
     parallelism: Parallelism,
+    run: Run,
     *,
     strict: bool,
     missing_ok: bool,
     restore_rng: bool,
 ) -> dict[str, Any] | None:
-    world = parallelism.world
+    world, lockstep = parallelism.world, parallelism.world.lockstep
 
-    def together(work: Callable[[], Any]) -> Any:
-        return on_every_rank(world.lockstep, ACTIVITY, f"Cannot load {path}, and nothing was changed.", work)
+    def together(work: Callable[[], T]) -> T:
+        return on_every_rank(lockstep, ACTIVITY, f"Cannot load {source}, and nothing was changed.", work)
 
-    # Rank 0 chooses, so that all load one checkpoint even while another job is saving.
-    found = together(lambda: find(path, missing_ok=missing_ok) if world.rank == 0 else None)
-    if (found := world.lockstep.broadcast(ACTIVITY, found)) is None:
-        return None
-    path, manifest = found
-    kinds = {name: kind_of(value) for name, value in objects.items()}
-    contents = together(
-        lambda: open_plain_file(path, kinds) if manifest is None else Contents.of(path, manifest)
-    )
-    try:
-        together(lambda: _verify(contents, world.rank, world.size))
-        plan = together(lambda: _plan(contents, objects, scaler, parallelism, strict, restore_rng))
+    def on_rank_zero(work: Callable[[], Any]) -> Any:
+        return lockstep.broadcast(ACTIVITY, together(lambda: work() if world.rank == 0 else None))
+
+    def open_and_plan(found: Found, opened: contextlib.ExitStack) -> tuple[Contents, _Plan]:
+        def open_source() -> Contents:
+            if found.manifest is not None:
+                return opened.enter_context(contextlib.closing(Contents.of(source, found.manifest)))
+            kinds = {name: kind_of(value) for name, value in objects.items()}
+            return open_plain_file(source, opened.enter_context(source.reading()), kinds)
+
+        contents = together(open_source)
+        if found.manifest is not None:
+            together(lambda: contents.verify(world.rank, world.size))
+        return contents, together(lambda: _plan(contents, objects, scaler, parallelism, strict, restore_rng))
+
+    with contextlib.ExitStack() as opened:
+        for attempt in itertools.count(1):
+            source = path
+            # Rank 0 chooses, so that all load one checkpoint even while another job is saving.
+            found = on_rank_zero(lambda: _find(path, missing_ok=missing_ok))
+            run.saw(found.highest)
+            for doubt in found.doubts:
+                warnings.warn(doubt, stacklevel=_USERS_CALL)
+            if found.name is None:
+                return None
+            source = found.within(path)
+            try:
+                contents, plan = open_and_plan(found, opened)
+                break
+            except CheckpointError:
+                opened.close()
+                if attempt == ATTEMPTS or not on_rank_zero(functools.partial(found.was_replaced, path)):
+                    raise
+        for omission in plan.omissions:
+            warnings.warn(f"Loading {source} in part. {omission}", stacklevel=_USERS_CALL)
         try:
             together(lambda: [replacement.apply() for replacement in plan.replacements])
         except CheckpointError:
@@ -94,20 +106,36 @@ def load(
                 replacement.undo()
             raise
         with torch.no_grad():
-            refusal = f"Loading {path} failed halfway, so the objects hold a mix of old and new state."
-            on_every_rank(world.lockstep, ACTIVITY, refusal, lambda: [write() for write in plan.writes])
-    finally:
-        contents.close()
+            refusal = f"Loading {source} failed halfway, so the objects hold a mix of old and new state."
+            on_every_rank(lockstep, ACTIVITY, refusal, lambda: [write() for write in plan.writes])
     parallelism.publish(_parameters(objects))
+    run.saw(max(contents.lineage.values(), default=0))
+    trained = {name for name, entry in contents.objects.items() if entry["kind"] in ("module", "optimizer")}
+    if (
+        contents.lineage and restore_rng and trained <= objects.keys()
+    ):  # else it borrows another run's weights
+        run.resume(contents.lineage)
     return plan.values
 
 
-def _verify(contents: Contents, rank: int, size: int) -> None:
-    """Each file is checked by one rank: the one that wrote it, if the ranks are as many as they were."""
-    for file in contents.files[:MOST_OPEN_FILES]:
-        file.hold()
-    for file in contents.files[rank::size]:
-        file.verify()
+def _find(path: Location, *, missing_ok: bool) -> Found:
+    if path.is_file():
+        return Found("", None, [], 0)
+    if (found := find(path)).name is not None:
+        return found
+    names = path.names()
+    if ".metadata" in names:
+        raise CheckpointError(
+            "It was written by torch.distributed.checkpoint, whose .metadata is a pickle that could run code. "
+            "If you trust it, convert it with torch.distributed.checkpoint.format_utils and load that file."
+        )
+    if missing_ok:
+        return found
+    if not names and not path.is_folder():
+        raise CheckpointError("It does not exist. Pass missing_ok=True to start afresh in that case.")
+    if by_token(names):
+        raise CheckpointError(f"{path / MANIFEST} is missing: it was deleted, or the save never finished.")
+    raise CheckpointError(" ".join([f"It has no {MANIFEST}, and nor has any folder in it.", *found.doubts]))
 
 
 def _plan(
@@ -119,6 +147,7 @@ def _plan(
     restore_rng: bool,
 ) -> _Plan:
     plan, names = _Plan(), parameter_names(objects)
+    omissions = None if strict else plan.omissions
     # Models first, whose mismatch says more than that of their optimizer.
     for name, value in sorted(objects.items(), key=lambda item: kind_of(item[1]) != "module"):
         if name not in contents.objects:
@@ -128,11 +157,11 @@ def _plan(
         if there != here:
             raise CheckpointError(f"'{name}' is {there} there and {here} here. Use the keywords of the save.")
         if isinstance(value, nn.Module):
-            plan.writes.append(plan_module(name, value, entry, contents, parallelism, strict=strict))
+            plan.writes.append(plan_module(name, value, entry, contents, parallelism, omissions))
         elif isinstance(value, Optimizer):  # before any weight changes, as a subclass may refuse its state
             plan.writes.insert(0, plan_optimizer(name, value, names, entry, contents, parallelism))
         elif isinstance(value, WeightAverage):
-            plan.writes.append(plan_average(name, value, entry, contents, strict=strict))
+            plan.writes.append(plan_average(name, value, entry, contents, omissions))
         else:
             plan.replacements.append(Replacement(name, value, entry, contents, parallelism))
             if entry["kind"] == "value":
@@ -143,7 +172,7 @@ def _plan(
     if scaler is not None and "scaler" in contents.run:
         plan.replacements.append(Replacement("scaler", scaler, contents.run["scaler"], contents, parallelism))
     if restore_rng:
-        plan.writes += plan_randomness(contents, parallelism)
+        plan.writes.append(plan_randomness(contents, parallelism))
     return plan
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.checkpoint.contribution import Contribution
-from shardwise.engines.checkpoint.datafile import StoredTensor
 from shardwise.engines.checkpoint.manifest import Contents, Entry
+from shardwise.engines.checkpoint.tensors import Copy, StoredTensor, plan_fill
 from shardwise.engines.checkpoint.tree import Tree, tensor_id
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism
@@ -29,17 +29,29 @@ def describe_module(
     return {"kind": "module", "state": _describe(name, state, contribution)}
 
 
-def describe_average(name: str, average: WeightAverage, contribution: Contribution) -> Entry:
+def describe_average(
+    name: str, average: WeightAverage, objects: Mapping[str, Any], contribution: Contribution
+) -> Entry:
     state = _describe(name, average.parts(tied=True), contribution)
-    return {"kind": "average", "state": state, "count": average.count}
+    models = [
+        key
+        for key, value in objects.items()
+        if isinstance(value, nn.Module) and compat.uncompiled(value) is average._model
+    ]
+    return {"kind": "average", "state": state, "count": average.count, "model": next(iter(models), None)}
 
 
 def plan_module(
-    name: str, module: nn.Module, entry: Entry, contents: Contents, parallelism: Parallelism, *, strict: bool
+    name: str,
+    module: nn.Module,
+    entry: Entry,
+    contents: Contents,
+    parallelism: Parallelism,
+    omissions: list[str] | None,
 ) -> Callable[[], None]:
-    """Refuse a mismatch, and return the function that loads."""
+    """Refuse a mismatch, and return the function that loads. Keys on one side only go to `omissions`, if given."""
     live, saved = _live_state(module, parallelism), entry["state"]
-    copies = _match(name, live, entry, contents, strict=strict)
+    fill = plan_fill(copies_into(_match(name, live, entry, contents, omissions)))
     rest = collections.OrderedDict(
         (key, contents.read(saved[key], parallelism.device))
         for key, value in live.items()
@@ -48,7 +60,7 @@ def plan_module(
     vars(rest).update(vars(live))
 
     def load() -> None:
-        copy_into(copies)
+        fill()
         if rest:
             compat.uncompiled(module).load_state_dict(rest, strict=False)
 
@@ -56,21 +68,19 @@ def plan_module(
 
 
 def plan_average(
-    name: str, average: WeightAverage, entry: Entry, contents: Contents, *, strict: bool
+    name: str, average: WeightAverage, entry: Entry, contents: Contents, omissions: list[str] | None
 ) -> Callable[[], None]:
-    copies = _match(name, average.parts(tied=True), entry, contents, strict=strict)
+    fill = plan_fill(copies_into(_match(name, average.parts(tied=True), entry, contents, omissions)))
 
     def load() -> None:
-        copy_into(copies)
+        fill()
         average.resume_at(entry["count"])
 
     return load
 
 
-def copy_into(copies: list[tuple[Part, StoredTensor]]) -> None:
-    for part, stored in copies:
-        for box in part.boxes:
-            stored.read_into(box)
+def copies_into(pairs: list[tuple[Part, StoredTensor]]) -> list[Copy]:
+    return [(stored, box) for part, stored in pairs for box in part.boxes]
 
 
 def require_values(where: str, part: Part) -> None:
@@ -122,9 +132,9 @@ def _describe(name: str, state: Mapping[str, Any], contribution: Contribution) -
 
 
 def _match(
-    name: str, live: Mapping[str, Any], entry: Entry, contents: Contents, *, strict: bool
+    name: str, live: Mapping[str, Any], entry: Entry, contents: Contents, omissions: list[str] | None
 ) -> list[tuple[Part, StoredTensor]]:
-    saved = entry["state"]
+    saved, strict = entry["state"], omissions is None
     found: dict[int, str] = {}
     copies, misshapen, untied = [], [], []
     for key, value in live.items():
@@ -152,6 +162,9 @@ def _match(
         partial = strict and not (misshapen or untied) and len(unexpected) < len(saved)
         remedy = "Build the model that was saved" + (", or pass strict=False." if partial else ".")
         raise CheckpointError(" ".join([f"It holds '{name}' for another model.", *listed, remedy]))
+    if omissions is not None and (missing or unexpected):
+        left = {f"Left unfilled in '{name}'": missing, "Left unused": unexpected}
+        omissions.append(" ".join(f"{title}: {_some(keys)}." for title, keys in left.items() if keys))
     return copies
 
 

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from shardwise.engines import compat
 from shardwise.engines.checkpoint.contribution import Contribution
 from shardwise.engines.checkpoint.manifest import Contents, Entry
-from shardwise.engines.checkpoint.models import copy_into, require_values
+from shardwise.engines.checkpoint.models import copies_into, require_values
+from shardwise.engines.checkpoint.tensors import Copy, fill, plan_fill
 from shardwise.engines.checkpoint.tree import dtype_name
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism
@@ -84,18 +85,21 @@ def plan_optimizer(
     plain = contents.read(entry["rest"], parallelism.device)
     parameters = parameters_of(optimizer)
     matched = _match(name, optimizer, names, entry, plain["param_groups"])
-    copies, exact = [], []
+    weights, exact = [], []
+    moments: list[Copy] = []
     for index, (parameter, saved) in enumerate(zip(parameters, matched, strict=True)):
         if (shard := parallelism.state_shard(parameter)) is None:
             continue
         if (stored := contents.stored(saved.get("value"))) is not None:
-            copies.append((Part.of(parameter, shard), stored))
-            require_values(f"{name}/{saved['name']}", copies[-1][0])
+            weights.append((Part.of(parameter, shard), stored))
+            require_values(f"{name}/{saved['name']}", weights[-1][0])
         if trees := entry["state"].get(saved["name"]):
-            state = {key: _share(tree, parameter, shard, contents) for key, tree in trees.items()}
+            state = {key: _share(tree, parameter, shard, contents, moments) for key, tree in trees.items()}
             plain["state"][index] = state
             if saved["dtype"] == dtype_name(parameter.dtype):
                 exact.append((parameter, state))
+    fill(moments)
+    fill_weights = plan_fill(copies_into(weights))
     own = optimizer.state_dict()
     for group, live in zip(plain["param_groups"], own["param_groups"], strict=True):
         group |= {key: live[key] for key in ("params", "param_names") if key in live}
@@ -105,7 +109,7 @@ def plan_optimizer(
         optimizer.load_state_dict(plain)
         for parameter, state in exact:
             _undo_casts(optimizer.state[parameter], state)
-        copy_into(copies)
+        fill_weights()
 
     return load
 
@@ -119,13 +123,13 @@ def plain_optimizer_state(entry: Entry, contents: Contents) -> dict[str, Any]:
     return plain
 
 
-def _share(tree: Any, parameter: Tensor, shard: Shard, contents: Contents) -> Any:
+def _share(tree: Any, parameter: Tensor, shard: Shard, contents: Contents, copies: list[Copy]) -> Any:
+    """This rank's share of one value. That of a per-element tensor is left for `copies` to fill."""
     stored = contents.stored(tree)
     if stored is None or not stored.shape or stored.shape != parameter.shape:
         return contents.read(tree)
     values = torch.empty_like(shard.values, dtype=stored.dtype)
-    for box in shard.boxes(values):
-        stored.read_into(box)
+    copies += [(stored, box) for box in shard.boxes(values)]
     return values
 
 

@@ -1,6 +1,5 @@
 """Shows a safetensors file, or one of `torch.save`, as the contents of a checkpoint."""
 
-import dataclasses
 import pickle
 import re
 import zipfile
@@ -11,36 +10,26 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from shardwise.engines import compat
-from shardwise.engines.checkpoint.datafile import StoredTensor
 from shardwise.engines.checkpoint.manifest import MANIFEST, OWN_FILE, Contents, Entry
+from shardwise.engines.checkpoint.storage import Location
+from shardwise.engines.checkpoint.tensors import StoredTensor
 from shardwise.engines.checkpoint.tree import Tree, encode
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.sharding.shards import Box
 from shardwise.engines.training.binding import SHARD_KEY
 
 
-@dataclasses.dataclass
-class _MappedTensor(StoredTensor):
-    """Backed by the file, so that only the pages of this rank's boxes are read."""
-
-    values: Tensor
-
-    @override
-    def read_into(self, target: Box) -> None:
-        target.values.copy_(target.within(self.values))
-
-
-def open_plain_file(path: Path, kinds: Mapping[str, str]) -> Contents:
+def open_plain_file(path: Location, local: Path, kinds: Mapping[str, str]) -> Contents:
     """`kinds` says what is wanted under each keyword. The file is one state_dict, or has them by keyword."""
-    held = _read(path)
+    if path.name == MANIFEST or OWN_FILE.fullmatch(path.name):
+        raise CheckpointError(f"It is one file of a checkpoint. Pass the folder, {path.parent}.")
+    held = _read(local)
     contents = Contents(path, {}, {})
 
     def store(tensor: Tensor) -> str:
         name = f"{tensor.data_ptr()} {tensor.dtype} {tensor.shape} {tensor.stride()}"  # equal if tied
-        contents.tensors[name] = _MappedTensor(tensor.shape, tensor.dtype, [], tensor)
+        contents.tensors[name] = StoredTensor(tensor.shape, tensor.dtype, [], tensor)
         return name
 
     def tree(value: Any) -> Tree:
@@ -84,8 +73,6 @@ def _optimizer(name: str, plain: Any, tree: Any) -> Entry:
 
 
 def _read(path: Path) -> Mapping[Any, Any]:
-    if path.name == MANIFEST or OWN_FILE.fullmatch(path.name):
-        raise CheckpointError(f"It is one file of a checkpoint. Pass the folder, {path.parent}.")
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     try:

@@ -1,23 +1,36 @@
-"""One save: the ranks agree on a layout, each writes its file, and rank 0 makes the checkpoint current."""
+"""One save: rank 0 lays out what the ranks hold, each writes its file, and rank 0 makes the checkpoint current.
 
+What a rank says goes to rank 0 alone, so the sum of these messages grows as the number of ranks does.
+"""
+
+import contextlib
 import dataclasses
-import secrets
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines.checkpoint import datafile, folder
+from shardwise.engines.checkpoint import folder
 from shardwise.engines.checkpoint.agreement import on_every_rank, reason
-from shardwise.engines.checkpoint.contribution import Contribution, Layout, lay_out
-from shardwise.engines.checkpoint.manifest import Entry, data_file_name
+from shardwise.engines.checkpoint.contribution import Contribution, lay_out
+from shardwise.engines.checkpoint.datafile import DataFile
+from shardwise.engines.checkpoint.history import Run
+from shardwise.engines.checkpoint.manifest import (
+    Entry,
+    Stamp,
+    data_file_name,
+    describe_file,
+    files_of,
+    serialise,
+)
 from shardwise.engines.checkpoint.models import describe_average, describe_module
 from shardwise.engines.checkpoint.optimizers import describe_optimizer, parameter_names
+from shardwise.engines.checkpoint.storage import DiskPath, Location
+from shardwise.engines.checkpoint.tensors import bytes_of, cpu_copy
 from shardwise.engines.checkpoint.values import describe_randomness, describe_value
-from shardwise.engines.collectives.lockstep import PAYLOAD_BYTES, Lockstep
+from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.precision import LossScaler
@@ -25,80 +38,90 @@ from shardwise.engines.training.averaging import WeightAverage
 from shardwise.engines.training.prepared import Prepared
 
 ACTIVITY = "engine.save"
-_REMEDY = "Free some space, or choose another path."
-_WRITTEN, _FAILED, _UNSYNCED = b"w", b"f", b"u"
 
 
 @dataclasses.dataclass
 class Save:
     """All that is left once the state has been described. `finish` may run in another thread."""
 
-    path: Path
-    token: str
+    path: Location
+    stamp: Stamp
     rank: int
-    layout: Layout
-    body: dict[str, Any]
     #: What this rank writes.
     tensors: list[Tensor]
+    #: The manifest without its files. Empty but on rank 0.
+    body: dict[str, Any]
+    run: Run
     keep_last: int | None
 
     def detach_from_training(self) -> None:
-        self.tensors = [datafile.host_copy(tensor) for tensor in self.tensors]
+        self.tensors = [cpu_copy(tensor) for tensor in self.tensors]
 
     def finish(self, lockstep: Lockstep) -> None:
-        """Uses only `exchange`, which still works if the program has destroyed its process groups meanwhile."""
+        size = sum(tensor.numel() * tensor.dtype.itemsize for tensor in self.tensors)
+        file = DataFile.new(self.path, data_file_name(self.stamp.token, self.rank), size)
+        reports = lockstep.gather_to(f"{ACTIVITY}: writing", self._write(file))
+        verdict = None if reports is None else self._commit(reports)
+        if (verdict := lockstep.broadcast(f"{ACTIVITY}: committing", verdict)) is None:
+            return
+        message, is_listed = verdict
+        if not is_listed:
+            with contextlib.suppress(OSError):  # the next save here removes what stays
+                self.path.remove(file.parts())
+            lockstep.barrier(f"{ACTIVITY}: cleaning up")
+        raise CheckpointError(message)
+
+    def _write(self, file: DataFile) -> dict[str, Any] | str:
+        """The file's entry in the manifest, or why there is none."""
         try:
-            report = _WRITTEN + datafile.write(
-                self.path / data_file_name(self.token, self.rank), self.tensors
-            )
+            if self.rank and isinstance(self.path, DiskPath):  # NFS may remember that the folder was missing
+                self.path.create_folder()
+            file.sha256 = file.write(raw for tensor in self.tensors for raw in bytes_of(tensor))
         except Exception as error:
-            report = _FAILED + _brief(error)
-        self.tensors = []
-        reports = lockstep.exchange(f"{ACTIVITY}: writing", report[:PAYLOAD_BYTES])
+            return reason(error)
+        finally:
+            self.tensors = []
+        return describe_file(file)
+
+    def _commit(self, reports: Sequence[Any]) -> tuple[str, bool] | None:
+        """What went wrong, if anything, and whether the manifest may list the new files all the same."""
+        on_disk = isinstance(self.path, DiskPath)
+        remedy = "Free some space, or choose another path." if on_disk else "Check the store, and save again."
         for rank, report in enumerate(reports):
-            if report.startswith(_FAILED):
-                self._abandon(lockstep, f"Rank {rank} could not write its file: {_text(report)} {_REMEDY}")
-        verdict, failure = self._commit([report[1:33] for report in reports]) if self.rank == 0 else (b"", "")
-        verdict = lockstep.exchange(f"{ACTIVITY}: committing", verdict[:PAYLOAD_BYTES])[0]
-        if verdict.startswith(_FAILED):
-            self._abandon(lockstep, failure or f"Rank 0 could not finish: {_text(verdict)}")
-        if verdict.startswith(_UNSYNCED):
-            raise CheckpointError(f"Saved {self.path}, but the disk did not confirm it: {_text(verdict)}")
-
-    def _commit(self, checksums: Sequence[bytes]) -> tuple[bytes, str]:
-        files = [
-            {"name": data_file_name(self.token, rank), "bytes": size, "sha256": checksum.hex()}
-            for rank, (size, checksum) in enumerate(zip(self.layout.sizes, checksums, strict=True))
-        ]
-        outcome = _FAILED
-        try:
-            with folder.locked(self.path):
-                folder.commit(
-                    self.path, self.token, self.body | {"files": files, "tensors": self.layout.tensors}
-                )
-                outcome = _UNSYNCED
-                folder.sync(self.path)  # before the files of the old manifest go
-                folder.tidy(self.path, self.token, self.keep_last)
-        except Exception as error:
-            return outcome + _brief(error), reason(error)
-        return _WRITTEN, ""
-
-    def _abandon(self, lockstep: Lockstep, why: str) -> None:
-        folder.discard(self.path, self.token)
-        lockstep.exchange(f"{ACTIVITY}: cleaning up")
-        raise CheckpointError(f"{_refusal(self.path)} {why}")
+            if isinstance(report, str):
+                return f"{_refusal(self.path)} Rank {rank} could not write its file: {report} {remedy}", False
+        with contextlib.ExitStack() as lock:
+            try:
+                lock.enter_context(folder.locked(self.path))
+                body = self.body | {"files": reports}
+                folder.commit(self.path, self.stamp, files_of(self.path, body), serialise(body))
+            except folder.UnconfirmedError as error:
+                return (
+                    f"The {'disk' if on_disk else 'store'} did not confirm the save of {self.path}, which holds "
+                    f"the earlier checkpoint or the new one: {error} Save again."
+                ), True
+            except Exception as error:
+                return f"{_refusal(self.path)} {reason(error)}", False
+            try:
+                folder.tidy(self.path, self.stamp, self.run, self.keep_last)
+            except Exception as error:  # such as its warning, where those are errors. The others are waiting.
+                return f"Saved {self.path}, and then failed: {reason(error)}", True
+        return None
 
 
 def begin_save(
-    path: Path,
+    path: Location,
     objects: Mapping[str, Any],
     scaler: LossScaler | None,
     prepared: Prepared,
     parallelism: Parallelism,
+    run: Run,
     keep_last: int | None,
 ) -> Save:
     """All ranks must call. Nothing is written yet, and the tensors are views of the live state."""
     world, contribution, names = parallelism.world, Contribution(), parameter_names(objects)
+    refusal = _refusal(path)
+    path = path.absolute()  # the program may change its directory while a background save runs
 
     def describe(name: str, value: Any) -> Entry:
         if isinstance(value, nn.Module):
@@ -106,36 +129,34 @@ def begin_save(
         if isinstance(value, Optimizer):
             return describe_optimizer(name, value, names, prepared, parallelism, contribution)
         if isinstance(value, WeightAverage):
-            return describe_average(name, value, contribution)
+            return describe_average(name, value, objects, contribution)
         return describe_value(name, value, contribution)
 
     def describe_all() -> dict[str, dict[str, Entry]]:
-        run = describe_randomness(parallelism.device, contribution)
+        entries = describe_randomness(parallelism.device, contribution)
         if scaler is not None:
-            run["scaler"] = describe_value("scaler", scaler, contribution)
-        return {"run": run, "objects": {name: describe(name, value) for name, value in objects.items()}}
+            entries["scaler"] = describe_value("scaler", scaler, contribution)
+        return {"run": entries, "objects": {name: describe(name, value) for name, value in objects.items()}}
 
-    own = on_every_rank(world.lockstep, ACTIVITY, _refusal(path), describe_all)
-    tokens, described, outlines = zip(
-        *world.lockstep.gather(ACTIVITY, (secrets.token_hex(8), own, contribution.outlines())), strict=True
-    )
+    own = on_every_rank(world.lockstep, ACTIVITY, refusal, describe_all)
+    everyones = world.lockstep.gather_to(ACTIVITY, (own, contribution.outlines()))
+    body: dict[str, Any] = {}
 
-    def lay_out_and_create() -> Layout:
-        layout = lay_out(outlines)
-        folder.create(path)
-        return layout
+    def assign() -> list[tuple[Stamp, list[tuple[str, int]]]] | None:
+        if everyones is None:
+            return None
+        layout = lay_out([outlines for _, outlines in everyones])
+        body.update(saved_at_ns=time.time_ns(), engine=parallelism.name, world_size=world.size)
+        body.update(resumed=run.resumed, tensors=layout.tensors)
+        for section, entries in own.items():
+            body[section] = {name: _merge([one[section][name] for one, _ in everyones]) for name in entries}
+        path.create_folder()
+        stamp = run.stamp(path)
+        return [(stamp, duties) for duties in layout.duties]
 
-    layout = on_every_rank(world.lockstep, ACTIVITY, _refusal(path), lay_out_and_create)
-    body: dict[str, Any] = {
-        "saved_at_ns": time.time_ns(),
-        "engine": parallelism.name,
-        "world_size": world.size,
-    }
-    for section, entries in own.items():
-        body[section] = {name: _merge([one[section][name] for one in described]) for name in entries}
-    tensors = [contribution.parts[name].boxes[number].values for name, number in layout.duties[world.rank]]
-    # The program may change its directory while a background save runs.
-    return Save(path.absolute(), tokens[0], world.rank, layout, body, tensors, keep_last)
+    stamp, duties = world.lockstep.scatter(ACTIVITY, on_every_rank(world.lockstep, ACTIVITY, refusal, assign))
+    tensors = [contribution.parts[name].boxes[number].values for name, number in duties]
+    return Save(path, stamp, world.rank, tensors, body, run, keep_last)
 
 
 def _merge(entries: Sequence[Entry]) -> Entry:
@@ -152,13 +173,5 @@ def _merge(entries: Sequence[Entry]) -> Entry:
     return first
 
 
-def _refusal(path: Path) -> str:
+def _refusal(path: Location) -> str:
     return f"Cannot save {path}, and any earlier checkpoint there is unchanged."
-
-
-def _brief(error: Exception) -> bytes:
-    return (error.strerror if isinstance(error, OSError) and error.strerror else str(error)).encode()
-
-
-def _text(report: bytes) -> str:
-    return report[1:].rstrip(b"\0").decode(errors="replace").rstrip(".") + "."

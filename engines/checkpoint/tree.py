@@ -106,7 +106,10 @@ def decode(tree: Tree, fetch: Callable[[str], Tensor], device: torch.device | st
         case "device_tensor":
             return fetch(content).to(device)
         case "sparse":
-            return torch.sparse_coo_tensor(*inner(content), check_invariants=True).coalesce()
+            indices, values, shape = inner(content)
+            return torch.sparse_coo_tensor(
+                indices, values, shape, device=values.device, check_invariants=True
+            ).coalesce()
         case "numpy":
             array = numpy.frombuffer(fetch(content[2]).numpy().tobytes(), content[0]).copy()
             return array[0] if content[1] is None else array.reshape(content[1])

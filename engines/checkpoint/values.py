@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import importlib
 import random
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping
@@ -19,6 +18,7 @@ from shardwise.engines.checkpoint.manifest import Contents, Entry
 from shardwise.engines.data.loader import PreparedLoader
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.ranks import randomness
 
 
 @dataclasses.dataclass
@@ -114,41 +114,20 @@ class Replacement:
 
 def describe_randomness(device: torch.device, contribution: Contribution) -> dict[str, Entry]:
     return {
-        f"rng/{name}": {"kind": "state", "ranks": [contribution.value(way.get(), name)]}
-        for name, way in _generators(device).items()
+        f"rng/{name}": {"kind": "state", "ranks": [contribution.value(state, name)]}
+        for name, state in randomness.capture(device).items()
     }
 
 
-def plan_randomness(contents: Contents, parallelism: Parallelism) -> list[Callable[[], object]]:
+def plan_randomness(contents: Contents, parallelism: Parallelism) -> Callable[[], None]:
     """A rank that did not exist keeps its own numbers, unless all ranks drew the same ones."""
-    steps: list[Callable[[], object]] = []
-    for name, way in _generators(parallelism.device).items():
-        trees = contents.run.get(f"rng/{name}", {}).get("ranks", [])
+    state = {}
+    for key, entry in contents.run.items():
+        trees = entry["ranks"]
         index = 0 if len(trees) == 1 and contents.world_size > 1 else parallelism.world.rank
-        if index < len(trees) and way.set is not None:
-            steps.append(functools.partial(way.set, contents.read(trees[index])))
-    return steps
-
-
-def _generators(device: torch.device) -> dict[str, Access]:
-    def python_state() -> tuple[Any, ...]:
-        version, words, gauss = random.getstate()
-        return version, torch.tensor(words, device="cpu"), gauss
-
-    generators = {
-        "torch": access(torch.default_generator),
-        "python": Access(
-            "state", python_state, lambda s: random.setstate((s[0], tuple(s[1].tolist()), s[2]))
-        ),
-        "numpy": Access("state", lambda: numpy.random.get_state(legacy=False), numpy.random.set_state),
-    }
-    if device.type != "cpu":
-        name = "torch_xla.core.xla_model" if device.type == "xla" else f"torch.{device.type}"
-        module = importlib.import_module(name)
-        generators[device.type] = Access(
-            "state", lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)
-        )
-    return generators
+        if key.startswith("rng/") and index < len(trees):
+            state[key.removeprefix("rng/")] = contents.read(trees[index])
+    return functools.partial(randomness.restore, state, parallelism.device)
 
 
 def _replace_items(mapping: MutableMapping[Any, Any], state: Any) -> None:

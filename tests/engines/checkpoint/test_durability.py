@@ -1,16 +1,13 @@
 """Whatever happens during a save, the folder holds the old checkpoint or the new one, whole."""
 
-import contextlib
 import itertools
 import os
 import resource
 import shutil
 import signal
 import sys
-import threading
 import warnings
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,29 +15,20 @@ from torch import nn
 
 import shardwise
 from shardwise.engines.checkpoint import latest
+from tests.engines.checkpoint.faults import held_back, limited, peak_growth
 from tests.engines.checkpoint.training import (
     Training,
     assert_equal,
     engine_named,
     plain,
+    read_filled,
     refusal,
     resume,
+    save_filled,
     train_and_save,
 )
 from tests.engines.conformance.harness import assert_close
 from tests.ranks import CONTEXT
-
-
-def save_filled(path, value, **options):
-    with engine_named("single") as engine:
-        engine.save(path, step=value, weights={"a": torch.full([5], value)}, **options)
-
-
-def read_filled(path):
-    with engine_named("single") as engine:
-        values = engine.load(path, restore_rng=False)
-    assert values["weights"]["a"].tolist() == [values["step"]] * 5
-    return values["step"]
 
 
 def die_at(moment, path, options):
@@ -107,16 +95,6 @@ def test_a_rank_killed_while_writing_leaves_the_old_checkpoint(ranks, tmp_path):
     assert_close(resume("single", tmp_path, 0), plain(2).state())
 
 
-@contextlib.contextmanager
-def limited(kind, limit):
-    before = resource.getrlimit(kind)
-    resource.setrlimit(kind, (before[0] if limit is None else limit, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(kind, before)
-
-
 @pytest.mark.parametrize("background", [False, True])
 def test_a_disk_that_fills_up_on_one_rank_raises_on_all_and_loses_nothing(ranks, tmp_path, background):
     def script():
@@ -157,18 +135,6 @@ def test_no_room_for_the_manifest_or_the_folder_raises_on_all_ranks(ranks, tmp_p
     assert read_filled(tmp_path) == 1
 
 
-@contextlib.contextmanager
-def held_back():
-    """A thread that starts inside does nothing until the block ends."""
-    released = threading.Event()
-    threading.setprofile(lambda *_: released.wait() and sys.setprofile(None))
-    try:
-        yield
-    finally:
-        threading.setprofile(None)
-        released.set()
-
-
 @pytest.mark.parametrize("name", ["ddp", "sharded_ddp", "fsdp"])
 def test_a_background_save_holds_the_state_at_the_call(ranks, tmp_path, name):
     def script():
@@ -200,55 +166,6 @@ def test_a_program_that_ends_without_waiting_still_gets_its_checkpoint(tmp_path)
 
     shardwise.launch(script, 2)
     assert_close(resume("single", tmp_path, 0), plain(2).state())
-
-
-def test_keep_last_removes_only_older_checkpoints_of_the_same_series(tmp_path):
-    assert latest(tmp_path) is None
-    assert latest(tmp_path / "nothing") is None
-    save_filled(tmp_path / "best", 0)
-    (tmp_path / "step-0").mkdir()
-    save_filled(tmp_path / "step-8", 8)
-    (tmp_path / "step-8" / "notes.txt").write_text("mine")
-    for step in (9, 10, 11):
-        save_filled(tmp_path / f"step-{step}", step, keep_last=2)
-    assert sorted(path.name for path in tmp_path.iterdir()) == [
-        "best",
-        "step-0",
-        "step-10",
-        "step-11",
-        "step-8",
-    ]
-    assert [path.name for path in (tmp_path / "step-8").iterdir()] == ["notes.txt"]
-    assert latest(tmp_path) == tmp_path / "step-11"
-
-
-def test_the_latest_is_the_last_saved_even_after_a_rewind_or_a_copy(tmp_path):
-    for step in (20, 30, 25):
-        save_filled(tmp_path / "run" / f"step-{step}", step)
-    for step in (25, 30, 20):
-        name = f"step-{step}"
-        shutil.copytree(tmp_path / "run" / name, tmp_path / "copy" / name, copy_function=shutil.copyfile)
-    assert read_filled(tmp_path / "run") == read_filled(tmp_path / "copy") == 25
-
-
-def test_a_damaged_latest_checkpoint_is_not_passed_over(tmp_path):
-    for step in (1, 2):
-        save_filled(tmp_path / f"step-{step}", step)
-    manifest = tmp_path / "step-2" / "shardwise.jsonl"
-    manifest.write_text("{")
-    os.utime(manifest, (2**31, 2**31))  # the file system's clock is coarser than two saves
-    with engine_named("single") as engine:
-        assert str(manifest) in refusal(engine.load, tmp_path, missing_ok=True)
-
-
-def peak_growth(call):
-    """Bytes by which the resident set grew at most."""
-    with open("/proc/self/clear_refs", "w") as file:
-        file.write("5")
-    before = psutil.Process().memory_info().rss
-    call()
-    with open("/proc/self/status") as file:
-        return next(int(line.split()[1]) * 1024 for line in file if line.startswith("VmHWM")) - before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")

@@ -4,6 +4,7 @@ import collections
 import hashlib
 import json
 import math
+import os
 import pathlib
 import subprocess
 import sys
@@ -16,7 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from shardwise.engines.checkpoint import datafile, export
+from shardwise.engines.checkpoint import datafile, export, tensors
+from shardwise.engines.checkpoint.storage import locate
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.sharding.shards import flat_boxes
 from tests.engines.checkpoint import fixture
@@ -83,7 +85,7 @@ def test_the_committed_checkpoint_of_format_1_opens(engine):
 
 def test_the_documented_format_is_enough_to_read_a_tensor(checkpoint):
     header, body = (checkpoint / "shardwise.jsonl").read_bytes().splitlines(keepends=True)
-    assert json.loads(header) == {"format": 1, "sha256": hashlib.sha256(body).hexdigest()}
+    assert json.loads(header) == {"format": 2, "sha256": hashlib.sha256(body).hexdigest()}
     body = json.loads(body)
     for key, expected in plain(2).model.state_dict().items():
         tensor = body["tensors"][body["objects"]["model"]["state"][key]["tensor"]]
@@ -150,17 +152,18 @@ def test_any_cut_of_a_tensor_reads_from_any_other(tmp_path_factory, shape, data)
         return [box for a, b in spans for box in flat_boxes(torch.zeros(b - a), shape, strides, a)]
 
     written, wanted = cut(), cut()
-    file = datafile.DataFile(tmp_path_factory.mktemp("cut") / "data", whole.nbytes, "")
-    stored, position = datafile.StoredTensor(whole.shape, whole.dtype, []), 0
+    file = datafile.DataFile(locate(tmp_path_factory.mktemp("cut")), "data.bin", whole.nbytes, piece_bytes=24)
+    stored, position = tensors.StoredTensor(whole.shape, whole.dtype, []), 0
     for box in written:
         box.values.copy_(box.within(whole))
-        stored.boxes.append(datafile.StoredBox(file, position, list(box.offsets), list(box.values.shape)))
+        stored.boxes.append(tensors.StoredBox(file, position, list(box.offsets), list(box.values.shape)))
         position += box.values.nbytes
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(datafile, "_SLAB_BYTES", data.draw(st.integers(1, 64)))
-        datafile.write(file.path, [box.values for box in written])
+        patch.setattr(tensors, "_SLAB_BYTES", data.draw(st.integers(1, 64)))
+        file.sha256 = file.write(raw for box in written for raw in tensors.bytes_of(box.values))
+        file.verify()
+        tensors.fill([(stored, box) for box in wanted])
         for box in wanted:
-            stored.read_into(box)
             assert torch.equal(box.values, box.within(whole))
 
 
@@ -197,9 +200,10 @@ def test_exported_weights_load_strictly_into_the_plain_model(checkpoint, tmp_pat
     assert len({path.stat().st_mode for path in (tmp_path / "new").iterdir()}) == 1
 
 
+@pytest.mark.scripts
 def test_export_runs_with_no_process_group_even_under_torchruns_variables(checkpoint, tmp_path):
     code = "import sys; from shardwise.engines.checkpoint import export; export(*sys.argv[1:])"
-    variables = {"RANK": "0", "WORLD_SIZE": "2"}
+    variables = os.environ | {"RANK": "0", "WORLD_SIZE": "2"}
     subprocess.run([sys.executable, "-c", code, checkpoint, tmp_path / "a.pt"], env=variables, check=True)
     assert "model" in torch.load(tmp_path / "a.pt")
 
@@ -251,7 +255,10 @@ def test_strict_false_loads_the_keys_that_both_have_and_casts_them(engine, tmp_p
     expected = pretrained.trunk.weight.float(), model.new.weight.clone()
     assert "or pass strict=False" in refusal(engine.load, path, model=model)
     assert "Only there: trunk.weight" in refusal(engine.load, path, model=nn.Linear(2, 3), strict=False)
-    engine.load(path, model=model, strict=False)
+    left = "Left unfilled in 'model': new.weight, new.bias. Left unused: old.weight, old.bias."
+    with pytest.warns(UserWarning, match=left) as warned:
+        engine.load(path, model=model, strict=False)
+    assert warned[0].filename == __file__
     assert_equal((model.trunk.weight, model.new.weight), expected)
 
 

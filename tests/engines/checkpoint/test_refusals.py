@@ -1,8 +1,6 @@
 """What cannot be loaded or saved is refused on every rank, by name, with the live state untouched."""
 
 import argparse
-import hashlib
-import json
 import os
 import pickle
 import shutil
@@ -13,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from shardwise.engines.errors import CheckpointError, ConfigError
+from shardwise.engines.errors import CheckpointError, ConfigError, ShardwiseError
 from tests.engines.checkpoint.training import (
     Model,
     Training,
@@ -21,6 +19,7 @@ from tests.engines.checkpoint.training import (
     assert_equal,
     engine_named,
     refusal,
+    rewrite_manifest,
     train_and_save,
 )
 from tests.engines.conformance.harness import sgd
@@ -54,15 +53,6 @@ def refused_load(engine, path, training=None, **changes):
         training.state()
     assert torch.equal(torch.get_rng_state(), randomness)
     return message
-
-
-def rewrite_manifest(checkpoint, change):
-    manifest = checkpoint / "shardwise.jsonl"
-    header, body = map(json.loads, manifest.read_text().splitlines())
-    change(header, body)
-    line = f"{json.dumps(body)}\n"
-    header["sha256"] = hashlib.sha256(line.encode()).hexdigest()
-    manifest.write_text(f"{json.dumps(header)}\n{line}")
 
 
 def test_any_flipped_bit_is_refused_naming_the_file(engine, checkpoint):
@@ -111,8 +101,8 @@ def test_a_shard_that_one_rank_finds_damaged_is_refused_on_all(ranks, checkpoint
 def test_a_lost_manifest_a_newer_format_and_a_path_outside_the_folder_are_refused(engine, checkpoint):
     rewrite_manifest(checkpoint, lambda _, body: body["files"][0].update(name="../elsewhere.bin"))
     assert "../elsewhere.bin is no name of a data file" in refused_load(engine, checkpoint)
-    rewrite_manifest(checkpoint, lambda header, _: header.update(format=2))
-    assert "is of format 2, and this release reads up to format 1" in refused_load(engine, checkpoint)
+    rewrite_manifest(checkpoint, lambda header, _: header.update(format=3))
+    assert "is of format 3, and this release reads up to format 2" in refused_load(engine, checkpoint)
     (checkpoint / "shardwise.jsonl").unlink()
     assert "shardwise.jsonl is missing" in refused_load(engine, checkpoint)
     assert "It does not exist" in refused_load(engine, checkpoint / "nothing")
@@ -188,7 +178,7 @@ def test_wrong_keywords_and_kinds_are_refused(engine, original):
         ({"scheduler": other}, "for MultiStepLR, not StepLR"),
         ({"progress": 0}, "read it from the result"),
         ({"progress": []}, "'progress' does not take its saved state"),
-        ({"background": True}, "an option of engine.save"),
+        ({"background": True, "raises": ConfigError}, "an option of engine.save"),
     ]:
         assert named in refused_load(engine, original, training, **changes)
     with torch.device("meta"):
@@ -234,10 +224,8 @@ def test_bad_arguments_are_refused(engine, tmp_path):
         (tmp_path, {"step": 1, "keep_last": 0}, "keep_last takes a whole number"),
         (tmp_path, {"step": 1, "background": Model()}, "takes True or False"),
         (Model(), {"step": 1}, "takes a path first"),
-        ("s3://bucket/run", {"step": 1}, "is a URL"),
     ]:
-        with pytest.raises(ConfigError, match=named):
-            engine.save(path, **keywords)
+        assert named in refusal(engine.save, path, raises=ConfigError, **keywords)
     (tmp_path / "notes").write_text("mine")
     assert "is a file" in refusal(engine.save, tmp_path / "notes", step=1)
     assert (tmp_path / "notes").read_text() == "mine"
@@ -257,8 +245,8 @@ def test_a_save_on_rank_zero_alone_is_an_error_on_all_ranks(ranks, tmp_path, nam
         with engine_named(name, timeout=600) as engine:
             training = Training(engine).train(1)
             if engine.rank == 0:
-                return refusal(engine.save, tmp_path, **training.objects)
-            return refusal(training.train, 1)
+                return refusal(engine.save, tmp_path, raises=ShardwiseError, **training.objects)
+            return refusal(training.train, 1, raises=ShardwiseError)
 
     for message in ranks(2).run(script):
         assert "rank 0 is in 'engine.save'" in message

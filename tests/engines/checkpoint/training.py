@@ -1,5 +1,9 @@
 """A small run with everything that a checkpoint must carry, for any engine and for plain PyTorch."""
 
+import hashlib
+import json
+
+import pytest
 import torch
 from torch import nn
 
@@ -112,13 +116,33 @@ def resume(name, path, steps=2, options=None, **kwargs):
         return training.train(steps).state()
 
 
-def refusal(call, *args, **kwargs):
-    """The message of the error that the call must raise."""
-    try:
+def refusal(call, *args, raises=shardwise.CheckpointError, **kwargs):
+    """The message of the error that the call must raise, which is of exactly that class."""
+    with pytest.raises(raises) as raised:
         call(*args, **kwargs)
-    except shardwise.ShardwiseError as error:
-        return str(error)
-    raise AssertionError("nothing was refused")
+    assert raised.type is raises
+    return str(raised.value)
+
+
+def save_filled(path, value, **options):
+    with engine_named("single") as engine:
+        engine.save(path, step=value, weights={"a": torch.full([5], value)}, **options)
+
+
+def read_filled(path):
+    with engine_named("single") as engine:
+        values = engine.load(path, restore_rng=False)
+    assert values["weights"]["a"].tolist() == [values["step"]] * 5
+    return values["step"]
+
+
+def rewrite_manifest(checkpoint, change):
+    manifest = checkpoint / "shardwise.jsonl"
+    header, body = map(json.loads, manifest.read_text().splitlines())
+    change(header, body)
+    line = f"{json.dumps(body)}\n"
+    header["sha256"] = hashlib.sha256(line.encode()).hexdigest()
+    manifest.write_text(f"{json.dumps(header)}\n{line}")
 
 
 def assert_equal(actual, expected):

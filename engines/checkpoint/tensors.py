@@ -1,0 +1,154 @@
+"""Moves tensors to and from the bytes of data files, a slab of at most one piece at a time."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.engines.checkpoint.datafile import PIECE_BYTES, DataFile, Span
+from shardwise.engines.sharding.shards import Box, as_bytes
+
+_SLAB_BYTES = PIECE_BYTES
+
+
+def cpu_copy(values: Tensor) -> Tensor:
+    # torch_xla compiles a gather for every copy of a sharded tensor, and caches it only as part of a graph.
+    return values.detach().to("cpu", copy=True) if _has_views(values) else values.detach().mul(True).cpu()
+
+
+def bytes_of(values: Tensor) -> Iterator[memoryview]:
+    """In row-major order."""
+    values = values.detach() if _has_views(values) else cpu_copy(values)
+    whole = [range(size) for size in values.shape]
+    for _, slab in _slabs(whole, whole, values.dtype.itemsize):
+        yield as_bytes(values[_slices(slab, whole)].cpu().resolve_neg()).numpy().data
+
+
+def tiles(shape: Sequence[int], boxes: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bool:
+    """Whether boxes, each given by its offsets and sizes, hold every element exactly once.
+
+    A box is the signed sum of the orthants that start at its corners, and two such sums are equal only if all
+    their terms are. So this takes time in proportion to the boxes, and not to their pairs.
+    """
+    corners: collections.Counter[tuple[int, ...]] = collections.Counter()
+    for offsets, sizes in boxes:
+        if not len(offsets) == len(sizes) == len(shape):
+            return False
+        sides = list(zip(offsets, sizes, shape, strict=True))
+        if not all(0 <= at <= at + size <= length for at, size, length in sides):
+            return False
+        ends = [[end for end in [(at, 1), (at + size, -1)] if end[0] < length] for at, size, length in sides]
+        for corner in itertools.product(*ends):
+            corners[tuple(at for at, _ in corner)] += math.prod(sign for _, sign in corner)
+    expected = {(0,) * len(shape): 1} if all(shape) else {}
+    return {corner: count for corner, count in corners.items() if count} == expected
+
+
+class StoredBox(NamedTuple):
+    file: DataFile
+    position: int
+    offsets: list[int]
+    sizes: list[int]
+
+
+@dataclasses.dataclass
+class StoredTensor:
+    """A whole tensor, of which nothing is in memory until it is asked for."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    boxes: list[StoredBox]
+    #: In place of boxes: a tensor backed by a plain file, of which only the pages that are used are read.
+    mapped: Tensor | None = None
+
+    def whole(self) -> Tensor:
+        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        fill([(self, Box((0,) * whole.ndim, whole))])
+        return whole
+
+
+#: A stored tensor, and a box of live values to fill from it.
+Copy = tuple[StoredTensor, Box]
+
+
+class _Read(NamedTuple):
+    span: Span
+    dtype: torch.dtype
+    slab: list[range]
+    target: Box
+
+
+def fill(copies: Sequence[Copy]) -> None:
+    """Each file is read once, from front to back."""
+    for stored, target in copies:
+        if stored.mapped is not None:
+            target.values.copy_(target.within(stored.mapped))
+        elif not _has_views(target.values):
+            staged = torch.empty(target.values.shape, dtype=target.values.dtype, device="cpu")
+            fill([(stored, Box(target.offsets, staged))])
+            target.values.copy_(staged)
+    for file, reads in _reads(copy for copy in copies if _has_views(copy[1].values)).items():
+        for read, raw in zip(reads, file.read([read.span for read in reads]), strict=True):
+            wanted = _extent(read.target.offsets, read.target.values.shape)
+            shared = _overlap(read.slab, wanted)
+            slab = raw.view(read.dtype).view(list(map(len, read.slab)))
+            read.target.values[_slices(shared, wanted)] = slab[_slices(shared, read.slab)]
+
+
+def plan_fill(copies: Sequence[Copy]) -> Callable[[], None]:
+    """Check and fetch all that the copies need, and return the function that makes them."""
+    for file, reads in _reads(copies).items():
+        file.secure([read.span for read in reads])
+    return lambda: fill(copies)
+
+
+def _reads(copies: Iterable[Copy]) -> dict[DataFile, list[_Read]]:
+    reads = collections.defaultdict(list)
+    for stored, target in copies:
+        wanted, itemsize = _extent(target.offsets, target.values.shape), stored.dtype.itemsize
+        for file, position, offsets, sizes in stored.boxes:
+            box = _extent(offsets, sizes)
+            for start, slab in _slabs(box, _overlap(box, wanted), itemsize):
+                span = Span(position + start, math.prod(map(len, slab)) * itemsize)
+                reads[file].append(_Read(span, stored.dtype, slab, target))
+    return {file: sorted(listed, key=lambda read: read.span) for file, listed in reads.items()}
+
+
+def _slabs(box: Sequence[range], wanted: Sequence[range], itemsize: int) -> Iterator[tuple[int, list[range]]]:
+    """Runs of the box's bytes that hold all that is wanted of it: where each starts, and its extent."""
+    if not all(wanted):
+        return
+    if not box:
+        yield 0, []
+        return
+    row_bytes = math.prod(map(len, box[1:])) * itemsize
+    step = max(1, _SLAB_BYTES // row_bytes)
+    for first in wanted[0][::step]:
+        rows, start = range(first, min(first + step, wanted[0].stop)), (first - box[0].start) * row_bytes
+        if len(rows) > 1:
+            yield start, [rows, *box[1:]]
+        else:  # one row may be an expert's whole matrix
+            for inner, slab in _slabs(box[1:], wanted[1:], itemsize):
+                yield start + inner, [rows, *slab]
+
+
+def _extent(offsets: Sequence[int], sizes: Sequence[int]) -> list[range]:
+    return [range(at, at + size) for at, size in zip(offsets, sizes, strict=True)]
+
+
+def _overlap(one: Sequence[range], other: Sequence[range]) -> list[range]:
+    return [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True)]
+
+
+def _slices(extent: Sequence[range], within: Sequence[range]) -> tuple[slice, ...]:
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(extent, within, strict=True))
+
+
+def _has_views(tensor: Tensor) -> bool:
+    """On XLA every slice is a program to compile."""
+    return tensor.device.type != "xla"
