@@ -6,11 +6,9 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from benchmarks.traffic import bytes_sent
 from shardwise import ConfigError, ShardwiseError
-from shardwise.engines.compat.fsdp import FsdpInternals
 from tests.engines.conformance.harness import ENGINES, Block, Net, assert_close, reference, sgd
 from tests.engines.conformance.test_loops import accumulating
 
@@ -215,11 +213,29 @@ def test_each_prefetch_starts_the_next_blocks_gather_before_this_one_computes(se
     assert (blocks(False, True) - neither).tolist() == pytest.approx([0, 1], abs=0.1)
 
 
+class AskedDevices(torch.overrides.TorchFunctionMode):
+    """By address, the device on which memory was asked for. A tensor on `cpu:1` forgets its index."""
+
+    def __init__(self):
+        super().__init__()
+        self.of = {}
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if type(result) is torch.Tensor and "device" in (kwargs or {}):
+            self.of[result.untyped_storage().data_ptr()] = kwargs["device"]
+        return result
+
+
 @only_fsdp
 @pytest.mark.parametrize("offload", [False, True])
 def test_offload_keeps_shards_gradients_and_state_on_the_cpu(cluster, offload):
     def script(run):
-        model, optimizer = run.prepared()
+        # Without a GPU, an index tells the device that computes from the CPU.
+        device = run.engine.device if run.engine.device.type == "cuda" else torch.device("cpu", 1)
+        run.engine.parallelism.world.device = device
+        with AskedDevices() as asked:
+            model, optimizer = run.prepared()
         run.backward(model, 0)
         run.engine.step(optimizer)
         parallelism, parameters = run.engine.parallelism, list(model.parameters())
@@ -227,24 +243,19 @@ def test_offload_keeps_shards_gradients_and_state_on_the_cpu(cluster, offload):
             *map(parallelism.gradient, parameters)
         ]
         held += [state["momentum_buffer"] for state in optimizer.state.values()]
-        assert {one.device.type for one in held} == {"cpu" if offload else run.engine.device.type}
-        # Where the device is the CPU itself, nothing moves, and only FSDP2's own plan shows the option.
-        units = [one._get_fsdp_state() for one in model.modules() if isinstance(one, FSDPModule)]
-        return {one.offload_to_cpu for unit in units for one in unit._fsdp_param_group.fsdp_params}
+        assert {one.device.type for one in held} == {"cpu" if offload else device.type}
+        home = asked.of[parallelism.shard(model.head.weight).values.untyped_storage().data_ptr()]
+        return home != device
 
-    assert cluster.run(script, cpu_offload=offload) == [{offload}] * cluster.size
+    assert cluster.run(script, cpu_offload=offload) == [offload] * cluster.size
 
 
 @only_fsdp
-@pytest.mark.parametrize("as_on_gpus", [False, True])
 @pytest.mark.parametrize("options", [{}, {"forward_prefetch": True, "sharding": "grad_op"}], ids=str)
-def test_fsdp_gathers_large_and_small_parameters_and_no_prefetch_goes_stale(cluster, options, as_on_gpus):
-    """GPUs gather through FSDP2's own buffers. On the CPU, only tensor subclasses do."""
-
+def test_fsdp_gathers_large_and_small_parameters_and_no_prefetch_goes_stale(cluster, options):
     def script(run):
         model = wide()
-        with mock.patch.object(FsdpInternals, "has_plain_shards", not as_on_gpus):
-            model, optimizer = run.prepared(model, lambda parameters: sgd(parameters, 0.001))
+        model, optimizer = run.prepared(model, lambda parameters: sgd(parameters, 0.001))
         run.train(model, optimizer, [0])
         # The first block's backward is prefetched for and never comes. So is the second block's forward.
         run.engine.backward(model.blocks[1](model.blocks[0](run.rows(1, 13)).detach()).mean())
@@ -269,7 +280,7 @@ def test_fsdp_gathers_large_and_small_parameters_and_no_prefetch_goes_stale(clus
 def test_fsdp_wraps_by_repetition_class_callable_or_size(cluster, options, units):
     def script(run):
         model, optimizer = run.prepared()
-        found = [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
+        found = [name for name, module in model.named_modules() if module._forward_pre_hooks]
         assert run.is_reference or found == units
         return run.train(model, optimizer)
 
