@@ -29,9 +29,9 @@ from shardwise.plugins.catalyst.checkpoint import write_whole
 from shardwise.plugins.catalyst.components import members
 from shardwise.plugins.catalyst.experiment import Experiment
 from shardwise.plugins.catalyst.handback import Handback, callers_objects, outline
-from shardwise.plugins.catalyst.overrides import Overrides
 from shardwise.plugins.catalyst.pipeline import refusal
 from shardwise.plugins.catalyst.prediction import predicted_batches
+from shardwise.plugins.common.overrides import Overrides
 
 
 class ShardwiseEngine:

@@ -12,8 +12,8 @@ from shardwise.engines import Engine
 from shardwise.plugins.catalyst import stock
 from shardwise.plugins.catalyst.components import members, prepare_components
 from shardwise.plugins.catalyst.metrics import CombinedMetrics, in_fp32
-from shardwise.plugins.catalyst.overrides import Overrides
 from shardwise.plugins.catalyst.pipeline import ForwardBackward
+from shardwise.plugins.common.overrides import Overrides
 
 
 class Experiment:

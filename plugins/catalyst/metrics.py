@@ -20,7 +20,7 @@ from torch import Tensor
 
 from shardwise.engines import Engine, compat
 from shardwise.engines.errors import ShardwiseError
-from shardwise.plugins.catalyst.overrides import Overrides
+from shardwise.plugins.common.overrides import Overrides
 
 #: Stock callbacks that read the batch without being a `_MetricCallback`. They import only with extras.
 _OTHER_READERS = {"ConfusionMatrixCallback", "SklearnModelCallback"}

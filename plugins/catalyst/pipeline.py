@@ -25,7 +25,7 @@ from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.batches import to_device
 from shardwise.plugins.catalyst.metrics import CombinedMetrics, in_fp32, needs_combined_batch
 from shardwise.plugins.catalyst.optimizer import ShardwiseOptimizerCallback
-from shardwise.plugins.catalyst.overrides import Overrides
+from shardwise.plugins.common.overrides import Overrides
 
 _BLIND_TO_OUTPUTS = (
     CriterionCallback,

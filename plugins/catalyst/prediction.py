@@ -9,7 +9,7 @@ from shardwise.engines import Engine
 from shardwise.engines.modules.batches import to_device
 from shardwise.engines.modules.blocks import has_forward
 from shardwise.plugins.catalyst.metrics import in_fp32
-from shardwise.plugins.catalyst.overrides import Overrides
+from shardwise.plugins.common.overrides import Overrides
 
 
 def predicted_batches(core: Engine, loader: Iterable[Any], models: list[nn.Module]) -> Iterator[Any]:

@@ -20,7 +20,7 @@ from shardwise.engines import Engine
 from shardwise.engines.errors import ConfigError
 from shardwise.plugins.catalyst.checkpoint import ShardwiseCheckpointCallback, save_for_stock
 from shardwise.plugins.catalyst.optimizer import ShardwiseOptimizerCallback
-from shardwise.plugins.catalyst.overrides import Overrides
+from shardwise.plugins.common.overrides import Overrides
 
 # These assert that fp16 or several ranks are not in use, one through a name that accelerate has dropped.
 _NEEDLESS_CHECKS = [
