@@ -1,9 +1,10 @@
-"""Changes to one runner and its callbacks that last for one run. Catalyst's classes are never touched."""
+"""Changes to a host's objects that last for one run. No class is ever touched."""
 
 import contextlib
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class Overrides(contextlib.ExitStack):
@@ -19,4 +20,24 @@ class Overrides(contextlib.ExitStack):
 
     def around(self, instance: object, name: str, wrapper: Callable[..., Any]) -> None:
         """`wrapper` gets the method as it was, and then the call's arguments."""
-        self.set(instance, name, functools.partial(wrapper, getattr(instance, name)))
+        self.set(instance, name, _Wrapped(wrapper, getattr(instance, name)))
+
+    def share_among_copies(self, instance: object) -> None:
+        """A deep copy of something that refers to `instance` gets `instance` itself, with its live ranks."""
+        self.set(instance, "__deepcopy__", lambda memo: instance)
+
+
+class _Wrapped:
+    def __init__(self, wrapper: Callable[..., Any], method: Callable[..., Any]) -> None:
+        self._wrapper, self.__wrapped__ = wrapper, method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the instance takes no part in the run, so it gets its plain method."""
+        return _itself, (self.__wrapped__,)
+
+
+def _itself(value: T) -> T:
+    return value

@@ -1,0 +1,91 @@
+"""Whether the nodes have the memory to hold a run's whole model and optimizer state when it ends."""
+
+import collections
+import contextlib
+import math
+import os
+import socket
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.engines import Engine
+from shardwise.engines.planning.sizes import format_bytes
+from shardwise.engines.sharding.shards import is_dtensor, local
+from shardwise.engines.training.update import parameters_of
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def shortage(
+    engine: Engine, models: Iterable[nn.Module], optimizers: Iterable[Optimizer], *, copies: int | None = None
+) -> str | None:
+    """All ranks must call. Says what is lacking, if a node could not hold what `release` would gather.
+
+    With `copies`, it asks about that many whole copies on rank 0's node instead of one on each rank.
+    """
+    if engine.world_size == 1:
+        return None
+    parameters = {parameter for model in models for parameter in model.parameters()}
+    # Weights that are whole on the CPU already take no more.
+    moved = [p for p in parameters if copies or is_dtensor(p) or p.device.type != "cpu"]
+    weights = sum(parameter.numel() * parameter.element_size() for parameter in moved)
+    state = sum(_whole_state_bytes(engine, optimizer) for optimizer in optimizers)
+    told = engine.all_gather_object(
+        (socket.gethostname(), free_bytes(), weights, state), label="checking the memory for whole weights"
+    )
+    weights, state = (max(row[column] for row in told) for column in (2, 3))
+    # Optimizer state arrives as a message and is then unpacked, so for a moment a rank has it twice.
+    each = weights + (1 if copies else 2) * state
+    counts = {told[0][0]: copies} if copies else collections.Counter(node for node, *_ in told)
+    for node, free, *_ in told:
+        if (needed := counts.get(node, 0) * each) > free:
+            return (
+                f"Gathering the whole model and optimizer state would take {format_bytes(needed)} of memory on "
+                f"{node}, which has {format_bytes(max(free, 0))} free."
+            )
+    return None
+
+
+def free_bytes() -> float:
+    """The least of what the machine has available and what its limits leave to this process."""
+    return min(_allowances(), default=math.inf)
+
+
+def _allowances() -> Iterator[float]:
+    with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf
+        yield os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError, KeyError):
+        yield _figures(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+    # A container or a SLURM job sees the machine's memory, and is killed at the limit of a control group.
+    for folder in _control_groups():
+        for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            with contextlib.suppress(OSError, KeyError, ValueError):  # "max" is no limit
+                yield int((folder / limit).read_text()) - _figures(folder / "memory.stat")[used]
+
+
+def _control_groups() -> Iterator[Path]:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in ("", "memory"):
+                own = Path(path.lstrip("/"))
+                yield from (_CGROUPS / controllers / group for group in (own, *own.parents))
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(number) for name, number, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def _whole_state_bytes(engine: Engine, optimizer: Optimizer) -> float:
+    """From the bytes that this rank holds for each of its elements."""
+    held = elements = total = 0
+    for parameter in parameters_of(optimizer):
+        total += parameter.numel() * parameter.requires_grad
+        shard, entry = engine.parallelism.state_shard(parameter), optimizer.state.get(parameter)
+        if shard is not None and entry:
+            held += sum(local(one).nbytes for one in entry.values() if isinstance(one, Tensor) and one.ndim)
+            elements += shard.values.numel()
+    return total * held / elements if elements else 0
