@@ -214,6 +214,11 @@ def is_nccl(device: torch.device, group: dist.ProcessGroup | None = None) -> boo
     return "nccl" in backend_for(device, group)
 
 
+def bulk_backend(device: torch.device) -> str:
+    """For an engine's groups: NCCL if the default group uses that."""
+    return backend_for(device) if is_nccl(device) else "gloo"
+
+
 def has_16_bits(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.float16, torch.bfloat16)
 

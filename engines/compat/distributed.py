@@ -27,7 +27,7 @@ def collectives_started(group: dist.ProcessGroup) -> int:
 def abort_together(groups: Sequence[dist.ProcessGroup]) -> None:
     """Abort NCCL groups in one call to NCCL. One by one, each may wait for another's kernels (PyTorch 119797)."""
     batch: Any = None
-    if dist.is_nccl_available() and groups:
+    if groups and "cuda:nccl" in dist.get_backend_config(groups[0]):
         batch = groups[0]._get_backend(torch.device("cuda"))
         batch._group_start()
     try:
@@ -41,3 +41,9 @@ def abort_together(groups: Sequence[dist.ProcessGroup]) -> None:
 def forget_aborted(group: dist.ProcessGroup) -> None:
     """What `destroy_process_group` does, without waiting for other ranks. The default group takes all along."""
     dist.distributed_c10d._abort_process_group(group)
+
+
+def chosen_default_device() -> torch.device | None:
+    """What `torch.set_default_device` was given. torch's getter would turn `cuda` into this process's GPU."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return None if context is None else context.device

@@ -13,7 +13,7 @@ import cloudpickle
 
 from shardwise.engines.errors import PeerError, ShardwiseError
 
-# gloo raises a bare RuntimeError when a peer goes away, so only its words tell a witness from a cause.
+# gloo raises a bare RuntimeError when a peer goes away, so only its words tell a consequence from a cause.
 _LOST_PEER = re.compile(
     r"gloo.*(closed by peer|reset by peer|Broken pipe|Timed out waiting|Connection refused)"
     r"|monitoredBarrier|ncclRemoteError|remote process exited",
@@ -40,9 +40,9 @@ class Failure:
     traceback: str = ""
     pickled_error: bytes = b""
     #: It failed only because another rank did.
-    witness: bool = False
+    secondary: bool = False
     returncode: int | None = None
-    #: The monotonic clock is shared by the processes of one machine.
+    #: The processes of one machine share the monotonic clock. For another node's failure, when it was heard of.
     moment: float = dataclasses.field(default_factory=time.monotonic)
 
     @classmethod
@@ -51,7 +51,7 @@ class Failure:
             rank,
             f"Rank {rank} failed: {type(error).__name__}: {error}".removesuffix(": "),
             "".join(traceback.format_exception(error)),
-            witness=isinstance(error, PeerError) or bool(_LOST_PEER.search(str(error))),
+            secondary=isinstance(error, PeerError) or bool(_LOST_PEER.search(str(error))),
         )
         if isinstance(error, PeerError):
             failure.summary = f"Rank {rank} gave up: {error}"
@@ -68,7 +68,7 @@ class Failure:
         if -returncode == signal.SIGKILL:
             summary += " If nobody sent that, the machine ran out of memory."
         # gloo's and NCCL's threads abort their process when a peer goes away.
-        return cls(rank, summary, witness=-returncode == signal.SIGABRT, returncode=returncode)
+        return cls(rank, summary, secondary=-returncode == signal.SIGABRT, returncode=returncode)
 
     def as_error(self) -> RankError:
         original = None
@@ -84,8 +84,8 @@ def causes_first(failures: Iterable[Failure]) -> list[Failure]:
     """The failures, starting with the one that best explains the others."""
 
     def order(failure: Failure) -> tuple[bool, bool, float]:
-        if failure.witness:
-            # An abort may be a rank's own; a witness that could speak says that it is not the cause.
+        if failure.secondary:
+            # An abort may be a rank's own; a rank that could speak says that it is not the cause.
             return True, failure.returncode is None, failure.moment
         # A death is seen late, and no rank's exception brings SIGKILL on another.
         return False, failure.returncode != -signal.SIGKILL, failure.moment

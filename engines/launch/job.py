@@ -1,12 +1,10 @@
 """What travels from the launcher to a rank, and what the rank does with it.
 
 A rank does not import the user's script again. The script therefore needs no `__main__` guard and may be a
-notebook, but what its top level has set up must be carried over: see `_Settings`.
+notebook, but what its top level has set up must be carried over: see `Settings`.
 """
 
 import atexit
-import contextlib
-import dataclasses
 import faulthandler
 import importlib
 import io
@@ -21,57 +19,12 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
-import torch
 import torch.distributed as dist
 
-from shardwise.engines import registry
+from shardwise.engines.checkpoint.background import wait_for_all
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.launch.failures import Failure
-
-
-@dataclasses.dataclass
-class _Settings:
-    """The state of the launching process that a script's top level would set on each rank under torchrun."""
-
-    default_dtype: torch.dtype
-    deterministic: bool
-    warn_only: bool
-    matmul_precision: str
-    random: tuple[int, torch.Tensor] | None
-    plugins: list[str]
-    parallelisms: dict[str, tuple[Any, tuple[str, ...]]]
-
-    @classmethod
-    def capture(cls) -> "_Settings":
-        # A seed that torch drew has 64 random bits. Ranks of an unseeded script must draw differently.
-        seeded = torch.initial_seed() < 2**32
-        matmul_precision = "highest"
-        with contextlib.suppress(RuntimeError):  # it has no answer once `fp32_precision` was set per backend
-            matmul_precision = torch.get_float32_matmul_precision()
-        return cls(
-            default_dtype=torch.get_default_dtype(),
-            deterministic=torch.are_deterministic_algorithms_enabled(),
-            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-            matmul_precision=matmul_precision,
-            random=(torch.initial_seed(), torch.get_rng_state()) if seeded else None,
-            plugins=[name for name in list(sys.modules) if name.rpartition(".")[0] == "shardwise.plugins"],
-            parallelisms=registry.registered_classes(),
-        )
-
-    def restore(self) -> None:
-        torch.set_default_dtype(self.default_dtype)
-        if self.deterministic:
-            torch.use_deterministic_algorithms(True, warn_only=self.warn_only)
-        if self.matmul_precision != "highest":
-            torch.set_float32_matmul_precision(self.matmul_precision)
-        for name, (parallelism, aliases) in self.parallelisms.items():
-            if name not in registry.engine_names():
-                registry.register_parallelism(name, parallelism, aliases=aliases)
-        for plugin in self.plugins:  # importing one registers its strategy names
-            importlib.import_module(plugin)
-        if self.random:
-            torch.manual_seed(self.random[0])
-            torch.set_rng_state(self.random[1])
+from shardwise.engines.launch.settings import Settings
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -84,6 +37,10 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):  # cloudpickle 3.1.3 drops the file name, which tracebacks need
             return _code_in_file, (*self.dispatch_table[types.CodeType](obj), obj.co_filename)
+        # cloudpickle takes a module of a subclass, such as torch.backends.cudnn, for an ordinary object.
+        of_a_subclass = isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType
+        if of_a_subclass and sys.modules.get(obj.__name__) is obj:
+            return importlib.import_module, (obj.__name__,)
         name = obj.__qualname__ if isinstance(obj, type | types.FunctionType) else None
         if name and vars(sys.modules["__main__"]).get(name) is obj:
             self.from_main[name] = obj
@@ -99,7 +56,7 @@ def pack(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:
-        pickler.dump((_Settings.capture(), fn, args))
+        pickler.dump((Settings.capture(), fn, args))
         pickler.dump(dict(pickler.from_main))
     except Exception as error:
         raise ShardwiseError(
@@ -129,6 +86,7 @@ def serve(connection: Connection, message: list[bytes]) -> None:
         if os.getpid() != process:  # a fork of this rank speaks for itself
             raise
         atexit.unregister(_leave_process_group)  # it may wait for peers that are gone
+        sys.last_value = error  # by which an engine that closes at exit knows not to wait either
         connection.send(Failure.from_exception(rank, error))
         sys.exit(1)
 
@@ -139,7 +97,9 @@ def _run(message: list[bytes]) -> Any:
     vars(sys.modules["__main__"]).update(unpickler.load())
     del unpickler
     settings.restore()
-    return fn(*args)
+    result = fn(*args)
+    wait_for_all()  # so that a background save which fails reaches the launcher as its error
+    return result
 
 
 def _pickled(result: Any) -> bytes:

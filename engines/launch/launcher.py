@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import signal
-import socket
 import sys
 import threading
 import time
@@ -21,18 +20,35 @@ from shardwise.engines.launch.failures import Failure, causes_first
 from shardwise.engines.launch.job import pack
 from shardwise.engines.launch.processes import RankProcesses
 from shardwise.engines.launch.rendezvous import Rendezvous
+from shardwise.engines.ranks import interface
+from shardwise.engines.ranks.environment import has_torchrun_variables, scheduled_task
 
 Result = TypeVar("Result")
 
-#: How long a witness's report is held back in case the cause is about to report too.
+#: How long a secondary failure is held back in case the cause is about to report too.
 _CAUSE_SECONDS = 3.0
 #: How long ranks get to clean up before they are killed.
 _GRACE_SECONDS = 3.0
 
 
 def running_as_rank() -> bool:
-    """Whether torchrun, `launch` or a host has already started this process as a rank."""
-    return dist.is_initialized() or ("RANK" in os.environ and "WORLD_SIZE" in os.environ)
+    """Whether torchrun, srun, mpirun, `launch` or a host has already started this process as a rank."""
+    return dist.is_initialized() or has_torchrun_variables() or scheduled_task() is not None
+
+
+@contextlib.contextmanager
+def as_under_torchrun() -> Iterator[None]:
+    """Inside, a task of srun or mpirun has torchrun's variables. Elsewhere this does nothing."""
+    task = None if dist.is_initialized() else scheduled_task()
+    variables = {} if task is None else task.variables()
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def launch(
@@ -47,8 +63,9 @@ def launch(
     """Call `fn(*args)` on `world_size` new processes and return rank 0's result.
 
     Each rank gets its own copy of `fn` and `args`, and torchrun's variables, from which an engine sets
-    itself up. In a process that is a rank already, `fn` is just called. If a rank fails, all are ended and
-    `RankError` gives the first cause. SIGTERM is passed on to the ranks.
+    itself up. In a process that is a rank already, `fn` is just called; a task of srun or mpirun is one
+    unless it gives `local_world_size`. If a rank fails, all are ended and `RankError` gives the first cause.
+    SIGTERM is passed on to the ranks.
 
     `world_size` defaults to the number of GPUs, or 1. For several nodes, call this on each with the first
     node's `address` and `port`, and the node's own `first_rank` and `local_world_size`. The nodes without
@@ -56,9 +73,12 @@ def launch(
     """
     if not callable(fn):
         raise ConfigError(f"launch takes a function, not {fn!r}. Write launch(train, 2), without calling it.")
-    if running_as_rank():
-        _warn_of_other_size(world_size)
-        return fn(*args)
+    if dist.is_initialized() or has_torchrun_variables() or (local_world_size is None and running_as_rank()):
+        with as_under_torchrun():
+            _warn_of_other_size(world_size)
+            return fn(*args)
+    if os.name != "posix":
+        raise ConfigError("launch needs Linux or another POSIX system. Start the ranks with torchrun.")
     if world_size is None:
         world_size = max(torch.cuda.device_count(), 1)
     ranks = _ranks_here(world_size, first_rank, local_world_size, port)
@@ -75,7 +95,7 @@ def launch(
                 del job
                 if terminations:  # it came while only some ranks existed
                     processes.send_signal(signal.SIGTERM)
-                failure = _watch(processes, rendezvous)
+                failure = _watch(processes, rendezvous, terminations)
         except KeyboardInterrupt:
             processes.stop(signal.SIGINT, _GRACE_SECONDS)
             rendezvous.finish(Failure(first_rank, f"The launcher of rank {first_rank} was interrupted."))
@@ -87,17 +107,18 @@ def launch(
         return pickle.loads(processes.results.get(0, pickle.dumps(None)))
 
 
-def _watch(processes: RankProcesses, rendezvous: Rendezvous) -> Failure | None:
+def _watch(processes: RankProcesses, rendezvous: Rendezvous, terminations: list[int]) -> Failure | None:
     """Wait until every rank has ended or one has failed. Returns the first cause."""
     failures = processes.failures
     while processes.running and not failures:
         processes.poll()
-        if remote := rendezvous.remote_failure():
+        # Ranks that handle SIGTERM would wait for a node that is cut off until their timeout.
+        if remote := rendezvous.remote_failure or (rendezvous.silence() if terminations else None):
             failures.setdefault(remote.rank, remote)
     if not failures:
         return None
     deadline = time.monotonic() + _CAUSE_SECONDS
-    while all(failure.witness for failure in failures.values()):
+    while all(failure.secondary for failure in failures.values()):
         silent = sorted(processes.running.keys() - failures.keys())
         if not silent:
             break
@@ -110,9 +131,9 @@ def _watch(processes: RankProcesses, rendezvous: Rendezvous) -> Failure | None:
     processes.stop(signal.SIGTERM, _GRACE_SECONDS)
     first, *others = causes_first(f for f in failures.values() if f.rank in before or not f.traceback)
     for other in others:
-        if not other.witness and other.summary.split(" ", 2)[2:] != first.summary.split(" ", 2)[2:]:
+        if not other.secondary and other.summary.split(" ", 2)[2:] != first.summary.split(" ", 2)[2:]:
             print(other.summary, file=sys.stderr)
-    if first.witness and processes.results:
+    if first.secondary and processes.results:
         early = ", ".join(map(str, sorted(processes.results)))
         first.summary += (
             f" Rank {early} had returned already: every rank must make the same collective calls."
@@ -146,11 +167,6 @@ def _passing_on_sigterm(processes: RankProcesses) -> Iterator[list[int]]:
 
 
 def _ranks_here(world_size: int, first_rank: int, local_world_size: int | None, port: int) -> range:
-    if local_world_size is None and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        raise ConfigError(
-            f"srun started {os.environ['SLURM_STEP_NUM_TASKS']} tasks, and each would train on its own. "
-            "Run torchrun under srun, one task per node."
-        )
     count = world_size if local_world_size is None else local_world_size
     numbers = {"world_size": (world_size, 1), "local_world_size": (count, 1), "first_rank": (first_rank, 0)}
     for name, (value, least) in numbers.items():
@@ -175,9 +191,7 @@ def _environment(address: str, port: int, ranks: range, world_size: int) -> dict
     }
     # gloo otherwise listens wherever the host name points, and fails where that does not resolve.
     if len(ranks) == world_size or address in ("127.0.0.1", "localhost"):
-        for _, interface in socket.if_nameindex():
-            if interface in ("lo", "lo0"):
-                defaults["GLOO_SOCKET_IFNAME"] = interface
+        defaults |= {interface.VARIABLE: name} if (name := interface.loopback()) else {}
     variables = {
         "MASTER_ADDR": address,
         "MASTER_PORT": port,

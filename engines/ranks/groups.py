@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
-from shardwise.engines.collectives.base import backend_for, is_nccl
+from shardwise.engines.collectives.base import bulk_backend, is_nccl
 from shardwise.engines.collectives.links import disconnect
 from shardwise.engines.collectives.watchdog import within
 from shardwise.engines.compat.distributed import (
@@ -48,14 +48,22 @@ class Groups:
         self, partition: Sequence[Sequence[int]] | None, backend: str = "", *, interruptible: bool = True
     ) -> dist.ProcessGroup:
         """The group of this rank's part of `partition`. All ranks must call."""
-        backend = backend or (backend_for(self._device) if is_nccl(self._device) else "gloo")
+        group = self.make_if_member(partition, backend, interruptible=interruptible)
+        assert group is not None
+        return group
+
+    def make_if_member(
+        self, partition: Sequence[Sequence[int]] | None, backend: str = "", *, interruptible: bool = True
+    ) -> dist.ProcessGroup | None:
+        backend = backend or bulk_backend(self._device)
         size = dist.get_world_size()
         # Connecting waits for the slowest rank's imports, which a short timeout is not meant to bound.
         patient = max(self._timeout, datetime.timedelta(seconds=60))
         gloo = backend == "gloo"
         with self._interface.chosen(default_store(), size, patient) if gloo else contextlib.nullcontext():
             made = [dist.new_group(list(ranks), patient, backend) for ranks in partition or [range(size)]]
-        ours = next(group for group in made if isinstance(group, dist.ProcessGroup))
+        if (ours := next((group for group in made if isinstance(group, dist.ProcessGroup)), None)) is None:
+            return None
         set_group_timeout(ours, self._timeout)
         (self._gloo if gloo else self._nccl).append(ours)
         if gloo and interruptible:
@@ -78,7 +86,7 @@ class Groups:
         default, self._default = self._default, None
         # A framework that destroys the default group takes all others with it.
         if dist.is_initialized():
-            on_nccl = is_nccl(self._device)
+            on_nccl = is_nccl(self._device, dist.group.WORLD)
             if default is None and on_nccl and ends_job and self._name and not self._all_close():
                 default = dist.group.WORLD
             if default is not None:

@@ -20,15 +20,15 @@ def store_of(task: Task, seconds: float) -> dist.TCPStore:
     remedy = "Set MASTER_ADDR to an address of the node with rank 0, and MASTER_PORT to a free port there."
     if (key := (os.getpid(), address, port)) not in _stores:
         if task.rank == 0:
-            _stores[key] = serve_store(address, port, alone=task.on_one_node, remedy=remedy)
+            _stores[key] = serve_store(address, port, alone=task.on_one_node, remedy=remedy, shared=True)
         else:
             _stores[key] = join_store(address, port, seconds=seconds, remedy=remedy)
         _stores[key].set_timeout(datetime.timedelta(seconds=seconds))
     return _stores[key]
 
 
-def serve_store(address: str, port: int, *, alone: bool, remedy: str) -> dist.TCPStore:
-    """`alone` says that no other node will join."""
+def serve_store(address: str, port: int, *, alone: bool, remedy: str, shared: bool = False) -> dist.TCPStore:
+    """`alone` says that no other node will join. If `shared`, torch's own rendezvous on that port reuses it."""
     # TCPStore would listen on every interface whatever its address, so it is handed a bound socket.
     try:
         family, *_, resolved = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
@@ -45,7 +45,12 @@ def serve_store(address: str, port: int, *, alone: bool, remedy: str) -> dist.TC
         raise ShardwiseError(f"Cannot listen on {address}:{port}: {error.strerror}. {remedy}") from None
     port = listener.getsockname()[1]
     return dist.TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        address,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=shared,
+        master_listen_fd=listener.detach(),
     )
 
 

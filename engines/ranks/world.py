@@ -152,6 +152,16 @@ class World:
             self._recovery.foreign_groups.append(group)
         return group
 
+    def point_to_point_group(
+        self, partition: Sequence[Sequence[int]], backend: str = ""
+    ) -> dist.ProcessGroup | None:
+        """For sends and receives that the caller brings back in step itself. None on a rank in no part.
+
+        All ranks must call.
+        """
+        self.lockstep.barrier("connecting the ranks")
+        return self._groups.make_if_member(partition, backend)
+
     def is_outdated(self) -> bool:
         """Whether the process has forked, or has joined or left a group, since this was made."""
         return os.getpid() != self._pid or self.size != (
@@ -203,7 +213,10 @@ class World:
 
     def _meet(self, task: Task | None) -> None:
         seconds = max(self._options.timeout, 300)
-        if task is None:
+        store: dist.Store
+        if task is None and os.environ["WORLD_SIZE"] == "1":  # whatever port its neighbours have taken
+            store, rank, size = dist.HashStore(), 0, 1
+        elif task is None:
             store, rank, size = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=seconds)))
         else:
             store, rank, size = store_of(task, seconds), task.rank, task.size

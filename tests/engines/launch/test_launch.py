@@ -1,10 +1,13 @@
 """What `launch` gives the ranks and takes back. Every launch here starts real processes."""
 
 import concurrent.futures
+import contextlib
+import operator
 import os
 import signal
 import socket
 import threading
+import time
 
 import psutil
 import pytest
@@ -14,17 +17,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwise.engines.errors import ConfigError, PeerError, ShardwiseError
-from shardwise.engines.launch import RankError, launch
+from shardwise.engines.launch import RankError, launch, rendezvous
 from shardwise.engines.launch.failures import Failure, causes_first
+from shardwise.engines.launch.rendezvous import Rendezvous
 from shardwise.engines.ranks.attempt import fresh_store
 from tests.cli.processes import Job
 from tests.ranks import free_port
+
+FLAGS = {
+    "cudnn.allow_tf32": False,
+    "cudnn.benchmark": True,
+    "cudnn.deterministic": True,
+    "mkldnn.enabled": False,
+}
 
 
 @pytest.fixture(scope="module")
 def launched():
     """One launch of a closure, and what each rank saw in it."""
-    weights = torch.zeros(3)
+    weights, flags = torch.zeros(3), FLAGS
 
     def look(step):
         dist.init_process_group("gloo")
@@ -38,6 +49,8 @@ def launched():
             "threads": torch.get_num_threads(),
             "random": torch.rand(1).item(),
             "store": [c.laddr.ip for c in listening if c.laddr.port == int(os.environ["MASTER_PORT"])],
+            "flags": operator.attrgetter(*flags)(torch.backends),
+            "cudnn": torch.backends.cudnn.benchmark,
             "nested": launch(os.getpid, 2) == os.getpid(),
         }
         dist.all_gather_object(seen, own)
@@ -46,6 +59,9 @@ def launched():
     before = set(psutil.Process().children())
     with pytest.MonkeyPatch.context() as patch, torch.random.fork_rng():
         patch.delenv("OMP_NUM_THREADS", raising=False)
+        for path, value in flags.items():
+            owner, _, name = path.rpartition(".")
+            patch.setattr(operator.attrgetter(owner)(torch.backends), name, value)
         torch.set_num_threads(2)
         torch.seed()
         try:
@@ -71,6 +87,11 @@ def test_ranks_get_torchruns_variables_and_the_launcher_keeps_none(launched):
     values = [[seen["environment"][name] for name in names] for seen in launched["seen"]]
     assert values == [["0", "0", "2", "2", "0"], ["1", "1", "2", "2", "0"]]
     assert not {*names, "MASTER_PORT"} & os.environ.keys()
+
+
+def test_ranks_get_the_backends_flags(launched):
+    assert [seen["flags"] for seen in launched["seen"]] == [tuple(FLAGS.values())] * 2
+    assert all(seen["cudnn"] for seen in launched["seen"])
 
 
 def test_threads_are_split_between_ranks(launched):
@@ -111,13 +132,21 @@ class Mine(registry.parallelism_class("single")):
 
 def work():
     assert registry.parallelism_class("my_alias").__name__ == "Mine"
-    return pickle.loads(pickle.dumps(Point(torch.rand(()).item()))), torch.ones(1).dtype
+    assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert not torch.backends.cuda.flash_sdp_enabled()
+    assert torch.ones(1).is_meta
+    return pickle.loads(pickle.dumps(Point(torch.rand((), device="cpu").item()))), torch.ones(1).dtype
 
 print("top level")
 registry.register_parallelism("mine", Mine, aliases=["my_alias"])
 torch.set_default_dtype(torch.float64)
 torch.manual_seed(7)
-assert launch(work, 1) == (Point(torch.rand(()).item()), torch.float64)
+torch.backends.cudnn.conv.fp32_precision = "ieee"
+torch.backends.cuda.matmul.fp32_precision = "tf32"
+torch.backends.cuda.enable_flash_sdp(False)
+torch.set_default_device("meta")
+assert launch(work, 1) == (Point(torch.rand((), device="cpu").item()), torch.float64)
 """
     )
     with Job("script.py", cwd=tmp_path) as job:
@@ -147,6 +176,41 @@ def test_two_launchers_make_one_job_and_share_its_first_cause(fails):
         assert str(error) == "Rank 1 failed: KeyError: 'sum 3, local rank 0'"
 
 
+def test_the_first_node_waits_for_a_slow_node_and_not_for_a_silent_one(monkeypatch):
+    port = free_port()
+    first, second = (Rendezvous("127.0.0.1", port, range(rank, rank + 1), 2) for rank in range(2))
+    with contextlib.closing(first), concurrent.futures.ThreadPoolExecutor() as threads:
+        verdict = threads.submit(first.finish, None)
+        assert not concurrent.futures.wait([verdict], 0.5).done
+        second.close()
+        monkeypatch.setattr(rendezvous, "_SILENT_SECONDS", 2)
+        assert "The launcher of rank 1 has not answered" in verdict.result().summary
+
+
+def test_a_node_that_is_ahead_does_not_join_the_job_before():
+    port = free_port()
+
+    def two_jobs(rank):
+        verdicts = []
+        for job in range(2):
+            with contextlib.closing(Rendezvous("127.0.0.1", port, range(rank, rank + 1), 2)) as node:
+                time.sleep(0.5 * (rank == job == 0))
+                verdicts.append(node.finish(Failure(1, "late") if rank == job == 1 else None))
+        return [verdict and verdict.summary for verdict in verdicts]
+
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        assert list(threads.map(two_jobs, range(2))) == [[None, "late"]] * 2
+
+
+def test_nodes_that_disagree_on_the_layout_are_refused(monkeypatch):
+    monkeypatch.setattr(rendezvous, "_SILENT_SECONDS", 0)
+    with contextlib.closing(Rendezvous("127.0.0.1", port := free_port(), range(2), 4)):
+        with pytest.raises(ConfigError, match="world_size=4, and this one 3"):
+            launch(print, 3, port=port, first_rank=2, local_world_size=1)
+        with pytest.raises(ConfigError, match="its own first_rank"):
+            launch(print, 4, port=port, first_rank=1, local_world_size=2)
+
+
 def test_other_size_under_torchrun_is_pointed_out(monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "3")
@@ -169,12 +233,6 @@ def test_impossible_layout_is_refused(arguments, message):
         launch(print, **arguments)
 
 
-def test_tasks_of_srun_do_not_each_start_their_own_job(monkeypatch):
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
-    with pytest.raises(ConfigError, match="torchrun under srun"):
-        launch(print, 2)
-
-
 def test_argument_that_cannot_travel_is_named():
     with pytest.raises(ShardwiseError, match=r"cannot be sent.*lock.*inside the function"):
         launch(print, 2, threading.Lock())
@@ -188,7 +246,7 @@ def test_taken_port_is_named():
 
 
 @given(st.permutations(range(4)))
-def test_cause_wins_over_witnesses_that_reported_earlier(order):
+def test_cause_wins_over_consequences_that_were_reported_earlier(order):
     makers = [
         lambda: Failure.from_exception(0, PeerError("rank 3 is gone")),
         lambda: Failure.from_exception(1, RuntimeError("[gloo/pair.cc:547] Connection closed by peer")),

@@ -43,7 +43,7 @@ def training(fault, **options):
     return train
 
 
-def test_first_cause_is_printed_last_though_a_witness_spoke_first(tmp_path):
+def test_first_cause_is_printed_last_though_another_rank_spoke_first(tmp_path):
     (tmp_path / "script.py").write_text(
         """
 import time, torch, shardwise
