@@ -1,5 +1,6 @@
 """Both CPU transports, on segments that are uneven, empty, or longer than the staging buffers."""
 
+import contextlib
 import os
 import pathlib
 import resource
@@ -12,16 +13,28 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwise
+from benchmarks.traffic import bytes_sent
 from tests.ranks import RankPool
+from tests.strict_nccl import strict_nccl
 
 TRANSPORTS = {"auto": "SharedMemoryCollectives", "network": "PointToPointCollectives"}
+WITH_NCCL = TRANSPORTS | {"nccl": "NativeCollectives"}
+
+
+@contextlib.contextmanager
+def engine_on(transport, name="ddp", **options):
+    if transport != "nccl":
+        options["transport"] = transport
+    with strict_nccl() if transport == "nccl" else contextlib.nullcontext():  # noqa: SIM117
+        with shardwise.create_engine(name, **options) as engine:
+            yield engine
 
 
 def values(rank, count, dtype):
     return torch.randint(-40, 40, (count,), generator=torch.Generator().manual_seed(rank)).to(dtype) * 3
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", WITH_NCCL)
 @settings(max_examples=8)
 @given(
     sizes=st.lists(st.sampled_from([0, 1, 17, 400_001]), min_size=3, max_size=3),
@@ -29,9 +42,9 @@ def values(rank, count, dtype):
 )
 def test_each_collective_gives_the_exact_result(ranks, transport, sizes, dtype):
     def script():
-        with shardwise.create_engine("ddp", transport=transport) as engine:
+        with engine_on(transport) as engine:
             collectives, rank = engine.parallelism.replicas, engine.rank
-            assert type(collectives).__name__ == TRANSPORTS[transport]
+            assert type(collectives).__name__ == WITH_NCCL[transport]
             everyones = [values(one, sum(sizes), dtype) for one in range(3)]
             mean = sum(one / 3 for one in everyones)
             output, elsewhere = torch.empty(sizes[rank], dtype=dtype), torch.empty_like(mean)
@@ -54,6 +67,76 @@ def test_each_collective_gives_the_exact_result(ranks, transport, sizes, dtype):
             return torch.equal(strided, everyones[1].repeat(2)[::2])
 
     assert ranks(3).run(script) == [True] * 3
+
+
+@pytest.mark.parametrize("transport", WITH_NCCL)
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_mean_of_16_bit_values_is_rounded_once_at_the_least_traffic(ranks, transport, size):
+    count = 300_000 * size
+
+    def script():
+        with engine_on(transport) as engine:
+            collectives, rank, sizes = engine.parallelism.replicas, engine.rank, [count // size] * size
+
+            def sent():
+                return (
+                    sum(one[1] for one in collectives.group.operations)
+                    if transport == "nccl"
+                    else bytes_sent()
+                )
+
+            for dtype in (torch.bfloat16, torch.float16):
+                draws = torch.randn(size, count, generator=torch.Generator().manual_seed(0))
+                draws[:, 0], draws[:, 1] = 60_000, 2**-24  # whose sum overflows fp16, and whose half it lacks
+                everyones = draws.to(dtype)
+                exact = everyones.double().mean(0)
+                flat, wide = everyones[rank].clone(), torch.empty(sizes[rank])
+                before = sent()
+                collectives.start_reduce_scatter(wide, everyones[rank].clone(), sizes)()
+                engine.barrier()
+                between = sent()
+                collectives.start_all_reduce(flat)()
+                engine.barrier()
+                assert torch.equal(flat, exact.to(dtype))
+                torch.testing.assert_close(wide, exact.split(sizes)[rank].float(), rtol=2e-7, atol=1e-7)
+                if transport != "auto":
+                    least = flat.nbytes * (size - 1) / size
+                    assert (between - before, sent() - between) == pytest.approx((least, 2 * least), rel=0.1)
+
+    ranks(size).run(script)
+
+
+@pytest.mark.parametrize("start", ["start_all_gather", "start_all_reduce"])
+def test_gloo_moves_the_data_while_no_rank_waits_for_it(ranks, start):
+    def script():
+        with engine_on("network") as engine:
+            flat = torch.full((4_000_000,), 2.0 * engine.rank)  # more than the sockets' buffers take
+            arguments = [[2_000_000] * 2] * (start == "start_all_gather")
+            finish = getattr(engine.parallelism.replicas, start)(flat, *arguments)
+            while flat.sum() != 4_000_000 or flat[0] + flat[-1] != 2:
+                time.sleep(0.01)
+            finish()
+
+    ranks(2).run(script, seconds=60)
+
+
+@pytest.mark.parametrize("transport", WITH_NCCL)
+def test_the_default_device_and_inference_mode_change_nothing(ranks, transport):
+    def script():
+        results = []
+        with torch.device("meta"), engine_on(transport) as engine:
+            for inference in (True, False):
+                with torch.inference_mode(inference):
+                    collectives = engine.parallelism.replicas
+                    flats = [torch.full((2,), 2.0 * engine.rank, device="cpu").bfloat16() for _ in range(5)]
+                    collectives.start_all_reduce(flats[0])()
+                    collectives.start_reduce_scatter(flats[1], flats[1].repeat(2), [2, 2])()
+                    collectives.start_all_gather(flats[2], [1, 1])()
+                    collectives.broadcast_(flats[3:], source=1)
+                    results.append(torch.cat(flats).tolist())
+        return results
+
+    assert ranks(2).run(script) == [[[1, 1, 1, 1, 0, 2, 2, 2, 2, 2]] * 2] * 2
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise
+from tests.engines.collectives.test_collectives import engine_on
 
 
 def traffic(world, fails_at):
@@ -47,12 +48,12 @@ def outcome(world, fails_at):
     return error, mean.tolist(), world.lockstep.sum("afterwards", 1)
 
 
-@pytest.mark.parametrize("transport", ["auto", "network"])
+@pytest.mark.parametrize("transport", ["auto", "network", "nccl"])
 def test_each_rank_gets_its_own_error_or_the_first_one_and_goes_on(ranks, transport):
     cases = [(3, 3, 3), (None, 0, None), (8, 1, 6), (None, None, None), (None, 8, 2)]
 
     def script():
-        with shardwise.create_engine("ddp", transport=transport, timeout=100) as engine:
+        with engine_on(transport, timeout=100) as engine:
             return [outcome(engine.parallelism.world, case[engine.rank]) for case in cases]
 
     for rank, outcomes in enumerate(ranks(3).run(script, seconds=90)):

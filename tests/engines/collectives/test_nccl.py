@@ -1,0 +1,138 @@
+"""NCCL's branch, over the strict stand-in, which is shown to catch what it is there for."""
+
+import contextlib
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shardwise
+from shardwise.engines.ranks import groups
+from tests import strict_nccl as stand_in
+from tests.ranks import RankPool
+from tests.strict_nccl import InFlightError, strict_nccl
+
+
+@contextlib.contextmanager
+def on_nccl(name="ddp", **options):
+    with strict_nccl(), shardwise.create_engine(name, **options) as engine:
+        yield engine
+
+
+def test_the_stand_in_catches_a_buffer_that_is_read_written_or_freed_in_flight(ranks):
+    def script():
+        with on_nccl() as engine:
+            collectives = engine.parallelism.replicas
+            assert (type(collectives).__name__, collectives.blocks_the_host) == ("NativeCollectives", False)
+            flat = torch.full((4,), float(engine.rank))
+            finish = collectives.start_all_reduce(flat)
+            engine.barrier()
+            assert flat.isnan().all()
+            finish()
+            assert flat.tolist() == [0.5] * 4
+            for fault, words in (
+                (flat.zero_, "written to"),
+                (lambda: flat.untyped_storage().resize_(0), "freed"),
+            ):
+                finish = collectives.start_reduce_scatter(torch.empty(2), flat, [2, 2])
+                fault()
+                with pytest.raises(InFlightError, match=words):
+                    finish()
+
+    ranks(2).run(script)
+
+
+def test_nothing_is_sent_in_a_group_of_one_whose_mean_nccl_would_cut_short(ranks):
+    def script():
+        with on_nccl() as engine:
+            alone = engine.parallelism.world.collectives([[0], [1]])
+            flat, output = torch.ones(3), torch.zeros(3)
+            alone.start_all_reduce(flat)()
+            alone.start_reduce_scatter(output, flat, [3])()
+            alone.start_all_gather(flat, [3])()
+            alone.sum_(flat)
+            alone.broadcast_([flat])
+            assert (output.tolist(), alone.group.operations) == ([1.0] * 3, [])
+            dist.all_reduce(flat, dist.ReduceOp.AVG, alone.group)
+            assert flat[-1].isnan()
+
+    ranks(2).run(script)
+
+
+def test_ranks_may_finish_16_bit_all_reduces_at_different_moments(ranks):
+    def script():
+        with on_nccl() as engine:
+            collectives, finishes = engine.parallelism.replicas, []
+            flats = [torch.full((length,), float(engine.rank), dtype=torch.bfloat16) for length in (8, 2, 9)]
+            for flat in flats:
+                finishes.append(collectives.start_all_reduce(flat))
+                if engine.rank == 0:
+                    finishes[-1]()
+            for finish in finishes[:: 1 if engine.rank == 1 else -1]:
+                finish()
+            return torch.cat(flats).tolist()
+
+    assert ranks(3).run(script) == [[1.0] * 19] * 3
+
+
+@pytest.mark.parametrize("ending", ["all close", "one raises", "one closes"])
+def test_groups_are_destroyed_only_if_all_ranks_close_in_good_order(ranks, ending):
+    def script():
+        with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+            patch.setattr(groups, "_CLOSING_SECONDS", 1 if ending == "one closes" else 100)
+            engine = stack.enter_context(on_nccl())
+            world = engine.parallelism.world
+            made = [world.collectives().group, world.collectives(lane="second").group]
+            if ending != "all close":
+                if engine.rank == 0:
+                    with contextlib.suppress(KeyError), stack:
+                        if ending == "one raises":
+                            raise KeyError
+                dist.barrier()  # which rank 0 would never reach, if it waited for rank 1 to close
+        return [group.ending for group in made]
+
+    assert ranks(2).run(script, seconds=90) == [["destroyed" if ending == "all close" else "aborted"] * 2] * 2
+
+
+def test_a_rank_that_has_failed_alone_aborts_the_default_group_of_its_framework(tmp_path):
+    def script():
+        rank = dist.get_rank()
+        dist.destroy_process_group()
+        dist.init_process_group(stand_in.BACKEND, f"file://{tmp_path}/store", rank=rank, world_size=2)
+        default, world = dist.group.WORLD, shardwise.create_engine("ddp").parallelism.world
+        world.collectives()
+        if rank == 0:
+            groups._CLOSING_SECONDS = 1
+            world.close(failed=True)
+            (tmp_path / "ending").write_text(f"{default.ending} {dist.is_initialized()}")
+        while not (tmp_path / "ending").exists():
+            time.sleep(0.02)
+
+    RankPool(2).run_to_the_end(script)
+    assert (tmp_path / "ending").read_text() == "aborted False"
+
+
+def test_the_error_of_nccl_is_kept(ranks):
+    own = dist.DistBackendError(
+        "NCCL error: unhandled cuda error. Cuda failure 2 'out of memory' in connection"
+    )
+    remote = dist.DistBackendError("ncclRemoteError: A call failed. NET/IB : Got completion with error 12")
+
+    def script():
+        with shardwise.create_engine("ddp") as engine:
+            engine.barrier()
+            if engine.rank == 0:
+                with (
+                    pytest.raises(dist.DistBackendError) as caught,
+                    engine.parallelism.world.waiting("a sum"),
+                ):
+                    raise own
+                assert caught.value is own
+                with pytest.raises(shardwise.PeerError) as caught, engine.parallelism.world.waiting("a sum"):
+                    raise remote
+                assert caught.value.__cause__ is remote
+                assert "NET/IB : Got completion with error 12" in str(caught.value)
+            dist.barrier()
+
+    ranks(2).run(script)
