@@ -63,16 +63,20 @@ class Document:
         return self.label
 
 
-def read_file(path: Path, label: str) -> Document:
+def read_json(path: Path) -> dict[str, Any]:
+    """A model's config.json, whose lists of labels may be far longer than a config of ours."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{label}: cannot be read: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{label}: larger than {MAX_BYTES >> 20} MiB. Is it really a config file?")
+        values = json.loads(_read_text(path, str(path), 16 * MAX_BYTES))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ConfigError(f"{path}: not valid JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path}: expected a JSON object, not {str(values)[:40]!r}.")
+    return values
+
+
+def read_file(path: Path, label: str) -> Document:
     lines: dict[tuple[str, ...], int] = {}
-    values = parse(_decode(data, label), label, lines)
+    values = parse(_read_text(path, label, MAX_BYTES), label, lines)
     if values is None:
         raise ConfigError(f"{label}: the file is empty. The shortest config is 'engine: sharded_ddp'.")
     if isinstance(values, str) and not values.isascii() and ":" not in values:  # most bytes are valid UTF-16
@@ -109,7 +113,14 @@ def parse(text: str, label: str, lines: dict[tuple[str, ...], int] | None = None
         raise ConfigError(f"{label}: a value does not fit its tag: {error}.") from None
 
 
-def _decode(data: bytes, label: str) -> str:
+def _read_text(path: Path, label: str, limit: int) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise ConfigError(f"{label}: cannot be read: {error.strerror}.") from None
+    if len(data) > limit:
+        raise ConfigError(f"{label}: larger than {limit >> 20} MiB. Is it really a config file?")
     # The threshold is for prose, and a config may be mostly punctuation.
     match = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf).best()
     if match is None:

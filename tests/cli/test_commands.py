@@ -27,9 +27,9 @@ def _elsewhere(tmp_path, monkeypatch):
 
 @pytest.fixture
 def refusal(capsys):
-    def run(*arguments):
+    def run(*arguments, status=2):
         capsys.readouterr()
-        assert main(list(arguments)) in (1, 2)
+        assert main(list(arguments)) == status
         error = capsys.readouterr().err
         assert "Traceback" not in error
         assert error.splitlines()[-1].startswith("error: ")
@@ -74,7 +74,13 @@ def test_help_has_an_example(command, capsys):
         ("train gpt host=lighting", "Did you mean 'lightning'"),
         ("train gpt checkpoint.evry=3", "Did you mean 'every'"),
         ("train gpt data.pth=a", "Did you mean 'path'"),
-        ("train gpt loss=null", "'loss' needs a '_target_'"),
+        ("train gpt devices=1 loss=null", "'loss' needs a '_target_'"),
+        ("train gpt microbatch_size=0", "'microbatch_size' must be above 0"),
+        ("train gpt loss_weight=token", "Did you mean 'tokens'"),
+        ("train gpt validation.every=5", "'validation.data' needs a '_target_'"),
+        ("train gpt devices=1 export=true", "only the models of transformers and PEFT"),
+        ("train finetune", "Add data.path="),
+        ("train finetune data.path=a.txt pretrained=./nowhere", "./nowhere is no folder"),
         ("train gpt optimizer._target_=torch.optim.Adamw", "Did you mean 'torch.optim.Adam"),
         ("train gpt model.width=${nothing}", "model.width"),
         ("train gpt engine=single devices=2", "Use devices=1"),
@@ -85,12 +91,26 @@ def test_help_has_an_example(command, capsys):
         ("train gpt devices=1 optimizer.lr=-1", "optimizer: ValueError: Invalid learning rate"),
         ("train gpt sample.length=long", "'sample.length' takes a number"),
         ("config gpt engine.precison=bf16", "Did you mean 'precision'"),
-        ("export nowhere model.pt", "No checkpoint is there"),
     ],
 )
 def test_bad_input_gets_a_short_message_and_leaves_nothing(refusal, tmp_path, arguments, message):
     assert message in refusal(*arguments.split())
     assert not list(tmp_path.iterdir())
+
+
+def test_export_of_nothing_fails(refusal):
+    assert "No checkpoint is there" in refusal("export", "nowhere", "model.pt", status=1)
+
+
+def test_a_variable_may_keep_the_name_of_a_later_key(tmp_path):
+    (tmp_path / "more.yaml").write_text("pretrained: 8\nmodel: {width: '${pretrained}'}")
+    recipe = read_recipe([TASK, "more.yaml"])
+    assert (recipe.pretrained, recipe.model["width"]) == (None, 8)
+
+
+def test_a_deepspeed_file_gives_train_its_engine(tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3}, "steps_per_print": 5}')
+    assert read_recipe([TASK, "ds.json"]).engine["name"] == "fsdp"
 
 
 def test_keys_and_numbers_may_be_spelled_as_people_type_them():
@@ -113,7 +133,9 @@ def test_error_in_a_module_beside_the_config_names_its_line(refusal, tmp_path):
     (tmp_path / "project/my_loss.py").write_text("def loss(output, target):\n    return 1 / 0\n")
     (tmp_path / "project/more.yaml").write_text("loss: {_target_: my_loss.loss}\n")
     arguments = ["train", TASK, "project/more.yaml", "devices=1"]
-    assert refusal(*arguments).endswith("my_loss.py:2):\nerror: ZeroDivisionError: division by zero\n")
+    assert refusal(*arguments, status=1).endswith(
+        "my_loss.py:2):\nerror: ZeroDivisionError: division by zero\n"
+    )
     with pytest.raises(ZeroDivisionError):
         main([*arguments, "--traceback"])
 
@@ -172,7 +194,29 @@ def test_run_that_died_after_its_last_save_or_in_a_line_of_metrics_is_completed(
 
 
 def test_run_that_failed_before_its_first_step_may_be_repaired_in_place(refusal, reference, tmp_path):
-    assert "Error" in refusal("train", TASK, "devices=1", "output=run", "loss._target_=torch.nn.NLLLoss")
+    assert "Error" in refusal(
+        "train", TASK, "devices=1", "output=run", "loss._target_=torch.nn.NLLLoss", status=1
+    )
+    train()
+    assert_ends_as(tmp_path / "run", reference)
+
+
+def test_run_of_the_first_release_goes_on_and_names_a_checkpoint_that_it_passes_over(reference, tmp_path):
+    train()
+    settings = (tmp_path / "run/config.yaml").read_text()
+    (tmp_path / "run/config.yaml").write_text(settings.replace("loss_weight: samples\n", ""))
+    (tmp_path / "run/summary.json").unlink()
+    (tmp_path / "run/checkpoints/step-000008/shardwise.jsonl").unlink()
+    with pytest.warns(
+        UserWarning, match="step-000008 is unfinished or damaged, so the run goes on after step 6"
+    ):
+        train()
+    assert_ends_as(tmp_path / "run", reference)
+
+
+def test_training_needs_neither_fcntl_nor_resource(monkeypatch, reference, tmp_path):
+    for name in ("fcntl", "resource"):
+        monkeypatch.setitem(sys.modules, name, None)
     train()
     assert_ends_as(tmp_path / "run", reference)
 

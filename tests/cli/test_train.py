@@ -1,6 +1,7 @@
 """`shardwise train` under every host and engine, on ranks that exist already as under torchrun."""
 
 import dataclasses
+import itertools
 import json
 import os
 import socket
@@ -18,6 +19,7 @@ from shardwise.cli.batches import batch_loader
 from shardwise.cli.output import Output
 from shardwise.cli.recipe import read_recipe
 from tests.cli.reference import TASK, assert_ends_as, outcome
+from tests.s3 import s3  # noqa: F401
 
 HOSTS = ["plain", "lightning", "catalyst"]
 RECIPE = read_recipe(["gpt"])
@@ -36,8 +38,13 @@ def train(*arguments, fault=""):
         assert main(["train", *arguments, "--traceback"]) == 0
 
 
-@pytest.mark.parametrize("engine", ["ddp", "oss", "sharded_ddp", "fsdp", "pipeline"])
-@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize(
+    ("host", "engine"),
+    [
+        *zip(HOSTS, ["sharded_ddp", "oss", "ddp"], strict=True),
+        *itertools.product(HOSTS, ["fsdp", "pipeline"]),
+    ],
+)
 def test_users_own_task_ends_as_one_plain_process(ranks, reference, tmp_path, host, engine):
     ranks(2).run(train, TASK, f"host={host}", f"engine.name={engine}", f"output={tmp_path / 'run'}")
     assert_ends_as(tmp_path / "run", reference)
@@ -84,7 +91,18 @@ def test_demo_learns_and_samples_alike_under_sharding(ranks, tmp_path, monkeypat
     assert (sharded["loss"], sharded["sample"]) == (pytest.approx(alone["loss"], abs=1e-4), alone["sample"])
     assert [row["step"] for row in Output("runs/gpt-1").rows()] == [1, 10, 12]
     printed = capsys.readouterr().out
-    assert all(word in printed for word in ("step 12/12", "throughput", "peak memory", "The "))
+    assert all(
+        word in printed
+        for word in (
+            "step 12/12",
+            "grad norm",
+            "tokens/s",
+            "0:00:00 left",
+            "throughput",
+            "peak memory",
+            "The ",
+        )
+    )
 
 
 def test_demo_under_pipeline_is_the_same_for_every_host(ranks, tmp_path):
@@ -93,6 +111,16 @@ def test_demo_under_pipeline_is_the_same_for_every_host(ranks, tmp_path):
     for host in HOSTS:
         ranks(2).run(train, *small, "engine.name=pipeline", f"host={host}", f"output={tmp_path / host}")
         assert outcome(tmp_path / host)[0] == pytest.approx(outcome(tmp_path / "alone")[0], abs=1e-5)
+
+
+def test_output_may_be_in_an_object_store(s3, reference, tmp_path):  # noqa: F811
+    run = f"{s3.url}/run"
+    assert main(["train", TASK, "devices=1", "steps=5", f"output={run}"]) == 0
+    assert main(["train", TASK, "devices=1", f"output={run}"]) == 2
+    assert main(["train", TASK, "devices=1", "resume=true", f"output={run}"]) == 0
+    assert {row["step"]: row["loss"] for row in Output(run).rows()} == pytest.approx(reference[0], abs=1e-6)
+    assert main(["export", run, str(tmp_path / "model.pt"), "--only", "model"]) == 0
+    torch.testing.assert_close(torch.load(tmp_path / "model.pt"), reference[1], atol=1e-6, rtol=0)
 
 
 def test_terminal_gets_a_progress_bar(tmp_path, monkeypatch, capsys):

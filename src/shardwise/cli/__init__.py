@@ -16,6 +16,7 @@ import sys
 import sysconfig
 import textwrap
 import traceback
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -39,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: Unknown command {words[0]!r}. {suggest(words[0], COMMANDS)}", file=sys.stderr)
         return 2
     arguments = _parser(words[0]).parse_intermixed_args(words[1:])
+    # A warning's place in our code means nothing to the user of a command.
+    usual, warnings.formatwarning = warnings.formatwarning, _format_warning
     try:
         status = _command(words[0]).run(arguments) or 0
         sys.stdout.flush()
@@ -55,10 +58,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         cause = error.error if isinstance(error, shardwise.RankError) and error.error else error
         sys.stderr.write(f"{_explained(error, cause)}\n")
         return 2 if isinstance(cause, shardwise.ConfigError) else 1
+    finally:
+        warnings.formatwarning = usual
+
+
+def _format_warning(message: Warning | str, *place: object, **more: object) -> str:
+    return f"warning: {message}\n"
 
 
 def _reader_has_left() -> bool:
     """As `head` does, which is no fault of the command."""
+    if not hasattr(select, "poll"):  # Windows
+        return False
     poll = select.poll()
     poll.register(1, select.POLLERR)
     return bool(poll.poll(0))

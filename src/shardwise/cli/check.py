@@ -9,10 +9,12 @@ import dataclasses
 
 from shardwise.cli.batches import batch_loader
 from shardwise.cli.config import add_config_arguments, sources_and_overrides
-from shardwise.cli.recipe import read_recipe
+from shardwise.cli.objective import Objective
+from shardwise.cli.recipe import Recipe, read_recipe
 from shardwise.engines import registry
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.options import option_types
+from shardwise.engines.parallelism import call
 from shardwise.testing.outcome import describe
 from shardwise.testing.parity import DATA_PARALLEL, compare
 from shardwise.testing.task import Task
@@ -46,15 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     taken = {key for name in names for key in option_types(registry.options_class(name))}
     options = {key: value for key, value in recipe.engine.items() if key in taken}
 
-    batches = list(batch_loader(dataclasses.replace(recipe, workers=0), recipe.build_data()))
-    task = Task(
-        recipe.build_model,
-        batches,
-        recipe.build_loss(),
-        recipe.build_optimizer,
-        recipe.clip_norm,
-        not arguments.eval,
-    )
+    task = _task(recipe, training=not arguments.eval)
     outcomes = compare(task, names, ranks, options, arguments.tolerance)
     print(
         f"The largest differences from one plain process: steps={recipe.steps} batch_size={recipe.batch_size} "
@@ -62,3 +56,21 @@ def run(arguments: argparse.Namespace) -> int:
     )
     # An engine that nobody asked for may refuse the model.
     return int(any(one.mismatch or (one.refusal and one.engine in required) for one in outcomes))
+
+
+def _task(recipe: Recipe, *, training: bool) -> Task:
+    model = recipe.build_model().eval()
+    objective = Objective(recipe, model)
+    batches = list(batch_loader(dataclasses.replace(recipe, workers=0), recipe.build_data()))
+    objective.find_shift(batches[0], lambda inputs, targets, loss: loss(call(model, inputs), targets))
+    pairs = [(one.inputs, one.targets) for one in (objective.microbatch(batch, 1) for batch in batches)]
+    weight = objective.count if recipe.loss_weight == "tokens" else None
+    return Task(
+        recipe.build_model,
+        pairs,
+        objective.loss,
+        recipe.build_optimizer,
+        recipe.clip_norm,
+        training,
+        weight=weight,
+    )

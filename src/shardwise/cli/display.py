@@ -1,7 +1,7 @@
 """What rank 0 shows: a progress bar on a terminal or plain lines in a log, then the summary."""
 
+import datetime
 import sys
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -34,28 +34,38 @@ class Display:
         self._progress.start()
         self._console.show_cursor()  # a killed rank could not give it back
 
-    def advance(self, step: int, row: dict[str, Any] | None) -> None:
+    def advance(self, step: int, row: dict[str, Any] | None, seconds_left: float) -> None:
         self._progress.update(self._task, completed=step)
         if row is not None:
-            text = f"loss {_loss(row['loss'])}  {row['samples_per_second']:,.0f} samples/s"
+            norm = [] if row["grad_norm"] is None else [f"grad norm {row['grad_norm']:.3g}"]
+            text = "  ".join([f"loss {_loss(row['loss'])}", *norm, *_speeds(row)])
             self._progress.update(self._task, description=text)
             if self._progress.disable:
-                self.say(f"step {step}/{self._steps}  {text}")
+                left = datetime.timedelta(seconds=round(seconds_left))
+                self.say(f"step {step}/{self._steps}  {text}  {left} left")
+            if "validation_loss" in row:
+                self.say(f"validation loss {_loss(row['validation_loss'])} after step {step}")
 
     def stop(self) -> None:
         if self._progress.live.is_started:
             self._progress.stop()
 
-    def summarize(self, summary: dict[str, Any], folder: Path) -> None:
+    def summarize(self, summary: dict[str, Any], folder: str) -> None:
         table = Table.grid(padding=(0, 2))
         table.add_column(style="bold")
         table.add_column(overflow="fold")
         table.add_row("loss", f"{_loss(summary['first_loss'])} -> {_loss(summary['loss'])}")
+        if summary.get("best_step"):
+            best = f"best {_loss(summary['best_validation_loss'])} at step {summary['best_step']}"
+            table.add_row("validation", f"{_loss(summary['validation_loss'])}, {best}")
         if summary["samples_per_second"]:
-            table.add_row("throughput", f"{summary['samples_per_second']:,.0f} samples/s")
-        peaks = (f"rank {rank}: {mib:,.0f} MiB" for rank, mib in enumerate(summary["peak_memory_mib"]))
-        table.add_row("peak memory", ", ".join(peaks))
-        table.add_row("output", _printable(str(folder)))
+            table.add_row("throughput", ", ".join(_speeds(summary)))
+        if all(summary["peak_memory_mib"]):
+            peaks = (f"rank {rank}: {mib:,.0f} MiB" for rank, mib in enumerate(summary["peak_memory_mib"]))
+            table.add_row("peak memory", ", ".join(peaks))
+        table.add_row("output", _printable(folder))
+        if "model" in summary:
+            table.add_row("model", _printable(summary["model"]))
         self._console.print(table)
         if summary["sample"] is not None:
             self._console.print(
@@ -65,6 +75,11 @@ class Display:
 
 def _loss(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.4f}"
+
+
+def _speeds(row: dict[str, Any]) -> list[str]:
+    rates = {unit: row[f"{unit}_per_second"] for unit in ("samples", "tokens")}
+    return [f"{rate:,.{0 if rate >= 10 else 2}f} {unit}/s" for unit, rate in rates.items() if rate]
 
 
 def _printable(text: str) -> str:

@@ -1,60 +1,73 @@
-"""A run's folder: whether a run may use it, and the files in it. Only rank 0 writes here."""
+"""A run's folder, on a disk or in an object store: whether a run may use it, and its files. Only rank 0 writes."""
 
 import contextlib
 import dataclasses
 import errno
-import fcntl
 import itertools
 import json
 import os
+import re
+import shutil
+import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
 from shardwise.cli.recipe import Recipe
-from shardwise.engines.checkpoint import latest
+from shardwise.engines.checkpoint.folder import is_checkpoint
+from shardwise.engines.checkpoint.storage import locate
 from shardwise.engines.errors import ConfigError, ShardwiseError
 
 #: Keys that decide how a run is carried out, not what it learns.
-_FREE_KEYS = ("engine", "host", "devices", "output", "resume", "workers", "log_every", "checkpoint", "sample")
+_FREE_KEYS = (
+    *("engine", "host", "devices", "output", "resume", "workers", "microbatch_size"),
+    *("log_every", "tensorboard", "checkpoint", "validation", "sample", "export"),
+)
 #: Keys whose values live on in a checkpoint, which would silently win over new ones.
-_FIXED_KEYS = ("model", "optimizer", "scheduler")
+_FIXED_KEYS = ("model", "pretrained", "lora", "optimizer", "scheduler")
 _HEADER = "# The settings of a run of `shardwise train`.\n"
+#: All that a run leaves which was killed before its settings were written.
+_LEFTOVERS = re.compile(r"\.lock|\.config\.yaml\..*")
+_METRICS = "metrics.jsonl"
 
 
 class Output:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        self.metrics = self.path / "metrics.jsonl"
-        self._config = self.path / "config.yaml"
-        self._summary = self.path / "summary.json"
-        self._lock = self.path / ".lock"
+        self._folder = locate(path)
+        #: A Path on a disk, and a URL in a store.
+        self.path: Any = self._folder.given
+        self.best = (self._folder / "checkpoints" / "best").given
+        self.model = (self._folder / "model").given
+        self.config = self._folder / "config.yaml"
+        self._summary = self._folder / "summary.json"
+        #: Where the files that grow are written. A store cannot append, so `flush` copies them there.
+        self._logs: Path = self.path
+        self._events: Any = None
 
     @classmethod
     def numbered(cls, name: str) -> "Output":
         """A new folder, runs/NAME-1 or the next that is free."""
         with _writing(Path("runs")):
+            Path("runs").mkdir(exist_ok=True)
             for number in itertools.count(1):
                 with contextlib.suppress(FileExistsError):
-                    Path("runs", f"{name}-{number}").mkdir(parents=True)
+                    Path("runs", f"{name}-{number}").mkdir()
                     break
         return cls(Path("runs", f"{name}-{number}"))
 
     def check(self, recipe: Recipe) -> None:
         """Refuse a folder unless it is new, empty, or holds a run that `recipe` continues."""
         with _writing(self.path):
-            if not self.path.exists() or {*self.path.iterdir()} <= {self._lock, _draft(self._config)}:
+            if not self._folder.is_file() and all(map(_LEFTOVERS.fullmatch, self._folder.names())):
                 return
-            text = self._config.read_text("utf-8", "replace") if self._config.is_file() else ""
-        earlier = None
-        with contextlib.suppress(yaml.YAMLError):
-            earlier = yaml.safe_load(text) if text.startswith(_HEADER) else None
-        if not isinstance(earlier, dict):
+            earlier = self._earlier_settings()
+        if earlier is None:
             raise ConfigError(f"{self.path} exists already and is not empty. Choose another output.")
         if not self.last_saved_step():
-            if self._summary.exists():
+            if self.is_finished():
                 raise ConfigError(
                     f"{self.path} holds a finished run with no checkpoint. Choose another output."
                 )
@@ -69,9 +82,11 @@ class Output:
             raise ConfigError(
                 f"{self.path} exists already and holds a run with {changed[0]}. Choose another output{remedy}."
             )
-        # torchrun also restarts a job that was killed between its last write and its exit.
-        restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        if self._summary.exists() and not (recipe.resume or restarted):
+        # torchrun and SLURM also restart a job that was killed between its last write and its exit.
+        counts = "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
+        if self.is_finished() and not (
+            recipe.resume or any(os.environ.get(one, "0") != "0" for one in counts)
+        ):
             raise ConfigError(
                 f"{self.path} exists already and holds a finished run. "
                 "Choose another output, or add resume=true and more steps to train on."
@@ -79,60 +94,129 @@ class Output:
 
     @contextlib.contextmanager
     def claim(self, recipe: Recipe) -> Iterator[None]:
-        """Hold the folder against other runs. The lock ends with this process, however that dies."""
+        """Hold a folder on a disk against other runs. The lock ends with this process, however that dies."""
         self.check(recipe)
-        with _writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = self._lock.open("a")
-        with lock:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:  # any other error is a file system without locks
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise ConfigError(
-                        f"Another run is writing to {self.path}. Choose another output."
-                    ) from None
-            self.check(recipe)
-            if not self._config.exists():
-                _replace(self._config, _HEADER + _as_yaml(recipe))
+        with contextlib.ExitStack() as stack:
+            with _writing(self.path):
+                self._folder.create_folder()
+                if isinstance(self.path, Path):
+                    self._lock(stack.enter_context((self.path / ".lock").open("a")))
+                else:
+                    self._logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                self.check(recipe)
+                if not self.config.is_file():
+                    self.config.write((_HEADER + _as_yaml(recipe)).encode())
+            stack.callback(lambda: self._events and self._events.close())
             yield
 
-    def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step-{step:06}"
+    def checkpoint(self, step: int) -> Path | str:
+        return (self._folder / "checkpoints" / f"step-{step:06}").given
 
     def last_saved_step(self) -> int:
         """0 if there is no whole checkpoint."""
-        folders = (self.path / "checkpoints").glob("step-*")
-        whole = (folder.name.removeprefix("step-") for folder in folders if latest(folder) == folder)
-        return max((int(number) for number in whole if number.isdecimal()), default=0)
+        return next((step for step in self._begun_steps() if is_checkpoint(self.checkpoint(step))), 0)
+
+    def step_to_resume(self) -> int:
+        step = self.last_saved_step()
+        for later in self._begun_steps()[:1]:
+            if later > step:
+                start = f"goes on after step {step}" if step else "starts again"
+                warnings.warn(
+                    f"{self.checkpoint(later)} is unfinished or damaged, so the run {start}.", stacklevel=1
+                )
+        return step
+
+    def is_finished(self) -> bool:
+        return self._summary.is_file()
 
     def begin(self, recipe: Recipe, step: int) -> None:
         """Training goes on after `step`. What a dead attempt logged beyond it will be logged again."""
-        if step == recipe.steps and self._summary.exists():
+        if step == recipe.steps and self.is_finished():
             return
-        self._summary.unlink(missing_ok=True)
-        _replace(self._config, _HEADER + _as_yaml(recipe))
-        _replace(self.metrics, "".join(f"{json.dumps(row)}\n" for row in self.rows() if row["step"] <= step))
+        with _writing(self.path):
+            self._folder.remove([self._summary.name])
+            self.config.write((_HEADER + _as_yaml(recipe)).encode())
+            kept = "".join(f"{json.dumps(row)}\n" for row in self.rows() if row["step"] <= step)
+            locate(self._logs / _METRICS).write(kept.encode())
+            if recipe.tensorboard:
+                from torch.utils.tensorboard import SummaryWriter
+
+                self._events = SummaryWriter(self._logs, purge_step=step + 1, flush_secs=10)
 
     def log(self, row: dict[str, Any]) -> None:
-        with _writing(self.metrics), self.metrics.open("a") as file:
+        with _writing(self.path), (self._logs / _METRICS).open("a") as file:
             file.write(f"{json.dumps(row)}\n")
+        for key, value in row.items() if self._events else ():
+            if key != "step" and value is not None:
+                self._events.add_scalar(key, value, row["step"])
+
+    def flush(self) -> None:
+        """Before each checkpoint, so that the metrics reach at least as far."""
+        if self._events:
+            self._events.flush()
+        if self._logs != self.path:
+            self._upload(self._logs, self.path)
 
     def rows(self) -> list[dict[str, Any]]:
-        rows = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+        rows, metrics = [], self._folder / _METRICS
+        for line in metrics.read().splitlines() if metrics.is_file() else ():
             with contextlib.suppress(ValueError):  # a line that a kill cut short
                 rows.append(json.loads(line))
         return rows
 
+    @contextlib.contextmanager
+    def exporting(self, *, is_writer: bool) -> Iterator[Path]:
+        """A folder on the writer's disk, whose files become `model`."""
+        if isinstance(self.model, Path) or not is_writer:
+            yield Path(self.model)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch, "model")
+            self._upload(Path(scratch, "model"), self.model)
+
     def finish(self, summary: dict[str, Any]) -> None:
-        if not self._summary.exists():
-            _replace(self._summary, f"{json.dumps(summary, indent=2)}\n")
+        with _writing(self.path):
+            if not self.is_finished():
+                self._summary.write(f"{json.dumps(summary, indent=2)}\n".encode())
+
+    def _earlier_settings(self) -> dict[str, Any] | None:
+        text = self.config.read().decode(errors="replace") if self.config.is_file() else ""
+        earlier = None
+        with contextlib.suppress(yaml.YAMLError):
+            earlier = yaml.safe_load(text) if text.startswith(_HEADER) else None
+        # A key that an earlier release did not write had its default.
+        defaults = {one.name: one.default for one in dataclasses.fields(Recipe)}
+        return defaults | earlier if isinstance(earlier, dict) else None
+
+    def _begun_steps(self) -> list[int]:
+        """From the last."""
+        names = (re.fullmatch(r"step-(\d{6,})", name) for name in (self._folder / "checkpoints").folders())
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def _lock(self, file: IO[str]) -> None:
+        try:
+            import fcntl
+        except ImportError:  # Windows
+            return
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # any other error is a file system without locks
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise ConfigError(f"Another run is writing to {self.path}. Choose another output.") from None
+
+    def _upload(self, folder: Path, url: str) -> None:
+        with _writing(url):
+            for path in sorted(folder.iterdir(), key=lambda path: path.name.endswith("config.json")):
+                with (locate(url) / path.name).writing() as draft:
+                    shutil.copyfile(path, draft)
 
 
 def _as_yaml(recipe: Recipe) -> str:
     values = dataclasses.asdict(dataclasses.replace(recipe, resume=False, output=None))
-    return yaml.safe_dump(json.loads(json.dumps(values, default=str)), sort_keys=False, allow_unicode=True)
+    text = json.dumps(values, default=str).replace(
+        "${", r"\\${"
+    )  # they are resolved, so what is left is text
+    return yaml.safe_dump(json.loads(text), sort_keys=False, allow_unicode=True)
 
 
 def _differences(earlier: Any, now: Any, key: str) -> list[str]:
@@ -142,22 +226,11 @@ def _differences(earlier: Any, now: Any, key: str) -> list[str]:
     return [d for n in names for d in _differences(earlier.get(n), now.get(n), f"{key}.{n}")]
 
 
-def _draft(path: Path) -> Path:
-    return path.with_name(f".{path.name}.new")
-
-
-def _replace(path: Path, text: str) -> None:
-    with _writing(path):
-        with _draft(path).open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        _draft(path).replace(path)
-
-
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _writing(path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ShardwiseError(f"Cannot write to {path}: {error.strerror}. Choose another output.") from None
+        raise ShardwiseError(
+            f"Cannot write to {path}: {error.strerror or error}. Choose another output."
+        ) from None

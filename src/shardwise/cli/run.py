@@ -1,38 +1,39 @@
 """One rank's part in a run: all that happens around a host's training loop, so that every host shares it."""
 
 import contextlib
+import json
 import math
-import re
-import resource
 import signal
-import sys
-import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from shardwise.cli.batches import batch_loader
+from shardwise.cli import pretrained
 from shardwise.cli.display import Display
+from shardwise.cli.meter import Meter, peak_memory_mib
 from shardwise.cli.output import Output
-from shardwise.cli.recipe import Recipe, seed_everything
-from shardwise.engines.engine import Engine
+from shardwise.cli.recipe import Recipe
+from shardwise.cli.steps import Steps
+from shardwise.engines import Engine
 from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.ranks import randomness
 
 
 class Run:
-    """A host prepares `model` and `optimizer`, calls `begin`, and takes one step for each batch of `loader`,
-    between `before_step` and `after_step`. All ranks call each of these together.
+    """A host calls `before_prepare`, prepares `model` and `optimizer`, and calls `begin`. In each step it makes
+    gradients through `steps`, calls `clip`, updates, and calls `after_step`. All ranks call each together.
     """
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        self.recipe = recipe
-        self.data = recipe.build_data()
-        self.model = recipe.build_model()
-        self.loss = recipe.build_loss(device)
+    def __init__(self, recipe: Recipe, engine: Engine) -> None:
+        self.recipe, self._device = recipe, engine.device
+        self.model = recipe.build_model(outline=True)
+        self._randomness = randomness.capture(engine.device)
+        if recipe.exports:
+            pretrained.require_exportable(self.model)
+        self.steps = Steps(recipe, self.model, engine)
         self.optimizer = recipe.build_optimizer(self.model)
         self.scheduler = recipe.build_scheduler(self.optimizer)
         self._sampler = recipe.build_sampler()
@@ -41,107 +42,118 @@ class Run:
         self._terminated = False
         self._display: Display | None = None
         self._weights: dict[str, Any] = {}
-        self._timed_steps, self._timed_seconds = 0, 0.0
+        self._norm: Tensor | None = None
+        self._best: dict[str, Any] = {}
 
     @contextlib.contextmanager
     def inside(self, engine: Engine, name: str) -> Iterator[None]:
         """Hold the output folder, and find the step to go on from."""
         with contextlib.ExitStack() as stack:
-            self._share = engine.data_rank, engine.data_world_size
-            self.loader()  # it may refuse the batch size, which must leave no folder behind
-            found = Path(), 0
+            found = "", 0, False
             if engine.rank == 0:
-                output = Output(self.recipe.output) if self.recipe.output else Output.numbered(name)
+                output = self._output = (
+                    Output(self.recipe.output) if self.recipe.output else Output.numbered(name)
+                )
                 stack.enter_context(output.claim(self.recipe))
-                found = output.path, output.last_saved_step()
+                found = str(output.path), output.step_to_resume(), output.is_finished()
                 self._display = Display(self.recipe.steps)
                 stack.callback(self._display.stop)
-            lockstep = engine.parallelism.world.lockstep
-            path, self.step = lockstep.broadcast("opening the output", found)
-            self._output = Output(path)
+            path, self.step, finished = engine.broadcast(found, label="opening the output")
+            self._is_repeat = finished and self.step == self.recipe.steps
+            if engine.rank:
+                self._output = Output(path)
             if self.step > self.recipe.steps:
                 raise ConfigError(f"{path} has reached step {self.step}, beyond steps={self.recipe.steps}.")
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, self._on_sigterm))
             yield
 
-    def loader(self) -> DataLoader[Any]:
-        """This rank's part of each batch that is still to come, for the host's engine to prepare."""
-        return batch_loader(self.recipe, self.data, *self._share, steps_done=self.step)
+    @property
+    def steps_left(self) -> int:
+        return self.recipe.steps - self.step
 
-    def begin(self, engine: Engine) -> None:
-        """`engine` has prepared the model and the optimizer. Takes up the latest checkpoint, if there is one."""
-        self._engine, self._lockstep = engine, engine.parallelism.world.lockstep
-        if self.scheduler is not None:
+    def before_prepare(self) -> None:
+        """Weights on the meta device are drawn in `prepare`, by when a host may have seeded in its own way."""
+        randomness.restore(self._randomness, self._device)
+
+    def begin(self, engine: Engine, prepared: nn.Module) -> None:
+        """Takes up the latest checkpoint or the pretrained weights. `prepared` is or holds the model."""
+        self._engine, recipe = engine, self.recipe
+        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             engine.prepare_scheduler(self.scheduler)
         if self.step:
+            self._recall_the_best()
             engine.load(self._output.checkpoint(self.step), **self._state())
+        elif recipe.pretrained is not None:
+            is_same_class = "_target_" not in (recipe.model or {})
+            engine.load(pretrained.folder_of(recipe.pretrained), model=self.model, strict=is_same_class)
         # Again, because Lightning's handler starts a collective in the middle of whatever is going on.
         signal.signal(signal.SIGTERM, self._on_sigterm)
+        if self.steps_left:
+            self.steps.begin(engine, prepared, self.step)
         if self._display is not None:
-            self._output.begin(self.recipe, self.step)
-            parameters = sum(parameter.numel() for parameter in self.model.parameters())
-            self._display.say(
-                f"{parameters:,} parameters, {len(self.data):,} samples. Engine {engine.parallelism.name} in "
-                f"{engine.options.precision}, {engine.world_size} x {engine.device.type}, host {self.recipe.host}."
-            )
-            if self.step:
-                self._display.say(f"Resuming after step {self.step} in {self._output.path}.")
-            self._display.start(self.step)
-        self._first_step = self.step + 1
-        self._logged_step, self._logged_at = self.step, time.perf_counter()
-        if self.step == self.recipe.steps:
+            self._output.begin(recipe, self.step)
+            self._introduce(self._display)
+        self._meter = Meter(self.step)
+        if not self.steps_left:
             self._note_the_result()
 
-    def before_step(self) -> None:
-        # Dropout then depends neither on what a host draws in between, nor on where the run was resumed.
-        seed_everything(self.recipe.seed, 3, self.step, self._engine.data_rank)
+    def clip(self) -> None:
+        """Without `clip_norm`, it measures the norm of those steps that are logged."""
+        self._norm = None
+        if self.recipe.clip_norm is not None or self._is_logged(self.step + 1):
+            self._norm = self._engine.clip_grad_norm(self.optimizer, self.recipe.clip_norm or math.inf)
 
-    def after_step(self, loss: Tensor) -> bool:
-        """Tick the scheduler, log and save. Returns whether the host must stop."""
-        recipe = self.recipe
+    def after_step(self) -> bool:
+        """Tick the scheduler, validate, log and save. Returns whether the host must stop."""
         self.step += 1
         rate = float(self.optimizer.param_groups[0].get("lr", math.nan))
-        if self.scheduler is not None:
+        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
         # SIGTERM reaches ranks at different moments, or only one of them.
-        stop = self._lockstep.any("asking for SIGTERM", [self._terminated])[0]
-        last = self.step == recipe.steps
-        save = stop or last or self.step % (recipe.checkpoint.every or recipe.steps) == 0
-        row = None
-        if save or self.step == 1 or self.step % recipe.log_every == 0:
-            row = self._log(loss, rate)
-        if self._display is not None:
-            self._display.advance(self.step, row)
-        if save:
-            started = time.perf_counter()
-            path = self._output.checkpoint(self.step)
-            self._engine.save(path, keep_last=recipe.checkpoint.keep, **self._state())
-            self._logged_at += time.perf_counter() - started
-        if last:
+        stop = any(self._engine.all_gather_object(self._terminated, label="asking for SIGTERM"))
+        row = self._row(rate) if stop or self._is_logged(self.step) else None
+        with self._meter.paused():
+            if row is not None and self._is_validated(self.step):
+                row["validation_loss"] = self._validate()
+            if self._display is not None:
+                if row is not None:
+                    self._output.log(row)
+                self._display.advance(self.step, row, self._meter.seconds_per_step * self.steps_left)
+            if stop or self._is_due(self.step, self.recipe.checkpoint.every):
+                path = self._output.checkpoint(self.step)
+                self._output.flush()
+                self._engine.save(path, keep_last=self.recipe.checkpoint.keep, **self._state())
+        if not self.steps_left:
             self._note_the_result()
-        return stop or last
+        return stop or not self.steps_left
 
     def end(self) -> None:
         """After the host has returned."""
         if self._display is None:
             return
         self._display.stop()
-        if self.step < self.recipe.steps:
+        if self.steps_left:
             again = "the same command" if self.recipe.output else f"it with output={self._output.path}"
             self._display.say(f"Stopped by SIGTERM, with step {self.step} saved. Run {again} to go on.")
             return
         rows = self._output.rows() or [{"loss": None}]
-        samples = self._timed_steps * self.recipe.batch_size
+        steps_per_second, tokens_per_second = self._meter.overall()
         summary = {
             "steps": self.step,
             "first_loss": rows[0]["loss"],
             "loss": rows[-1]["loss"],
-            "samples_per_second": samples / self._timed_seconds if samples else None,
+            "samples_per_second": steps_per_second * self.recipe.batch_size or None,
+            "tokens_per_second": tokens_per_second or None,
             "peak_memory_mib": self._peaks_mib,
             "sample": self._sample(),
         }
+        if self.recipe.validation is not None:
+            summary["validation_loss"] = rows[-1].get("validation_loss")
+            summary |= {f"best_{key}": self._best.get(key) for key in ("step", "validation_loss")}
+        if self.recipe.exports:
+            summary["model"] = str(self._output.model)
         self._output.finish(summary)
-        self._display.summarize(summary, self._output.path)
+        self._display.summarize(summary, str(self._output.path))
 
     def _on_sigterm(self, number: int, frame: object) -> None:
         self._terminated = True
@@ -150,35 +162,76 @@ class Run:
         objects = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
         return {name: one for name, one in objects.items() if one is not None}
 
-    def _log(self, loss: Tensor, rate: float) -> dict[str, Any]:
-        losses = self._lockstep.numbers("averaging the loss", loss.item() * self._engine.batch_weight)
-        mean = sum(one for (one,) in losses) / len(losses)
+    def _is_due(self, step: int, every: int | None) -> bool:
+        return step == self.recipe.steps or (every is not None and step % every == 0)
+
+    def _is_validated(self, step: int) -> bool:
+        return self.recipe.validation is not None and self._is_due(step, self.recipe.validation.every)
+
+    def _is_logged(self, step: int) -> bool:
+        periods = self.recipe.log_every, self.recipe.checkpoint.every
+        return step == 1 or self._is_validated(step) or any(self._is_due(step, every) for every in periods)
+
+    def _introduce(self, display: Display) -> None:
+        engine, data, parameters = self._engine, self.steps.data, list(self.model.parameters())
+        trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        size = f"{sum(parameter.numel() for parameter in parameters):,} parameters"
+        size += f" ({trained:,} trained)" * (not all(parameter.requires_grad for parameter in parameters))
+        samples = f"{len(data):,} samples" if isinstance(data, Sized) else "a stream of samples"
+        display.say(
+            f"{size}, {samples}. Engine {engine.parallelism.name} in {engine.options.precision}, "
+            f"{engine.world_size} x {engine.device.type}, host {self.recipe.host}."
+        )
+        if self.step:
+            display.say(f"Resuming after step {self.step} in {self._output.path}.")
+        display.start(self.step)
+
+    def _row(self, rate: float) -> dict[str, Any]:
+        loss = self.steps.mean_loss()
         # Stopping here also keeps the last sound checkpoints. fp16 skips such a step and recovers.
-        if not math.isfinite(mean) and self._engine.scaler is None:
+        if loss is not None and not math.isfinite(loss) and self._engine.scaler is None:
             raise ShardwiseError(
-                f"The loss is {mean} at step {self.step}. Lower the learning rate, or check the data."
+                f"The loss is {loss} at step {self.step}. Lower the learning rate, or check the data."
             )
-        now = time.perf_counter()
-        steps, seconds = self.step - self._logged_step, now - self._logged_at
-        self._logged_step, self._logged_at = self.step, now
-        if self.step > self._first_step:  # that one allocates and compiles
-            self._timed_steps += steps
-            self._timed_seconds += seconds
-        row = {
+        steps_per_second, tokens_per_second = self._meter.lap(self.step, self.steps.take_tokens())
+        return {
             "step": self.step,
-            "loss": mean if math.isfinite(mean) else None,
-            "lr": rate if math.isfinite(rate) else None,
-            "samples_per_second": round(steps * self.recipe.batch_size / seconds, 2),
+            "loss": _finite(loss),
+            "lr": _finite(rate),
+            "grad_norm": _finite(self._norm),
+            "samples_per_second": round(steps_per_second * self.recipe.batch_size, 2),
+            "tokens_per_second": round(tokens_per_second, 2) or None,
         }
-        if self._display is not None:
-            self._output.log(row)
-        return row
+
+    def _validate(self) -> float | None:
+        loss = _finite(self.steps.validate())
+        if loss is not None and isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(loss)
+        if loss is not None and loss < self._best.get("validation_loss", math.inf):
+            self._best = {"step": self.step, "validation_loss": loss, "measure": self._measure()}
+            self._engine.save(self._output.best, **self._state(), **self._best)
+        return loss
+
+    def _recall_the_best(self) -> None:
+        if self.recipe.validation is not None:
+            best = self._engine.load(self._output.best, missing_ok=True, restore_rng=False) or {}
+            self._best = best if best.get("measure") == self._measure() else {}
+
+    def _measure(self) -> str:
+        """Losses compare only while these settings stay."""
+        recipe = self.recipe
+        assert recipe.validation is not None
+        settings = [recipe.validation.data, recipe.collate, recipe.loss, recipe.loss_weight]
+        return json.dumps(settings, sort_keys=True, default=str)
 
     def _note_the_result(self) -> None:
-        peaks = self._lockstep.numbers("ending the run", _peak_memory(self._engine.device))
-        self._peaks_mib = [round(peak / 2**20, 1) for (peak,) in peaks]
+        engine = self._engine
+        self._peaks_mib = engine.all_gather_object(peak_memory_mib(engine.device), label="ending the run")
+        if self.recipe.exports and not self._is_repeat:
+            with self._output.exporting(is_writer=engine.rank == 0) as folder:
+                pretrained.export(engine, self.model, engine.broadcast(folder), self.recipe.pretrained)
         if self._sampler is not None:
-            self._weights = self._engine.full_state_dict(self.model)
+            self._weights = engine.full_state_dict(self.model)
 
     def _sample(self) -> str | None:
         """From a plain copy on rank 0, which works the same whatever the engine did to the model."""
@@ -190,11 +243,5 @@ class Run:
             return str(self._sampler(model.eval()))
 
 
-def _peak_memory(device: torch.device) -> int:
-    """Bytes of tensors on a GPU, or of the whole process on the CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    with contextlib.suppress(OSError):  # Linux counts the parent's peak into ru_maxrss
-        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
-            return int(found[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def _finite(value: Tensor | float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None

@@ -9,6 +9,7 @@ import importlib.util
 import os
 from pathlib import Path
 
+from shardwise.cli import pretrained
 from shardwise.cli.config import add_config_arguments, sources_and_overrides
 from shardwise.cli.output import Output
 from shardwise.cli.recipe import Recipe, read_recipe
@@ -20,6 +21,7 @@ from shardwise.engines.launch import launch, running_as_rank
 EXAMPLE = """
     shardwise train gpt
     shardwise train gpt host=lightning engine.name=fsdp devices=2 data.path=book.txt output=runs/book
+    shardwise train finetune data.path=chats.jsonl
     torchrun --nproc-per-node 8 --max-restarts 3 -m shardwise train train.yaml output=runs/big
 """
 
@@ -32,6 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
     sources, overrides = sources_and_overrides(arguments)
     recipe = read_recipe(sources, overrides)
     _refuse_early(recipe)
+    if recipe.pretrained is not None:  # before any rank waits for another
+        pretrained.folder_of(recipe.pretrained)
     name = Path(sources[0]).stem
     # Lightning wants a process group even for one rank, and `launch` refuses to be one of srun's tasks.
     alone = recipe.world_size == 1 and recipe.host != "lightning" and "SLURM_STEP_NUM_TASKS" not in os.environ
@@ -49,6 +53,8 @@ def _refuse_early(recipe: Recipe) -> None:
         first = "pip install 'pip<24.1' && " if recipe.host == "catalyst" else ""
         install = f"{first}pip install 'shardwise[{recipe.host}]'"
         raise ConfigError(f"host={recipe.host} is not installed. Run: {install}")
+    if recipe.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise ConfigError("tensorboard is not installed. Run: pip install 'shardwise[tensorboard]'")
     if recipe.resume and not recipe.output:
         raise ConfigError("resume=true needs the output of the run to go on with, such as output=runs/gpt-1.")
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not recipe.output:
@@ -67,7 +73,7 @@ def _train(recipe: Recipe, name: str) -> None:
             raise ConfigError(
                 f"devices={recipe.devices}, but {engine.world_size} ranks were started. Use devices=auto."
             )
-        training = Run(recipe, engine.device)
+        training = Run(recipe, engine)
         with training.inside(engine, name):
             # The other hosts cannot run for no steps, which is all that is left after the last checkpoint.
             host = recipe.host if training.step < recipe.steps else "plain"

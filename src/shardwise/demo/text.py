@@ -1,4 +1,4 @@
-"""A text file as windows of bytes."""
+"""Reads a text file, and gives it as windows of bytes."""
 
 import codecs
 import os
@@ -47,18 +47,32 @@ def _python_manual() -> bytes:
     return "\n".join(line for line in lines if not line.startswith("|") and line.strip("+-=*~")).encode()
 
 
-def _read(path: Path) -> bytes:
-    """The file as UTF-8 with Unix line ends, so that a text trains alike whichever editor saved it.
+def read_text(path: Path) -> str:
+    """The file's text with Unix line ends, so that it trains alike whichever editor saved it."""
+    data, match = _open(path)
+    data = _cleaned(data if match is None else str(match).encode(), path)
+    if match is None:
+        raise ConfigError(f"{path} is not in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8.")
+    return data.decode()
 
-    Other 8-bit encodings cannot be told apart, and a model of bytes has no need to: they stay as they are.
-    """
+
+def _read(path: Path) -> bytes:
+    """As `read_text`, in UTF-8. A model of bytes has no need to tell 8-bit encodings apart: they stay as they are."""
+    data, match = _open(path)
+    return _cleaned(
+        str(match).encode() if match is not None and match.encoding.startswith("utf") else data, path
+    )
+
+
+def _open(path: Path) -> tuple[bytes, charset_normalizer.CharsetMatch | None]:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from None
-    match = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS).best()
-    if match is not None and match.encoding.startswith("utf"):
-        data = str(match).encode()
+    return data, charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS).best()
+
+
+def _cleaned(data: bytes, path: Path) -> bytes:
     if _is_binary(data):
         raise ConfigError(f"{path} is not plain text. Unpack it, or save it as a .txt file.")
     data = data.replace(codecs.BOM_UTF8, b"").rstrip(b"\x1a")

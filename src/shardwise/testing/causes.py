@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.data.weights import count_samples
+from shardwise.engines.data.counting import count_samples
 from shardwise.engines.parallelism import call
 from shardwise.engines.training.update import is_elementwise
 from shardwise.testing.outcome import Mismatch
@@ -120,7 +120,7 @@ class _Experiments:
         losses = []
         for part in parts:
             self._reset()
-            weight = count_samples(part[0]) / count_samples(self._batch[0])
+            weight = self._task.count(part) / self._task.count(self._batch)
             losses.append(self._task.backward(self._model, part, weight))
         return gradients_of(self._model), losses
 
@@ -183,8 +183,9 @@ class _Experiments:
         else:
             yield (
                 f"the loss is not a mean over samples. {seen} The mean of the parts' gradients is not the batch's. "
-                "If it is a mean over tokens or weighted classes, pass their count as `weight` to "
-                "engine.accumulate. If it compares samples, it needs the whole batch on one rank."
+                "If it is a mean over tokens or weighted classes, set loss_weight: tokens, or pass their count as "
+                "`weight` to engine.accumulate and assert_parity. If it compares samples, it needs the whole "
+                "batch on one rank."
             )
 
     def _follows_the_batch(self, name: str) -> bool:

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import Engine, create_engine, registry
-from shardwise.engines.data.weights import count_samples
+from shardwise.engines.data.counting import count_samples
 from shardwise.engines.errors import ConfigError, PeerError, ShardwiseError
 from shardwise.engines.launch import launch
 from shardwise.engines.options import option_types
 from shardwise.engines.parallelism import LossFunction
+from shardwise.engines.ranks import randomness
 from shardwise.testing.causes import Split, likely_causes
 from shardwise.testing.outcome import Outcome, describe
 from shardwise.testing.reference import Reference
@@ -33,17 +34,18 @@ def assert_parity(
     clip_norm: float | None = None,
     training: bool = True,
     tolerance: float | None = None,
+    weight: Callable[[Batch], float | Tensor] | None = None,
     **options: Any,
 ) -> None:
     """Raise `AssertionError` unless each engine, on `world_size` CPU ranks, trains as one plain process does.
 
     `model` is copied, or called if it is a function. `optimizer(model)` makes its optimizer. Each of `batches` is
     one step's (inputs, targets), for all ranks together. `training=False` runs the model in `eval()` mode, without
-    dropout. `tolerance` bounds the relative error of each gradient and update. Each of the `options` goes to the
-    engines that take it.
+    dropout. `tolerance` bounds the relative error of each gradient and update. `weight(batch)` counts what the loss is
+    a mean over, if not samples. Each of the `options` goes to the engines that take it.
     """
     __tracebackhide__ = True
-    task = Task(model, list(batches), loss_fn, optimizer, clip_norm, training)
+    task = Task(model, list(batches), loss_fn, optimizer, clip_norm, training, weight=weight)
     outcomes = compare(task, engines, world_size, options, tolerance)
     if any(outcome.mismatch or outcome.refusal for outcome in outcomes):
         raise AssertionError(f"Not the result of one plain process.\n\n{describe(outcomes)}")
@@ -109,8 +111,11 @@ def _checked(batches: Sequence[Any], ranks: int) -> list[Batch]:
 
 def _on_rank(task: Task, engines: list[Engine]) -> list[Outcome]:
     # This engine only holds the process group, which each of the others would destroy on closing.
-    with create_engine("ddp", device="cpu") as holder, torch.random.fork_rng([]), torch.enable_grad():
-        lockstep = holder.parallelism.world.lockstep
+    with (
+        create_engine("ddp", device="cpu") as holder,
+        randomness.replaying(randomness.capture()),
+        torch.enable_grad(),
+    ):
         diagnoses: dict[object, list[str]] = {}
         outcomes = []
         for engine in engines:
@@ -121,8 +126,8 @@ def _on_rank(task: Task, engines: list[Engine]) -> list[Outcome]:
                     mismatch.causes = diagnoses[key] = diagnoses.get(key) or likely_causes(
                         task, mismatch, key[-1]
                     )
-                lockstep.exchange("checking the next engine")
-        return lockstep.broadcast("ending the check", outcomes)
+                holder.barrier(label="checking the next engine")
+        return holder.broadcast(outcomes, label="ending the check")
 
 
 def _split(engine: Engine) -> Split:
@@ -162,7 +167,9 @@ def _step(
     """False if fp16 overflowed, and the batch must be taken again at the lower scale."""
     engine.zero_grad(optimizer)
     model.zero_grad()
-    for inputs, targets in engine.accumulate([share(batch, engine.data_rank, engine.data_world_size)]):
+    for inputs, targets in engine.accumulate(
+        [share(batch, engine.data_rank, engine.data_world_size)], task.weight
+    ):
         engine.forward_backward(model, inputs, targets, task.loss_fn)
     gradients = _whole_gradients(engine, model, optimizer)
     overflowed = engine.scaler is not None and not all(one.isfinite().all() for one in gradients.values())

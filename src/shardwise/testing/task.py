@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
-from shardwise.engines.data.weights import count_samples
+from shardwise.engines.data.counting import count_samples
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.parallelism import LossFunction, call
 from shardwise.engines.precision import DTYPES
@@ -42,6 +42,11 @@ class Task:
     training: bool = True
     precision: str = "fp32"
     tolerance: float = TOLERANCES["fp32"]
+    #: What the loss of a batch is a mean over, if not its samples.
+    weight: Callable[[Batch], float | Tensor] | None = None
+
+    def count(self, batch: Batch) -> float:
+        return float(count_samples(batch[0]) if self.weight is None else self.weight(batch))
 
     def build(self) -> tuple[nn.Module, Optimizer]:
         """A new model, always with the same weights, and its optimizer."""

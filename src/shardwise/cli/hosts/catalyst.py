@@ -1,4 +1,4 @@
-"""The loop of Catalyst's `Runner`, through `ShardwiseEngine`."""
+"""The loop of Catalyst's `Runner`, through `ShardwiseEngine`. One of its batches is a whole step."""
 
 from typing import Any
 
@@ -7,35 +7,38 @@ from catalyst.runners import Runner
 
 from shardwise.cli.run import Run
 from shardwise.engines.engine import Engine
-from shardwise.plugins.catalyst import ShardwiseEngine, ShardwiseOptimizerCallback
+from shardwise.plugins.catalyst import ShardwiseEngine
 
 
 class Task(Runner):
     def __init__(self, run: Run) -> None:
         super().__init__()
-        self._loss = run.loss
+        self._training = run
 
     def get_loggers(self) -> dict[str, Any]:
         return {}
 
+    def get_scheduler(self, optimizer: Any) -> None:
+        """The last of the runner's components, after which the engine prepares them."""
+        self._training.before_prepare()
+
     def handle_batch(self, batch: Any) -> None:
-        inputs, targets = batch
-        self.batch_metrics["loss"] = self.engine.forward_backward(self.model, inputs, targets, self._loss)
+        self._training.steps.forward_backward()
 
 
-class Steps(Callback):
+class Update(Callback):
     def __init__(self, run: Run) -> None:
-        super().__init__(CallbackOrder.External)
+        super().__init__(CallbackOrder.Optimizer)
         self._run = run
 
     def on_experiment_start(self, runner: Runner) -> None:
-        self._run.begin(runner.engine.core)
-
-    def on_batch_start(self, runner: Runner) -> None:
-        self._run.before_step()
+        self._run.begin(runner.engine.core, runner.model)
 
     def on_batch_end(self, runner: Runner) -> None:
-        runner.need_early_stop = self._run.after_step(runner.batch_metrics["loss"])
+        self._run.clip()
+        runner.optimizer.step()
+        runner.optimizer.zero_grad()
+        runner.need_early_stop = self._run.after_step()
 
 
 def train(run: Run, engine: Engine) -> None:
@@ -45,7 +48,7 @@ def train(run: Run, engine: Engine) -> None:
             engine=host,
             model=run.model,
             optimizer=run.optimizer,
-            loaders={"train": run.loader()},
-            callbacks=[ShardwiseOptimizerCallback(max_norm=run.recipe.clip_norm), Steps(run)],
+            loaders={"train": run.steps.counter(run.steps_left)},
+            callbacks=[Update(run)],
             num_epochs=1,
         )

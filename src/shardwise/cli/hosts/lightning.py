@@ -26,36 +26,44 @@ class Task(LightningModule):
         self.layers = run.model
         self._run, self._strategy = run, strategy
 
-    def forward(self, inputs: Any) -> Any:
-        return call(self.layers, inputs)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.layers(*args, **kwargs)
 
     def configure_pipeline(self) -> tuple[nn.Module, Loss]:
         """Under `pipeline` the strategy takes these in place of `training_step`."""
-        return self.layers, self._run.loss
+        return self.layers, self._run.steps.loss
 
     @override
     def training_step(self, batch: Any) -> Tensor:
-        return self._run.loss(self(batch[0]), batch[1])
+        return self._run.steps.loss(call(self, batch[0]), batch[1])
 
     @override
     def configure_optimizers(self) -> Optimizer:
+        self._run.before_prepare()
         return self._run.optimizer
 
     @override
     def train_dataloader(self) -> Any:
-        return self._strategy.engine.prepare_loader(self._run.loader())
+        return self._run.steps.counter(self._run.steps_left * self._run.steps.microbatches)
 
     @override
     def on_train_start(self) -> None:
-        self._run.begin(self._strategy.engine)
+        engine = self._strategy.engine
+        self._run.begin(engine, self.layers if engine.parallelism.splits_forward else self)
 
     @override
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._run.before_step()
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return self._run.steps.draw(times=self.trainer.accumulate_grad_batches)
+
+    @override
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        self._run.clip()
 
     @override
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self.trainer.should_stop = self._run.after_step(outputs["loss"])
+        self._run.steps.record(outputs["loss"])
+        if self._run.steps.is_complete:
+            self.trainer.should_stop = self._run.after_step()
 
 
 def train(run: Run, engine: Engine) -> None:
@@ -76,7 +84,7 @@ def train(run: Run, engine: Engine) -> None:
         num_nodes=engine.world_size // devices,
         plugins=[TorchElasticEnvironment()],  # the ranks exist already
         max_epochs=1,
-        gradient_clip_val=run.recipe.clip_norm,
+        accumulate_grad_batches=run.steps.microbatches,
         use_distributed_sampler=False,
         logger=False,
         enable_checkpointing=False,

@@ -5,14 +5,13 @@ from shardwise.engines.engine import Engine
 
 
 def train(run: Run, engine: Engine) -> None:
+    run.before_prepare()
     model, optimizer = engine.prepare(run.model, run.optimizer)
-    run.begin(engine)
-    for inputs, targets in engine.prepare_loader(run.loader()):
-        run.before_step()
-        loss = engine.forward_backward(model, inputs, targets, run.loss)
-        if run.recipe.clip_norm is not None:
-            engine.clip_grad_norm(optimizer, run.recipe.clip_norm)
+    run.begin(engine, model)
+    for _ in range(run.steps_left):
+        run.steps.forward_backward()
+        run.clip()
         engine.step(optimizer)
         engine.zero_grad(optimizer)
-        if run.after_step(loss):
+        if run.after_step():
             break

@@ -1,0 +1,47 @@
+# Fine-tunes a language model on a text or JSONL file: shardwise train finetune data.path=FILE [key=value ...]
+engine:
+  name: fsdp
+  precision: fp32  # on GPUs, bf16
+
+pretrained: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name or a folder
+lora:              # lora=null optimizer.lr=2e-5 trains every weight
+  r: 16
+  lora_alpha: 32
+  target_modules: all-linear
+
+steps: 100
+batch_size: 8      # over all ranks together
+microbatch_size: 2 # on one rank at a time
+loss_weight: tokens
+clip_norm: 1.0
+log_every: 5
+checkpoint:
+  every: 50
+  keep: 1
+
+data:
+  _target_: shardwise.demo.Documents
+  path: ???
+  tokenizer: ${pretrained}
+  length: 512
+  holdout: 0.05
+validation:
+  every: 25
+  data:
+    _target_: shardwise.demo.Documents
+    path: ${data.path}
+    tokenizer: ${data.tokenizer}
+    length: ${data.length}
+    holdout: ${data.holdout}
+    split: validation
+collate:
+  _target_: shardwise.demo.pad
+optimizer:
+  _target_: torch.optim.AdamW
+  lr: 2e-4
+  weight_decay: 0.0
+scheduler:
+  _target_: torch.optim.lr_scheduler.LinearLR
+  start_factor: 1.0
+  end_factor: 0.1
+  total_iters: ${steps}

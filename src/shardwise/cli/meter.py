@@ -1,0 +1,56 @@
+"""Measures the steps between two rows of the metrics."""
+
+import contextlib
+import math
+import re
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+
+class Meter:
+    def __init__(self, step: int) -> None:
+        """Training goes on after `step`."""
+        self._first_step, self._step, self._since = step + 1, step, time.perf_counter()
+        #: Over all laps but that of the first step, which allocates and compiles.
+        self._steps, self._tokens, self._seconds = 0, 0.0, 0.0
+        self.seconds_per_step = math.nan
+
+    def lap(self, step: int, tokens: float) -> tuple[float, float]:
+        """Steps and tokens per second since the last call."""
+        now = time.perf_counter()
+        steps, seconds = step - self._step, max(now - self._since, 1e-9)
+        self._step, self._since = step, now
+        if step > self._first_step:
+            self._steps, self._tokens = self._steps + steps, self._tokens + tokens
+            self._seconds += seconds
+        self.seconds_per_step = self._seconds / self._steps if self._steps else seconds / steps
+        return steps / seconds, tokens / seconds
+
+    def overall(self) -> tuple[float, float]:
+        """Steps and tokens per second, or zeros."""
+        return (self._steps / self._seconds, self._tokens / self._seconds) if self._steps else (0.0, 0.0)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - started
+
+
+def peak_memory_mib(device: torch.device) -> float | None:
+    """Of tensors on a GPU, or of the whole process on the CPU. None where the system does not say."""
+    if device.type == "cuda":
+        return round(torch.cuda.max_memory_allocated(device) / 2**20, 1)
+    with contextlib.suppress(OSError):  # Linux counts the parent's peak into ru_maxrss
+        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return round(int(found[1]) / 2**10, 1)
+    try:
+        import resource
+    except ImportError:  # Windows
+        return None
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return round(peak / (2**20 if sys.platform == "darwin" else 2**10), 1)

@@ -1,0 +1,156 @@
+"""From a collated batch to the model's inputs, the loss's targets, and how much that loss counts."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.cli.recipe import Loss, Recipe
+from shardwise.cli.samples import is_pair
+from shardwise.engines import compat
+from shardwise.engines.data.counting import loss_denominator
+from shardwise.engines.errors import ConfigError
+
+PADDING = -100
+_LABELS = "labels"
+
+
+@dataclasses.dataclass
+class Microbatch:
+    inputs: Any
+    targets: Any
+    #: What its mean loss divides by. 0 for a filler.
+    count: float
+    #: 0 where the targets are no sequences of tokens.
+    tokens: int
+
+
+class Objective:
+    def __init__(self, recipe: Recipe, model: nn.Module, device: torch.device | None = None) -> None:
+        loss = recipe.build_loss(device)
+        self.loss: Loss = _own_loss if loss is None else loss
+        self._model_has_loss, self._by_tokens = loss is None, recipe.loss_weight == "tokens"
+        self._takes_target = _takes_two_arguments(model)
+        self._skips_first = False
+
+    def microbatch(self, batch: Any, samples: int) -> Microbatch:
+        """A filler has no `samples`."""
+        inputs, targets = self._pair(batch)
+        if not self._by_tokens:
+            is_text = _is_sequences(targets) and samples
+            return Microbatch(inputs, targets, samples, int((targets != PADDING).sum()) if is_text else 0)
+        if self._skips_first:
+            targets = targets.clone()
+            targets[:, 0] = self._padding
+        tokens = int((targets != self._padding).sum())
+        if not tokens:  # its mean would be 0 / 0, which no weight of 0 removes
+            return Microbatch(*self._pair(batch, torch.full_like(targets, self._padding == 0)), 0, 0)
+        count = float(loss_denominator(self.loss, targets, tokens))
+        return Microbatch(inputs, targets, count * bool(samples), tokens * bool(samples))
+
+    def count(self, pair: tuple[Any, Any]) -> float:
+        """For `engine.accumulate`, of a share of what `microbatch` gave, under `loss_weight: tokens`."""
+        return float(loss_denominator(self.loss, pair[1], int((pair[1] != self._padding).sum())))
+
+    def find_shift(self, batch: Any, evaluate: Callable[[Any, Any, Loss], Tensor]) -> None:
+        """Language models shift their labels, so that each sequence has one token fewer than it seems.
+
+        Nothing says so, except that the loss over first tokens alone is then a mean over nothing.
+        """
+        _, targets = self._pair(batch)
+        if self._by_tokens and _is_sequences(targets) and not isinstance(self.loss, nn.CrossEntropyLoss):
+            first = torch.full_like(targets, self._padding)
+            first[:, 0] = self._padding == 0
+            with torch.no_grad():
+                loss = evaluate(*self._pair(batch, first), self.loss)
+            self._skips_first = not loss.abs() > 0
+
+    def is_miscounted(self, batch: Any) -> bool:
+        """Whether the batch has padding, which a mean over tokens leaves out and a count of samples does not."""
+        _, targets = self._pair(batch)
+        return not self._by_tokens and _is_sequences(targets) and bool((targets == PADDING).any())
+
+    @property
+    def _padding(self) -> int:
+        return getattr(self.loss, "ignore_index", PADDING)
+
+    def _pair(self, batch: Any, other_targets: Tensor | None = None) -> tuple[Any, Any]:
+        if isinstance(batch, Mapping):
+            inputs, targets = dict(batch), batch.get(_LABELS)
+            if not self._model_has_loss:
+                targets = inputs.pop(_LABELS, dict(batch))
+        elif is_pair(batch):
+            inputs, targets = dict(batch[0]) if isinstance(batch[0], Mapping) else batch[0], batch[1]
+        else:
+            raise ConfigError(
+                f"collate: a batch must be a pair (input, target) or a dict, not a {type(batch).__name__}."
+            )
+        if self._by_tokens and not isinstance(targets, Tensor):
+            raise ConfigError(
+                f"loss_weight: tokens counts the targets that are not {PADDING}, so a batch needs them as one "
+                f"tensor: the second of a pair, or '{_LABELS}' in a dict."
+            )
+        targets = targets if other_targets is None else other_targets
+        if not self._model_has_loss or (isinstance(batch, Mapping) and _LABELS not in batch):
+            return inputs, targets
+        if isinstance(inputs, dict):
+            return inputs | {_LABELS: targets}, targets
+        if type(inputs) in (tuple, list):
+            return (*inputs, targets), targets
+        if not self._takes_target:
+            raise _needs_loss("The model takes no target, so it cannot compute its own.")
+        return (inputs, targets), targets
+
+
+class WeightedLoss:
+    """`loss` times `factor`. The loss's attributes show through, as a pipeline weighs its chunks by them."""
+
+    def __init__(self, loss: Loss) -> None:
+        self._loss, self.factor = loss, 1.0
+
+    def __call__(self, output: Any, targets: Any) -> Tensor:
+        loss = self._loss(output, targets)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise ConfigError("loss: it must return one number as a tensor, the mean over the batch.")
+        return (
+            loss
+            if self.factor == 1
+            else loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.factor
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("ignore_index", "weight", "reduction"):
+            raise AttributeError(name)
+        return getattr(self._loss, name)
+
+
+def _own_loss(output: Any, targets: Any) -> Tensor:
+    named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    candidates = compat.tree_leaves(output) if isinstance(output, Tensor | tuple | list) else []
+    loss = next((one for one in (named, *candidates) if isinstance(one, Tensor) and not one.ndim), None)
+    if loss is None:
+        raise _needs_loss(
+            f"The model's output holds no loss. One of Hugging Face's needs '{_LABELS}' for that."
+        )
+    return loss
+
+
+def _needs_loss(cause: str) -> ConfigError:
+    return ConfigError(f"'loss' needs a '_target_', the dotted path of a class or function. {cause}")
+
+
+def _is_sequences(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and targets.dtype == torch.int64 and targets.ndim == 2
+
+
+def _takes_two_arguments(model: nn.Module) -> bool:
+    try:
+        inspect.signature(model.forward).bind_partial(None, None)
+    except TypeError:
+        return False
+    except ValueError:  # a scripted model has no signature
+        pass
+    return True

@@ -1,0 +1,177 @@
+"""A Hugging Face model as a run's start, LoRA on top of it, and the folder that the run ends with."""
+
+import functools
+import importlib
+import inspect
+import os
+import shutil
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.cli.targets import Block, locate
+from shardwise.configs.reader import read_json
+from shardwise.configs.spelling import canonical_value
+from shardwise.engines import Engine
+from shardwise.engines.errors import ConfigError, suggest
+from shardwise.engines.modules.adapters import is_peft_model, is_transformers_model
+from shardwise.engines.options import DtypeName
+from shardwise.engines.precision import DTYPES
+
+#: What a tokenizer or a processor is read from.
+_COMPANIONS = (
+    *("tokenizer*", "*.model", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "*processor_config.json", "normalizer.json"),
+)
+#: PEFT's names for what a class does, by the end of the class's name.
+_TASKS = {
+    "ForCausalLM": "CAUSAL_LM",
+    "LMHeadModel": "CAUSAL_LM",
+    "ForSequenceClassification": "SEQ_CLS",
+    "ForTokenClassification": "TOKEN_CLS",
+    "ForQuestionAnswering": "QUESTION_ANS",
+}
+
+
+def library(name: str, needed_by: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        package = "peft" if name == "peft" else "'shardwise[transformers]'"
+        raise ConfigError(
+            f"{needed_by} needs {name}, which is not installed. Run: pip install {package}"
+        ) from None
+
+
+@functools.cache
+def _download(name: str, patterns: tuple[str, ...]) -> Path:
+    hub = library("huggingface_hub", "A hub name")
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"pretrained: {name} is no folder here, and no model on the hub: {cause}"
+        ) from error
+
+
+def folder_of(name: str, *, weights: bool = True) -> Path:
+    """The folder itself, or the hub's model in the cache."""
+    if os.path.isdir(path := Path(name).expanduser()):
+        return path
+    if os.path.exists(path) or path.is_absolute() or name.startswith(".") or os.path.isdir(path.parts[0]):
+        raise ConfigError(
+            f"pretrained: {name} is no folder. Name one that save_pretrained wrote, or a hub model."
+        )
+    if not weights:
+        return _download(name, ("config.json",))
+    folder = _download(name, ("*.json", "*.safetensors", *_COMPANIONS))
+    return folder if any(folder.glob("*.safetensors")) else _download(name, ("pytorch_model*.bin",))
+
+
+def build(name: str, changes: Block, *, outline: bool) -> nn.Module:
+    """`changes` are to the model's config, except `_target_`, which is another class, and `dtype`."""
+    transformers, changes = library("transformers", "`pretrained`"), dict(changes)
+    dtype = canonical_value(changes.pop("dtype", "fp32"), DtypeName)
+    if dtype not in DTYPES:
+        raise ConfigError(f"model.dtype cannot be {dtype!r}. {suggest(dtype, DTYPES)}")
+    maker = locate("model", changes) if "_target_" in changes else None
+    changes.pop("_target_", None)
+    path = Path(name).expanduser()
+    folder = path.parent if outline and os.path.isfile(path) else folder_of(name, weights=not outline)
+    config = read_config(path if os.path.isfile(path) else folder / "config.json", changes)
+    with torch.device("meta"):
+        model = from_config(config, maker, DTYPES[dtype])
+    if not outline:
+        transformers.utils.logging.disable_progress_bar()
+        model = type(model).from_pretrained(folder, config=model.config, dtype=DTYPES[dtype])
+    model.name_or_path = model.config.name_or_path = os.path.abspath(folder) if os.path.isdir(name) else name
+    return model
+
+
+def read_config(path: Path, changes: Block) -> Any:
+    transformers = library("transformers", "A Hugging Face folder")
+    values = read_json(path)
+    if values.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ConfigError(
+            f"{path}: this version of transformers has no model_type {values.get('model_type')!r}, and code "
+            "that comes with a model is not run."
+        )
+    if values.get("quantization_config"):
+        raise ConfigError(
+            f"{path}: the model is quantized, and only plain tensors can be sharded. Use the original."
+        )
+    try:
+        config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+    except Exception as error:  # the library checks fields with errors of several packages
+        raise ConfigError(f"{path}: {' '.join(str(error).split())}") from error
+    for key, value in changes.items():
+        if key != "attn_implementation" and not hasattr(config, key):
+            raise ConfigError(
+                f"Unknown key 'model.{key}' for {type(config).__name__}. {suggest(key, config.to_dict())}"
+            )
+        setattr(config, f"_{key}" if key == "attn_implementation" else key, value)
+    if hasattr(config, "use_cache"):  # recomputation would add to the cache a second time
+        config.use_cache = False
+    return config
+
+
+def from_config(config: Any, maker: Any, dtype: torch.dtype) -> Any:
+    """Of the class `maker`, or else the one that the config was saved from."""
+    transformers = library("transformers", "A Hugging Face folder")
+    if maker is None:
+        saved = (getattr(transformers, name, None) for name in config.architectures or ())
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        maker = next(
+            filter(None, saved), transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+        )
+    if not inspect.isclass(maker) or not hasattr(maker, "from_pretrained"):
+        raise ConfigError(
+            "With `pretrained`, model._target_ must be a class of transformers, such as "
+            "transformers.AutoModelForSequenceClassification. Or leave it out."
+        )
+    config.dtype = dtype
+    return (
+        maker.from_config(config, dtype=dtype) if hasattr(maker, "from_config") else maker(config).to(dtype)
+    )
+
+
+def with_lora(model: nn.Module, arguments: Block) -> nn.Module:
+    peft = library("peft", "`lora`")
+    known = inspect.signature(peft.LoraConfig).parameters
+    for key in arguments:
+        if key not in known:
+            raise ConfigError(f"Unknown key 'lora.{key}'. {suggest(key, known)}")
+    tasks = (task for end, task in _TASKS.items() if type(model).__name__.endswith(end))
+    defaults = {"task_type": next(tasks, None)} if is_transformers_model(model) else {}
+    try:
+        return peft.get_peft_model(model, peft.LoraConfig(**(defaults | arguments)))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"lora: {error}") from error
+
+
+def require_exportable(model: nn.Module) -> None:
+    if not (is_transformers_model(model) or is_peft_model(model)):
+        raise ConfigError(
+            f"from_pretrained reads only the models of transformers and PEFT, not a {type(model).__name__}. "
+            "Write its weights with `shardwise export RUN model.safetensors`."
+        )
+
+
+def export(engine: Engine, model: Any, folder: Path, start: str | None, dtype: Any = None) -> None:
+    """All ranks must call. The tokenizer's files come along from the folder or hub name `start`."""
+    from shardwise.plugins.transformers import save_pretrained
+
+    def copy_companions(draft: Path) -> None:
+        for path in (one for pattern in _COMPANIONS if start for one in folder_of(start).glob(pattern)):
+            if path.is_file():
+                shutil.copyfile(path, draft / path.name)
+
+    if start is not None and hasattr(model.config, "use_cache"):
+        model.config.use_cache = True
+    save_pretrained(engine, model, folder, dtype=dtype, also=copy_companions)

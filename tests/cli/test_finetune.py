@@ -1,0 +1,171 @@
+"""`shardwise train finetune`: from a Hugging Face folder and a user's file to a folder for from_pretrained."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from shardwise.cli import main
+from shardwise.cli.output import Output
+from shardwise.demo import Documents, pad
+from shardwise.engines.errors import ConfigError
+from tests.cli.test_train import train
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("peft")
+
+RECORDS = [{"prompt": f"{n} + {n} é", "completion": f" = {2 * n}" + "!" * (n % 5)} for n in range(20)]
+JSONL = "".join(f"{json.dumps(record, ensure_ascii=False)}\n" for record in RECORDS)
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
+)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    bytewise = Tokenizer(models.BPE({letter: at for at, letter in enumerate(letters)}, []))
+    bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, eos_token="<end>", chat_template=TEMPLATE
+    )
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("start")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=257, initializer_range=0.2, tie_word_embeddings=True, **sizes
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "sums.jsonl").write_text(JSONL, encoding="utf-8")
+    files = f"pretrained={folder}", f"data.path={folder / 'sums.jsonl'}"
+    return ["finetune", *files, "steps=3", "log_every=1", "data.holdout=0.2", "optimizer.lr=0.01"]
+
+
+def losses(folder):
+    rows = Output(folder).rows()
+    return [*(row["loss"] for row in rows), rows[-1]["validation_loss"]]
+
+
+def validation_loss(folder, job):
+    """Of an exported folder, with the tokenizer that is in it."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    held_out = Documents(job[2].partition("=")[2], folder, split="validation", holdout=0.2)
+    return model(**pad(list(held_out))).loss.item()
+
+
+@pytest.fixture(scope="module")
+def alone(job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    assert (
+        main(["train", *job, "devices=1", "engine=single", "microbatch_size=null", f"output={folder}"]) == 0
+    )
+    return folder
+
+
+@pytest.mark.parametrize(("host", "engine"), [("plain", "oss"), ("lightning", "fsdp"), ("catalyst", "fsdp")])
+def test_lora_on_three_ranks_follows_one_and_exports_what_it_validated(
+    ranks, job, alone, tmp_path, host, engine
+):
+    ranks(3).run(train, *job, f"host={host}", f"engine={engine}", f"output={tmp_path}")
+    assert losses(tmp_path) == pytest.approx(losses(alone), abs=1e-4)
+    assert validation_loss(tmp_path / "model", job) == pytest.approx(losses(alone)[-1], abs=1e-4)
+
+
+def test_export_merges_the_adapters_of_a_checkpoint(job, alone, tmp_path):
+    assert main(["export", str(alone / "checkpoints/best"), str(tmp_path / "merged"), "--merge"]) == 0
+    assert not (tmp_path / "merged/adapter_config.json").exists()
+    assert validation_loss(tmp_path / "merged", job) == pytest.approx(losses(alone)[-1], abs=1e-4)
+
+
+def test_all_weights_start_as_the_folders_and_are_exported(ranks, job, alone, tmp_path):
+    ranks(2).run(train, *job, "lora=null", "engine.activation_checkpointing=true", f"output={tmp_path}")
+    start = validation_loss(job[1].partition("=")[2], job)
+    assert losses(tmp_path)[0] == pytest.approx(losses(alone)[0], abs=1e-5)
+    assert validation_loss(tmp_path / "model", job) == pytest.approx(losses(tmp_path)[-1], abs=1e-4)
+    assert losses(tmp_path)[-1] < start - 0.1
+    assert json.loads((tmp_path / "model/config.json").read_text())["use_cache"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("lora.rank=4", "Unknown key 'lora.rank'"),
+        ("model.hiden_size=4", "Did you mean 'hidden_size'"),
+        ("model._target_=torch.nn.Linear", "must be a class of transformers"),
+        ("data.length=4", "gives 0 samples"),
+    ],
+)
+def test_bad_settings_are_named_and_leave_nothing(job, capsys, tmp_path, override, message):
+    assert main(["train", *job, "devices=1", override, f"output={tmp_path / 'run'}"]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def learnt(tmp_path, tokenizer, content, name="data.jsonl", **settings):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    samples = Documents(tmp_path / name, tokenizer, **settings)
+    return [tokenizer.decode(one["labels"][one["labels"] >= 0]) for one in samples]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        JSONL,
+        JSONL.replace("\n", "\r\n\r\n").encode("utf-16"),
+        JSONL.encode("utf-8-sig"),
+        JSONL.encode("cp1252"),
+        JSONL.replace("prompt", "Prompt"),
+        json.dumps(RECORDS, indent=2),
+    ],
+    ids=["clean", "utf-16", "bom", "cp1252", "capitals", "array"],
+)
+def test_only_completions_are_learnt_however_the_file_was_saved(tmp_path, tokenizer, content):
+    assert learnt(tmp_path, tokenizer, content) == [f"{record['completion']}<end>" for record in RECORDS]
+
+
+def test_of_a_chat_the_answer_is_learnt_and_of_a_text_all_windows(tmp_path, tokenizer):
+    chat = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}
+    assert learnt(tmp_path, tokenizer, json.dumps(chat)) == ["ho;"]
+    assert learnt(tmp_path, tokenizer, "abcd\r\nefg", "a.txt", length=5) == ["abcd\n", "efg<end>"]
+
+
+def test_the_splits_share_no_sample_and_lose_none(tmp_path, tokenizer):
+    parts = [
+        learnt(tmp_path, tokenizer, JSONL, split=split, holdout=0.12) for split in ("train", "validation")
+    ]
+    assert (len(parts[1]), sorted(parts[0] + parts[1])) == (3, sorted(learnt(tmp_path, tokenizer, JSONL)))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"text": "a b"}\n\n{"text": "a', "line 3: not valid JSON"),
+        ('{"text": "a b"}\n{"body": "a"}', 'line 2: expected {"text"'),
+        ('{"messages": [{"role": "user", "content": "hi"}]}', "the last is the assistant's"),
+        ("\n", "is empty"),
+    ],
+)
+def test_a_bad_record_is_refused_with_its_line(tmp_path, tokenizer, content, message):
+    with pytest.raises(ConfigError, match=message):
+        learnt(tmp_path, tokenizer, content)
+
+
+@pytest.mark.scripts
+def test_the_example_fine_tunes_its_hub_model_with_one_command(tmp_path):
+    (tmp_path / "sums.jsonl").write_text(JSONL, encoding="utf-8")
+    short = ["steps=4", "batch_size=4", "optimizer.lr=2e-3", "validation.every=2", "engine=ddp"]
+    command = [sys.executable, "-m", "shardwise", "train", "finetune", "data.path=sums.jsonl", *short]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    first, last = (row["validation_loss"] for row in Output(tmp_path / "runs/finetune-1").rows()[1:])
+    assert last < first
+    assert (tmp_path / "runs/finetune-1/model/adapter_model.safetensors").is_file()
