@@ -1,10 +1,13 @@
 """The docs' code runs, their links lead somewhere, and the table of features is true."""
 
+import ast
 import contextlib
+import importlib.util
 import pathlib
 import re
 import subprocess
 import sys
+import textwrap
 
 import pytest
 import torch
@@ -18,15 +21,29 @@ ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+FENCE = re.compile(r"^( *)```+ *(\w*).*?\n(.*?)^\1```", re.S | re.M)
+
+
 def blocks(language):
     return [
-        pytest.param(code, id=f"{page.stem}-{index}")
+        pytest.param(textwrap.dedent(code), id=f"{page.stem}-{index}")
         for page in PAGES
-        for index, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M))
+        for index, code in enumerate(
+            code for _, kind, code in FENCE.findall(page.read_text()) if kind == language
+        )
     ]
 
 
+def test_no_python_hides_under_another_label():
+    for page in PAGES:
+        for _, kind, code in FENCE.findall(page.read_text()):
+            assert kind in ("python", "py") or not re.search(
+                r"^ *(import \w+$|from \S+ import )", code, re.M
+            ), page
+
+
 @pytest.mark.scripts
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize("code", blocks("python"))
 def test_a_script_runs(code, tmp_path):
     (tmp_path / "script.py").write_text(code)
@@ -35,8 +52,14 @@ def test_a_script_runs(code, tmp_path):
 
 
 @pytest.mark.parametrize("code", blocks("py"))
-def test_a_fragment_is_python(code):
-    assert compile(code, "fragment", "exec")
+def test_a_fragment_is_python_and_uses_names_that_exist(code):
+    owners = {"engine": shardwise.create_engine("single"), "shardwise": shardwise}
+    for node in ast.walk(ast.parse(code)):
+        match node:
+            case ast.Attribute(value=ast.Name(id=owner), attr=name) if owner in owners:
+                assert hasattr(owners[owner], name) or importlib.util.find_spec(f"{owner}.{name}")
+            case ast.ImportFrom(module=module, names=names) if module.startswith("shardwise"):
+                assert all(hasattr(importlib.import_module(module), alias.name) for alias in names)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +159,8 @@ def test_the_table_of_features_is_true(ranks, feature, tmp_path):
         options = OPTIONS.get(feature, {}) | ({"chunks": 1} if name == "pipeline" else {})
         call = (lambda function, *args: [function(*args)]) if name == "single" else ranks(2).run
         if claim == "refused":
-            assert all(call(error_on_rank, script, name, options))
+            kind = shardwise.ConfigError if feature in OPTIONS else shardwise.ShardwiseError
+            assert all(call(error_on_rank, script, name, options, kind))
             continue
         assert claim == "yes"
         replicas = 1 if name in ("single", "pipeline") or feature == "`tensor_parallel`" else 2
