@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-scripts test-install test-xla test-gpu bench bench-gpu
+.PHONY: demo test lint test-strict test-scripts test-install test-xla test-gpu bench bench-gpu
 
 # pip 24.1 and later reject the metadata of Catalyst 22.4.
 $(VENV)/.base: pyproject.toml constraints.txt
@@ -39,6 +39,9 @@ lint: $(VENV)/.dev
 
 test: lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-strict: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/engines/conformance -k 3-strict
 
 test-scripts: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m scripts

@@ -1,7 +1,8 @@
 """The conformance suite: every test here runs under every data-parallel engine.
 
 Of the two CPU clusters each case takes one, so that a test's engines take turns on them. `--half=second` takes the
-other, and a test marked `only_on(...)` runs on each of the clusters that it names.
+other, and a test marked `only_on(...)` runs on each of the clusters that it names. A third cluster is a strict stand-in
+for NCCL, which gets the most telling tests, or with `-k 3-strict` all.
 """
 
 import re
@@ -11,12 +12,15 @@ import pytest
 import torch
 
 from tests.engines.conformance.harness import ENGINES, Cluster
+from tests.gpu_run import MOST_TELLING
+from tests.strict_nccl import strict_nccl
 
 _needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
 CLUSTERS = [
     pytest.param((2, "gloo", {"transport": "network"}), id="2-network"),
     pytest.param((3, "gloo", {"transport": "auto"}), id="3-shared"),
+    pytest.param((3, "strict", {}), id="3-strict"),
     pytest.param((torch.cuda.device_count(), "nccl", {"device": "cuda"}), id="nccl", marks=_needs_cuda),
     pytest.param((2, "gloo", {"device": "cuda:0"}), id="2-on-one-gpu", marks=_needs_cuda),
 ]
@@ -36,6 +40,10 @@ def pytest_collection_modifyitems(config, items):
             continue
         if marker := item.get_closest_marker("only_on"):
             left_out |= set() if cluster in marker.args else {item}
+        elif cluster == "3-strict":
+            # The stand-in keeps copies of what is in flight, so memory means nothing there.
+            is_wanted = item.originalname in MOST_TELLING or cluster in config.getoption("keyword")
+            left_out |= set() if is_wanted and item.path.name != "test_memory.py" else {item}
         elif cluster in ("2-network", "3-shared"):
             twins.setdefault((item.nodeid.replace(cluster, "", 1), parameters["name"]), []).append(item)
     half = config.getoption("--half")
@@ -49,6 +57,20 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in left_out]
 
 
+class StrictPool:
+    """The same ranks, with each job under the stand-in."""
+
+    def __init__(self, pool):
+        self.size, self._pool = pool.size, pool
+
+    def run(self, function, *args, **kwargs):
+        def job(*args, **kwargs):
+            with strict_nccl():
+                return function(*args, **kwargs)
+
+        return self._pool.run(job, *args, **kwargs)
+
+
 @pytest.fixture(params=ENGINES)
 def name(request):
     return request.param
@@ -57,7 +79,7 @@ def name(request):
 @pytest.fixture(params=CLUSTERS)
 def cluster(request, ranks, name):
     size, backend, options = request.param
-    return Cluster(ranks(size, backend), name, options)
+    return Cluster(StrictPool(ranks(size)) if backend == "strict" else ranks(size, backend), name, options)
 
 
 @pytest.fixture
