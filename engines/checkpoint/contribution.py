@@ -70,11 +70,13 @@ class Layout:
     tensors: dict[str, dict[str, Any]]
     #: For each rank, the tensor id and the box number of all that it writes, in order.
     duties: list[list[tuple[str, int]]]
+    #: For each rank, the bytes of those boxes.
+    sizes: list[int]
 
 
 def lay_out(outlines: Sequence[dict[str, Outline]]) -> Layout:
     """A box that several ranks hold is written by the first."""
-    layout = Layout({}, [])
+    layout = Layout({}, [], [])
     taken = set()
     for rank, held in enumerate(outlines):
         duties = []
@@ -95,6 +97,7 @@ def lay_out(outlines: Sequence[dict[str, Outline]]) -> Layout:
             layout.tensors[name]["boxes"].append([rank, position, *held[name].boxes[number]])
             position += size
         layout.duties.append([(name, number) for name, number, _ in duties])
+        layout.sizes.append(position)
     for name, tensor in layout.tensors.items():
         if not tiles(tensor["shape"], (box[2:] for box in tensor["boxes"])):
             count, needed = sum(math.prod(box[3]) for box in tensor["boxes"]), math.prod(tensor["shape"])

@@ -20,7 +20,7 @@ from shardwise.engines.errors import CheckpointError
 #: The most that is copied or checked at a time.
 PIECE_BYTES = 4 * 2**20
 _SMALLEST_PIECE_BYTES = 16 * 2**10
-_PART_BYTES = 8 * 2**20
+_SMALLEST_PART_BYTES, _LARGEST_PART_BYTES = PIECE_BYTES, 8 * PIECE_BYTES
 CHECKSUM_BYTES = 32
 # Well below the usual limit of 1,024 open files.
 MOST_OPEN_FILES = 128
@@ -47,10 +47,13 @@ class DataFile:
     _held: io.BufferedReader | None = None
 
     @classmethod
-    def new(cls, folder: Location, name: str, size: int) -> "DataFile":
+    def new(cls, folder: Location, name: str, size: int, total: int) -> "DataFile":
+        """`total` is the size of all ranks' files together."""
         # Some hundreds of pieces, so that a rank which needs a little of the file reads little more.
-        piece_bytes = min(max(1 << (size // 512).bit_length(), _SMALLEST_PIECE_BYTES), PIECE_BYTES)
-        return cls(folder, name, size, "", piece_bytes, None if isinstance(folder, DiskPath) else _PART_BYTES)
+        piece_bytes = _power_of_two(size // 512, _SMALLEST_PIECE_BYTES, PIECE_BYTES)
+        # A store lists a thousand objects in one request.
+        part_bytes = _power_of_two(total // 4096, _SMALLEST_PART_BYTES, _LARGEST_PART_BYTES)
+        return cls(folder, name, size, "", piece_bytes, None if isinstance(folder, DiskPath) else part_bytes)
 
     @property
     def length(self) -> int:
@@ -183,6 +186,10 @@ class DataFile:
             f"{' or '.join(str(self.folder / name) for name in names)} {finding}, so the checkpoint is damaged. "
             "Restore the file, or load an earlier one."
         )
+
+
+def _power_of_two(above: int, least: int, most: int) -> int:
+    return min(max(1 << above.bit_length(), least), most)
 
 
 def _cut(contents: Iterable[memoryview], size: int) -> Iterator[memoryview]:

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -40,6 +40,15 @@ from shardwise.engines.training.prepared import Prepared
 ACTIVITY = "engine.save"
 
 
+class _Assignment(NamedTuple):
+    """What rank 0 tells each rank."""
+
+    stamp: Stamp
+    total_bytes: int
+    own_bytes: int
+    duties: list[tuple[str, int]]
+
+
 @dataclasses.dataclass
 class Save:
     """All that is left once the state has been described. `finish` may run in another thread."""
@@ -47,7 +56,8 @@ class Save:
     path: Location
     stamp: Stamp
     rank: int
-    #: What this rank writes.
+    #: This rank's, and what it writes there.
+    file: DataFile
     tensors: list[Tensor]
     #: The manifest without its files. Empty but on rank 0.
     body: dict[str, Any]
@@ -58,30 +68,28 @@ class Save:
         self.tensors = [cpu_copy(tensor) for tensor in self.tensors]
 
     def finish(self, lockstep: Lockstep) -> None:
-        size = sum(tensor.numel() * tensor.dtype.itemsize for tensor in self.tensors)
-        file = DataFile.new(self.path, data_file_name(self.stamp.token, self.rank), size)
-        reports = lockstep.gather_to(f"{ACTIVITY}: writing", self._write(file))
+        reports = lockstep.gather_to(f"{ACTIVITY}: writing", self._write())
         verdict = None if reports is None else self._commit(reports)
         if (verdict := lockstep.broadcast(f"{ACTIVITY}: committing", verdict)) is None:
             return
         message, is_listed = verdict
         if not is_listed:
             with contextlib.suppress(OSError):  # the next save here removes what stays
-                self.path.remove(file.parts())
+                self.path.remove(self.file.parts())
             lockstep.barrier(f"{ACTIVITY}: cleaning up")
         raise CheckpointError(message)
 
-    def _write(self, file: DataFile) -> dict[str, Any] | str:
+    def _write(self) -> dict[str, Any] | str:
         """The file's entry in the manifest, or why there is none."""
         try:
             if self.rank and isinstance(self.path, DiskPath):  # NFS may remember that the folder was missing
                 self.path.create_folder()
-            file.sha256 = file.write(raw for tensor in self.tensors for raw in bytes_of(tensor))
+            self.file.sha256 = self.file.write(raw for tensor in self.tensors for raw in bytes_of(tensor))
         except Exception as error:
             return reason(error)
         finally:
             self.tensors = []
-        return describe_file(file)
+        return describe_file(self.file)
 
     def _commit(self, reports: Sequence[Any]) -> tuple[str, bool] | None:
         """What went wrong, if anything, and whether the manifest may list the new files all the same."""
@@ -142,7 +150,7 @@ def begin_save(
     everyones = world.lockstep.gather_to(ACTIVITY, (own, contribution.outlines()))
     body: dict[str, Any] = {}
 
-    def assign() -> list[tuple[Stamp, list[tuple[str, int]]]] | None:
+    def assign() -> list[_Assignment] | None:
         if everyones is None:
             return None
         layout = lay_out([outlines for _, outlines in everyones])
@@ -151,12 +159,14 @@ def begin_save(
         for section, entries in own.items():
             body[section] = {name: _merge([one[section][name] for one, _ in everyones]) for name in entries}
         path.create_folder()
-        stamp = run.stamp(path)
-        return [(stamp, duties) for duties in layout.duties]
+        stamp, total = run.stamp(path), sum(layout.sizes)
+        return [_Assignment(stamp, total, *own) for own in zip(layout.sizes, layout.duties, strict=True)]
 
-    stamp, duties = world.lockstep.scatter(ACTIVITY, on_every_rank(world.lockstep, ACTIVITY, refusal, assign))
+    assignments = on_every_rank(world.lockstep, ACTIVITY, refusal, assign)
+    stamp, total, size, duties = world.lockstep.scatter(ACTIVITY, assignments)
+    file = DataFile.new(path, data_file_name(stamp.token, world.rank), size, total)
     tensors = [contribution.parts[name].boxes[number].values for name, number in duties]
-    return Save(path, stamp, world.rank, tensors, body, run, keep_last)
+    return Save(path, stamp, world.rank, file, tensors, body, run, keep_last)
 
 
 def _merge(entries: Sequence[Entry]) -> Entry:

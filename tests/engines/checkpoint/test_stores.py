@@ -81,7 +81,7 @@ def test_a_run_resumes_from_a_store_under_another_engine_and_exports_to_it(ranks
 
 
 def test_checkpoints_of_both_formats_can_be_copied_between_a_disk_and_a_store(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr(datafile, "_PART_BYTES", 10_000)
+    monkeypatch.setattr(datafile, "_SMALLEST_PART_BYTES", 10_000)
     train_and_save("single", tmp_path / "up")
     train_and_save("single", f"{s3.url}/down")
     for source in (tmp_path / "up", fixture.PATH):
@@ -107,7 +107,7 @@ def test_any_bytes_come_back_from_any_cut_into_pieces_and_parts(tmp_path):
         loaded = [nn.Linear(length, 2, dtype=torch.bfloat16) for length in lengths if length]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(datafile, "_SMALLEST_PIECE_BYTES", piece_bytes)
-            patch.setattr(datafile, "_PART_BYTES", part_bytes)
+            patch.setattr(datafile, "_SMALLEST_PART_BYTES", part_bytes)
             engine.save(f"memory:/{tmp_path}", model=nn.ModuleList(saved), lengths=torch.tensor(lengths))
         assert engine.load(f"memory:/{tmp_path}", model=nn.ModuleList(loaded))["lengths"].tolist() == lengths
         assert_equal([one.state_dict() for one in loaded], [one.state_dict() for one in saved])
@@ -305,7 +305,7 @@ def test_a_store_that_the_ranks_do_not_share_is_refused(ranks):
 
 @pytest.mark.scripts
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-@pytest.mark.parametrize("shape", [(96, 1024, 1024), (1, 96 * 1024, 1024)], ids=["rows", "one-row"])
+@pytest.mark.parametrize("shape", [(48, 1024, 1024), (1, 48 * 1024, 1024)], ids=["rows", "one-row"])
 def test_memory_is_a_few_pieces_however_large_the_tensor(ranks, s3, shape):
     url = s3.url
 
@@ -321,4 +321,4 @@ def test_memory_is_a_few_pieces_however_large_the_tensor(ranks, s3, shape):
 
     growths = on_ranks(ranks(1), s3, script)[0]
     print([growth / 2**20 for growth in growths])
-    assert max(growths) < 96 * 2**20  # of 384 MiB
+    assert max(growths) < 64 * 2**20  # of 192 MiB
