@@ -11,6 +11,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -29,6 +30,11 @@ MOST_OPEN_FILES = 128
 class Span(NamedTuple):
     position: int
     size: int
+
+
+def scratch(size: int) -> Tensor:
+    """Bytes on the CPU. torch's own are aligned, and glibc's heap grows when it is asked for such in a row."""
+    return torch.from_numpy(numpy.empty(size, numpy.uint8))
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,7 +109,7 @@ class DataFile:
     def read(self, spans: Sequence[Span]) -> Iterator[Tensor]:
         """The bytes of each span. The spans are in ascending order."""
         for position, size in spans:
-            raw = torch.empty(size, dtype=torch.uint8, device="cpu")
+            raw = scratch(size)
             if self._held is None:
                 raw.numpy().data[:] = self._read(position, size)
             else:

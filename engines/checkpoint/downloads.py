@@ -8,11 +8,10 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 
-import torch
 from torch import Tensor
 from typing_extensions import override
 
-from shardwise.engines.checkpoint.datafile import PIECE_BYTES, DataFile, Span
+from shardwise.engines.checkpoint.datafile import PIECE_BYTES, DataFile, Span, scratch
 
 _SPARE_BYTES = 2**30
 
@@ -71,7 +70,7 @@ class RemoteFile(DataFile):
         for span in spans:
             indices = self._indices(span)
             at_hand = {index: piece for index, piece in at_hand.items() if index >= indices.start}
-            raw = torch.empty(span.size, dtype=torch.uint8, device="cpu")
+            raw = scratch(span.size)
             for index in indices:
                 if index not in at_hand:
                     kept = (self.name, index) in self.spool

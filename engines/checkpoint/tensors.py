@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.engines.checkpoint.datafile import PIECE_BYTES, DataFile, Span
+from shardwise.engines.checkpoint.datafile import PIECE_BYTES, DataFile, Span, scratch
 from shardwise.engines.sharding.shards import Box, as_bytes
 
 _SLAB_BYTES = PIECE_BYTES
@@ -26,7 +26,10 @@ def bytes_of(values: Tensor) -> Iterator[memoryview]:
     values = values.detach() if _has_views(values) else cpu_copy(values)
     whole = [range(size) for size in values.shape]
     for _, slab in _slabs(whole, whole, values.dtype.itemsize):
-        yield as_bytes(values[_slices(slab, whole)].cpu().resolve_neg()).numpy().data
+        part = values[_slices(slab, whole)]
+        if not part.is_cpu or not part.is_contiguous() or part.is_neg():
+            part = scratch(part.nbytes).view(part.dtype).view(part.shape).copy_(part)
+        yield as_bytes(part).numpy().data
 
 
 def tiles(shape: Sequence[int], boxes: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bool:

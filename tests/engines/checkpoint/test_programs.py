@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 import warnings
 
 import pytest
@@ -58,9 +59,9 @@ def test_a_program_that_ends_without_waiting_still_gets_its_checkpoint_to_a_stor
 def fail_in_the_background(path, waits):
     warnings.simplefilter("ignore")
     with limited(resource.RLIMIT_FSIZE, 1000):
-        saving = engine_named("single").save(path, background=True, step=1)
+        saving = engine_named("ddp").save(path, background=True, step=1)
         while not saving.done():
-            pass
+            time.sleep(0.01)
     if waits:
         with pytest.raises(shardwise.CheckpointError):
             saving.wait()
