@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardwise.configs import fairscale
-from shardwise.configs.catalyst21 import LAUNCH_ARGUMENTS, from_catalyst  # noqa: F401
 from shardwise.configs.rules import (
     ABSENT,
     BATCHES,

@@ -75,6 +75,21 @@ def test_two_torchrun_nodes_train_save_and_resume_by_themselves(reference, tmp_p
     assert_ends_as(tmp_path / "run", reference)
 
 
+@pytest.mark.parametrize("host", ["plain", "lightning", "catalyst"])
+def test_the_tasks_of_srun_train_one_model(reference, tmp_path, host):
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS": "2", "SLURM_STEP_ID": "0", "SLURM_JOB_ID": "7"}
+    step |= {"SLURM_STEP_NODELIST": "localhost", "MASTER_PORT": str(free_port())}
+
+    def task(number):
+        train = ["-m", "shardwise", "train", TASK, f"host={host}", f"output={tmp_path / 'run'}"]
+        return Job(*train, cwd=ROOT, env=step | {"SLURM_PROCID": number, "SLURM_LOCALID": number})
+
+    with task("0") as first, task("1") as second:
+        assert (first.finish(), second.finish()) == (0, 0), first.text + second.text
+        assert "2 x cpu" in first.text
+    assert_ends_as(tmp_path / "run", reference)
+
+
 def test_soak_ends_on_exactly_the_uninterrupted_weights(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     difference, hits = soak([TASK, "model.dropout=0.1"], kills=2, seed=0, folder=tmp_path, steps_per_kill=50)

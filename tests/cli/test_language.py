@@ -1,6 +1,7 @@
 """Microbatches, padding, streams and validation give one plain process's curve under every host."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.cli import language
 from tests.cli.language import JOB, train_plainly
 from tests.cli.reference import TASK, assert_ends_as
 from tests.cli.test_train import HOSTS, train
+from tests.value_reads import ValueReads
 
 STREAMS = [f"{key}._target_=tests.cli.language.stream" for key in ("data", "validation.data")]
 PAIRS = [
@@ -127,6 +129,16 @@ def test_a_plateau_is_judged_by_the_validation_loss(tmp_path):
 def test_batches_that_cannot_be_made_are_named(capsys, tmp_path, override, message):
     assert main(["train", JOB, "devices=1", override, f"output={tmp_path}"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_step_that_is_not_logged_reads_no_value_of_the_model(ranks, tmp_path):
+    def reads(steps):
+        with ValueReads() as seen:
+            quiet = "validation=null", "log_every=99", "clip_norm=1", "microbatch_size=3"
+            train(JOB, f"steps={steps}", *quiet, f"output={tmp_path / str(steps)}")
+        return len([read for read in seen.ours if "cli" in Path(read.file).parts])
+
+    assert ranks(2).run(reads, 2) == ranks(2).run(reads, 4) != [0, 0]
 
 
 def test_check_weighs_tokens_as_train_does(ranks):

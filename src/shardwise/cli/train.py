@@ -16,7 +16,7 @@ from shardwise.cli.recipe import Recipe, read_recipe
 from shardwise.cli.run import Run
 from shardwise.engines import create_engine
 from shardwise.engines.errors import ConfigError
-from shardwise.engines.launch import launch, running_as_rank
+from shardwise.engines.launch import as_under_torchrun, launch, running_as_rank
 
 EXAMPLE = """
     shardwise train gpt
@@ -37,10 +37,10 @@ def run(arguments: argparse.Namespace) -> None:
     if recipe.pretrained is not None:  # before any rank waits for another
         pretrained.folder_of(recipe.pretrained)
     name = Path(sources[0]).stem
-    # Lightning wants a process group even for one rank, and `launch` refuses to be one of srun's tasks.
-    alone = recipe.world_size == 1 and recipe.host != "lightning" and "SLURM_STEP_NUM_TASKS" not in os.environ
+    alone = recipe.world_size == 1 and recipe.host != "lightning"  # which wants a process group even then
     if alone or running_as_rank():
-        _train(recipe, name)
+        with as_under_torchrun():
+            _train(recipe, name)
         return
     if recipe.output:  # rank 0 decides, but starting it takes seconds
         Output(recipe.output).check(recipe)

@@ -1,7 +1,6 @@
 """The loop of Lightning's `Trainer`, through `ShardwiseStrategy`."""
 
 import logging
-import os
 import warnings
 from typing import Any
 
@@ -15,7 +14,6 @@ from typing_extensions import override
 from shardwise.cli.recipe import Loss
 from shardwise.cli.run import Run
 from shardwise.engines.engine import Engine
-from shardwise.engines.errors import ConfigError
 from shardwise.engines.parallelism import call
 from shardwise.plugins.lightning import ShardwiseStrategy
 
@@ -66,10 +64,19 @@ class Task(LightningModule):
             self.trainer.should_stop = self._run.after_step()
 
 
+class RanksAsNodes(TorchElasticEnvironment):
+    """The ranks exist already. Lightning needs nodes with equally many, so each is a node with one device."""
+
+    @override
+    def local_rank(self) -> int:
+        return 0
+
+    @override
+    def node_rank(self) -> int:
+        return self.global_rank()
+
+
 def train(run: Run, engine: Engine) -> None:
-    devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if engine.world_size % devices:
-        raise ConfigError("Lightning needs equally many ranks on every node. Use host=plain.")
     # Its tips are about arguments that the user of this command cannot set.
     for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logging.getLogger(package).setLevel(logging.WARNING)
@@ -80,9 +87,9 @@ def train(run: Run, engine: Engine) -> None:
     trainer = Trainer(
         strategy=strategy,
         accelerator="cuda" if engine.device.type == "cuda" else "cpu",  # XLA is the engine's business
-        devices=devices,
-        num_nodes=engine.world_size // devices,
-        plugins=[TorchElasticEnvironment()],  # the ranks exist already
+        devices=[engine.device.index] if engine.device.type == "cuda" else 1,
+        num_nodes=engine.world_size,
+        plugins=[RanksAsNodes()],
         max_epochs=1,
         accumulate_grad_batches=run.steps.microbatches,
         use_distributed_sampler=False,
