@@ -130,3 +130,25 @@ def test_every_host_and_engine_ends_on_the_same_lower_loss(losses, host, engine)
     found = losses(host, engine)
     assert found[12] < found[1] - 1
     assert found == pytest.approx(losses(*MATRIX[0]), abs=1e-4)
+
+
+@pytest.mark.install
+@pytest.mark.timeout(900)
+def test_the_fine_tuning_example_makes_an_adapter_of_a_hub_model(installs, tmp_path):
+    rows = [
+        {"prompt": f"What comes after {n}?", "completion": f" It is {n + 1}." * (1 + n % 3)}
+        for n in range(20)
+    ]
+    (tmp_path / "mine.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = "data.path=mine.jsonl data.length=32 devices=2 steps=3 batch_size=4 output=run"
+    call(installs[0] / "bin/shardwise", "train", "finetune", *settings.split(), cwd=tmp_path)
+    last = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
+    assert last["step"] == 3
+    assert 0 < last["validation_loss"] < 8  # random weights would give 10.8
+    script = """
+import peft, transformers
+model = peft.AutoPeftModelForCausalLM.from_pretrained("run/model")
+transformers.AutoTokenizer.from_pretrained("run/model")
+print(all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name))
+"""
+    assert call(installs[0] / "bin/python", "-c", script, cwd=tmp_path).split()[-1] == "True"
