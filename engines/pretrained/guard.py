@@ -16,6 +16,8 @@ class _GuardedSave:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = kwargs.get("state_dict")
+        if state == {} and kwargs.get("is_main_process") is False:  # only rank 0 got the whole state
+            return None
         if _is_spread(self.model) and (not state or any(map(is_dtensor, state.values()))):
             raise ShardwiseError(
                 "This rank holds only a part of the model, so its own save_pretrained would lose the rest. On all "

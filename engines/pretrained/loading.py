@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from shardwise.engines import compat
-from shardwise.engines.checkpoint import latest
 from shardwise.engines.checkpoint.agreement import on_every_rank
+from shardwise.engines.checkpoint.folder import is_checkpoint
+from shardwise.engines.checkpoint.history import in_order
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.modules import adapters
 from shardwise.engines.parallelism import Parallelism
@@ -73,9 +74,12 @@ def _is_model_folder(path: object, objects: Mapping[str, Any], missing_ok: bool)
         if not os.path.isdir(folder) or (missing_ok and not only_models):  # a run that looks for its state
             return False
         has_weights = find(folder, MODEL_FILES) is not None or holds_adapters(folder)
-        if has_weights and only_models and (folder / "trainer_state.json").is_file():
-            return True
-        return (has_weights or ((folder / "config.json").is_file() and not missing_ok)) and not latest(folder)
+        if not has_weights and (missing_ok or not (folder / "config.json").is_file()):
+            return False
+        checkpoints = [folder] if is_checkpoint(folder) else list(map(Path, in_order(folder)))
+        # Checkpoints come first, but not Trainer's: the model that it saves beside them may be the best one.
+        is_trainers = [(path / "trainer_state.json").is_file() for path in checkpoints]
+        return not checkpoints or (has_weights and only_models and all(is_trainers))
     except (OSError, CheckpointError):  # the checkpoint's reader tells all ranks
         return False
 
