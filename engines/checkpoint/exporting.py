@@ -99,23 +99,24 @@ def _plain(entry: Entry, contents: Contents, dtype: torch.dtype | None) -> Any:
         return _without_numpy(plain | extra)
     if "ranks" in entry:
         return _without_numpy(contents.read(entry["ranks"][0]))
-    trees = entry["state"]
-    if entry["kind"] == "average":  # which has no buffers of its own
-        trees = _model_of(entry, contents) | trees
+    model = _model_of(entry, contents) if entry["kind"] == "average" else entry  # which has the buffers
+    trees, buffers = model.get("state", {}) | entry["state"], set(model.get("buffers", ()))
     read: dict[str, Any] = {}
     for key, tree in trees.items():
         if (name := tensor_id(tree) or key) not in read:
             value = contents.read(tree)
-            is_float = isinstance(value, Tensor) and value.is_floating_point()
-            read[name] = value.to(dtype) if dtype is not None and is_float else value
+            is_weight = isinstance(value, Tensor) and value.is_floating_point() and key not in buffers
+            read[name] = value.to(dtype) if dtype is not None and is_weight else value
     return collections.OrderedDict((key, read[tensor_id(tree) or key]) for key, tree in trees.items())
 
 
-def _model_of(average: Entry, contents: Contents) -> dict[str, Any]:
+def _model_of(average: Entry, contents: Contents) -> Entry:
     if average.get("model") is not None:
-        return contents.objects[average["model"]]["state"]
-    models = [entry["state"] for entry in contents.objects.values() if entry["kind"] == "module"]
-    return min((state for state in models if average["state"].keys() <= state.keys()), key=len, default={})
+        return contents.objects[average["model"]]
+    # It is part of a saved model, or format 1 does not say.
+    models = [entry for entry in contents.objects.values() if entry["kind"] == "module"]
+    fitting = [model for model in models if average["state"].keys() <= model["state"].keys()]
+    return min(fitting, key=lambda model: len(model["state"]), default={})
 
 
 def _without_numpy(state: Any) -> Any:

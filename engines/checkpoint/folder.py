@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from shardwise.engines.checkpoint.agreement import reason
 from shardwise.engines.checkpoint.datafile import DataFile
-from shardwise.engines.checkpoint.history import Run, beside, order_of, series
+from shardwise.engines.checkpoint.history import Run, beside, has_several_numbers, order_of
 from shardwise.engines.checkpoint.manifest import MANIFEST, Stamp, by_token, check_sizes, files_of, parsed
 from shardwise.engines.checkpoint.storage import DiskPath, Location, locate
 from shardwise.engines.errors import CheckpointError
@@ -97,8 +97,7 @@ def tidy(folder: Location, stamp: Stamp, run: Run, keep_last: int | None) -> Non
 
 def _remove_older(newest: Location, stamp: Stamp, run: Run, keep_last: int) -> None:
     """Only among names that differ in their numbers, so that `best` outlives `step-100`."""
-    # With several numbers, one may be a setting that tells runs apart, as in lr0.1-step100.
-    anyones = len(series(newest.name)) <= 2
+    anyones = not has_several_numbers(newest.name)
     older = [
         saved
         for saved in beside(newest, only_series=True)

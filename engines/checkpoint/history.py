@@ -120,9 +120,11 @@ def _choose(folder: Location) -> _Choice:
     doubts = [
         f"{saved.folder} {doubt} {instead}" for saved in saves if (doubt := _doubt(saved, chosen)) is not None
     ]
-    if chosen is not None:  # lost+found is no reason for a warning
-        alike = [one for one in closed if series(one.name) == series(chosen.folder.name)]
-        doubts += [f"{one} may be a newer checkpoint, but may not be read. {instead}" for one in alike]
+    for one in closed:
+        if one.name != "lost+found" and (chosen is None or series(one.name) == series(chosen.folder.name)):
+            doubts.append(
+                f"{one} may be a newer checkpoint, but there is no permission to read it. {instead}"
+            )
     return _Choice(chosen and chosen.folder, doubts, max((saved.highest for saved in saves), default=0))
 
 
@@ -176,14 +178,20 @@ def series(name: str) -> tuple[str, ...]:
     return tuple(re.split(r"\d+", name))
 
 
+def has_several_numbers(name: str) -> bool:
+    """Then one may be a setting that tells runs apart, as in lr0.1-step100."""
+    return len(series(name)) > 2
+
+
 class Run:
-    """The saves of one engine, and those of the engines that it was resumed from."""
+    """The saves of one engine, and those of the engines that it was resumed from. Only rank 0's is used."""
 
     def __init__(self) -> None:
         self._writer = secrets.token_hex(_RUN_DIGITS)
         #: By earlier writer, its last save that led here. What it saved afterwards may be another run by now.
         self.resumed: dict[str, int] = {}
-        self._resumed_at = 0
+        #: The saves of this run that were unfinished when it resumed.
+        self._interrupted: set[Stamp] = set()
         self._highest = 0
         self._has_saved = False
 
@@ -197,16 +205,20 @@ class Run:
     def saw(self, order: int) -> None:
         self._highest = max(self._highest, order)
 
-    def resume(self, lineage: Mapping[str, int]) -> None:
+    def resume(self, checkpoint: Location, lineage: Mapping[str, int]) -> None:
         """A run that has begun to save stays itself, whoever's state it takes on."""
-        if not self._has_saved:
-            self.resumed, self._resumed_at = dict(lineage), max(time.time_ns(), self._highest)
-            self._writer = max(lineage, key=lineage.__getitem__)[:_RUN_DIGITS] + self._writer[_RUN_DIGITS:]
+        if self._has_saved:
+            return
+        run = max(lineage, key=lineage.__getitem__)[:_RUN_DIGITS]
+        self.resumed, self._writer = dict(lineage), run + self._writer[_RUN_DIGITS:]
+        if has_several_numbers(checkpoint.name):
+            with contextlib.suppress(OSError):  # they then stay
+                unfinished = (one for one in beside(checkpoint, only_series=True) if not one.has_manifest)
+                self._interrupted = {one.stamp for one in unfinished if one.stamp.writer.startswith(run)}
 
     def owns(self, saved: Saved) -> bool:
         order, writer = saved.stamp
-        related = writer[:_RUN_DIGITS] == self._writer[:_RUN_DIGITS]
-        interrupted = related and not saved.has_manifest and order <= self._resumed_at
+        interrupted = saved.stamp in self._interrupted and not saved.has_manifest
         return writer == self._writer or order <= self.resumed.get(writer, -1) or interrupted
 
 

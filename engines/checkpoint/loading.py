@@ -111,10 +111,9 @@ def load(
     parallelism.publish(_parameters(objects))
     run.saw(max(contents.lineage.values(), default=0))
     trained = {name for name, entry in contents.objects.items() if entry["kind"] in ("module", "optimizer")}
-    if (
-        contents.lineage and restore_rng and trained <= objects.keys()
-    ):  # else it borrows another run's weights
-        run.resume(contents.lineage)
+    takes_all = restore_rng and trained <= objects.keys()  # else it borrows another run's weights
+    if takes_all and contents.lineage and world.rank == 0:
+        run.resume(source.absolute(), contents.lineage)
     return plan.values
 
 

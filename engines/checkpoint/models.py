@@ -26,7 +26,9 @@ def describe_module(
     elsewhere = _modules_elsewhere(module)
     # A rank that does not run a layer has stale extra state for it.
     state = {k: v for k, v in state.items() if isinstance(v, Part) or k.rpartition(".")[0] not in elsewhere}
-    return {"kind": "module", "state": _describe(name, state, contribution)}
+    named = compat.uncompiled(module).named_buffers(remove_duplicate=False)
+    buffers = [key for key in (compat.plain_key(key) for key, _ in named) if key in state]
+    return {"kind": "module", "state": _describe(name, state, contribution), "buffers": buffers}
 
 
 def describe_average(

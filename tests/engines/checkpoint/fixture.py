@@ -1,4 +1,7 @@
-"""What the folder `format_1` holds. It was written once, by `write` on two ranks, and must never change."""
+"""What the folders `format_N` hold. Each was written once, by `write` on two ranks, and must never change.
+
+`format_2` has pieces of 1 KiB and parts of 8 KiB, and was resumed from `format_1`.
+"""
 
 import collections
 import math
@@ -12,8 +15,9 @@ from torch.utils.data import DataLoader
 import shardwise
 
 PATH = pathlib.Path(__file__).with_name("format_1")
+PATHS = [PATH, PATH.with_name("format_2")]
 
-#: One of every type that format 1 has.
+#: One of every type that the formats have.
 VALUES = {
     "plain": [None, True, 2**70, 0.1, "ü", -math.inf, 1j, b"\0", range(3)],
     (1, 2): [{3}, frozenset("a"), collections.deque([1], 2), torch.Size([2])],
@@ -42,8 +46,10 @@ def build(engine, seed):
     }
 
 
-def write(path):
+def write(path, resume=None):
     with shardwise.create_engine("fsdp", precision="fp16", scaler={"init_scale": 8.0}) as engine:
+        if resume is not None:
+            engine.load(resume, **build(engine, seed=0))
         objects = build(engine, seed=0)
         for _ in objects["loader"]:
             engine.forward_backward(objects["model"], torch.ones(1, 3), None, lambda out, _: out.sum())

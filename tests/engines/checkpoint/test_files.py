@@ -19,7 +19,7 @@ from torch import nn
 
 from shardwise.engines.checkpoint import datafile, export, tensors
 from shardwise.engines.checkpoint.storage import locate
-from shardwise.engines.errors import CheckpointError
+from shardwise.engines.errors import CheckpointError, ConfigError
 from shardwise.engines.sharding.shards import flat_boxes
 from tests.engines.checkpoint import fixture
 from tests.engines.checkpoint.training import (
@@ -67,9 +67,10 @@ def assert_same(actual, expected):
         assert repr(actual) == repr(expected)
 
 
-def test_the_committed_checkpoint_of_format_1_opens(engine):
+@pytest.mark.parametrize("path", fixture.PATHS, ids=lambda path: path.name)
+def test_the_committed_checkpoint_of_each_format_opens(engine, path):
     objects = fixture.build(engine, seed=1)
-    values = engine.load(fixture.PATH, **objects)
+    values = engine.load(path, **objects)
     assert_same(values["values"], fixture.VALUES)
     weight = torch.arange(15.0).view(5, 3)
     assert_equal(objects["model"].weight.detach(), weight - 0.5)
@@ -79,7 +80,7 @@ def test_the_committed_checkpoint_of_format_1_opens(engine):
     assert [batch.tolist() for batch in objects["loader"]] == [[2], [3]]
     assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(7).get_state())
     with engine_named("single", precision="fp16") as scaled:
-        scaled.load(fixture.PATH)
+        scaled.load(path)
         assert scaled.loss_scale == 8
 
 
@@ -87,6 +88,12 @@ def test_the_documented_format_is_enough_to_read_a_tensor(checkpoint):
     header, body = (checkpoint / "shardwise.jsonl").read_bytes().splitlines(keepends=True)
     assert json.loads(header) == {"format": 2, "sha256": hashlib.sha256(body).hexdigest()}
     body = json.loads(body)
+    for file in body["files"]:
+        content = (checkpoint / file["name"]).read_bytes()
+        boxes, checksums = content[: file["bytes"]], content[file["bytes"] :]
+        pieces = [boxes[at : at + file["piece_bytes"]] for at in range(0, len(boxes), file["piece_bytes"])]
+        assert checksums == b"".join(hashlib.sha256(piece).digest() for piece in pieces)
+        assert hashlib.sha256(checksums).hexdigest() == file["sha256"]
     for key, expected in plain(2).model.state_dict().items():
         tensor = body["tensors"][body["objects"]["model"]["state"][key]["tensor"]]
         whole = numpy.empty(tensor["shape"], tensor["dtype"])
@@ -198,6 +205,18 @@ def test_exported_weights_load_strictly_into_the_plain_model(checkpoint, tmp_pat
         model.load_state_dict(read(tmp_path / "new" / name))
         assert_close(model.state_dict(), expected[only or "model"])
     assert len({path.stat().st_mode for path in (tmp_path / "new").iterdir()}) == 1
+
+
+def test_an_exported_average_has_the_buffers_of_its_own_model_and_dtype_casts_only_weights(engine, tmp_path):
+    teacher, student = Model(), engine.prepare(Model())
+    engine.save(tmp_path, teacher=teacher, student=student, average=engine.average_weights(student))
+    for only in ("student", "average"):
+        export(tmp_path, tmp_path / "out.safetensors", only=only, dtype=torch.bfloat16)
+        expected = {key: value.bfloat16() for key, value in student.state_dict().items()}
+        assert_equal(
+            safetensors.torch.load_file(tmp_path / "out.safetensors"), expected | {"shift": student.shift}
+        )
+    assert "floating-point dtype" in refusal(export, tmp_path, "out.pt", dtype="bf16", raises=ConfigError)
 
 
 @pytest.mark.scripts

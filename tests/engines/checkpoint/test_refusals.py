@@ -11,7 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from shardwise.engines.checkpoint import export
+from shardwise.engines.checkpoint.tensors import tiles
 from shardwise.engines.errors import CheckpointError, ConfigError, ShardwiseError
+from tests.engines.checkpoint import fixture
 from tests.engines.checkpoint.training import (
     Model,
     Training,
@@ -106,6 +109,63 @@ def test_a_lost_manifest_a_newer_format_and_a_path_outside_the_folder_are_refuse
     (checkpoint / "shardwise.jsonl").unlink()
     assert "shardwise.jsonl is missing" in refused_load(engine, checkpoint)
     assert "It does not exist" in refused_load(engine, checkpoint / "nothing")
+
+
+def overlap(tensor):
+    second = tensor["boxes"][1]
+    second[2] = [at - 1 if at else 0 for at in second[2]]
+
+
+def share_bytes(tensor):
+    first, second = tensor["boxes"]
+    second[:2] = first[:2]
+
+
+@pytest.mark.parametrize(
+    ("change", "finding"),
+    [
+        (overlap, "the boxes of model/weight overlap"),
+        (lambda tensor: tensor["boxes"][1].__setitem__(2, [4, 0]), "do not cover it exactly"),
+        (lambda tensor: tensor["boxes"][1].__setitem__(2, [-2, 0]), "do not cover it exactly"),
+        (lambda tensor: tensor["boxes"][1].__setitem__(3, [6]), "do not cover it exactly"),
+        (lambda tensor: tensor["boxes"][1].__setitem__(1, -4), "do not cover it exactly"),
+        (lambda tensor: tensor["boxes"][1].__setitem__(1, 10**6), "overlaps its end"),
+        (share_bytes, "overlaps model/weight"),
+        (lambda tensor: tensor.update(dtype="float64"), "a box of model/weight overlaps"),
+    ],
+    ids=["overlap", "outside", "negative", "flat", "before", "after", "shared", "wider"],
+)
+@pytest.mark.parametrize("path", fixture.PATHS, ids=lambda path: path.name)
+def test_boxes_of_the_right_total_size_that_do_not_tile_are_refused(engine, tmp_path, path, change, finding):
+    checkpoint = shutil.copytree(path, tmp_path / "checkpoint")
+    rewrite_manifest(checkpoint, lambda _, body: change(body["tensors"]["model/weight"]))
+    model = fixture.build(engine, seed=1)["model"]
+    assert finding in refusal(engine.load, checkpoint, model=model)
+    assert finding in refusal(export, checkpoint, tmp_path / "out.pt")
+    assert model.weight.min() == 100
+
+
+@given(st.lists(st.integers(0, 3), max_size=3), st.data())
+def test_boxes_tile_exactly_when_they_hold_each_element_once(shape, data):
+    def boxes_of(offsets, sizes):
+        if not (dims := [dim for dim, size in enumerate(sizes) if size > 1]) or data.draw(st.booleans()):
+            return [(offsets, sizes)]
+        dim = data.draw(st.sampled_from(dims))
+        cut = data.draw(st.integers(1, sizes[dim] - 1))
+        halves = [(list(offsets), list(sizes)) for _ in range(2)]
+        halves[0][1][dim], halves[1][0][dim], halves[1][1][dim] = cut, offsets[dim] + cut, sizes[dim] - cut
+        return [box for half in halves for box in boxes_of(*half)]
+
+    boxes = boxes_of([0] * len(shape), shape)
+    assert tiles(shape, boxes)
+    for offsets, sizes in data.draw(st.lists(st.sampled_from(boxes), max_size=2)):
+        offsets[:] = [
+            data.draw(st.integers(0, length - size)) for length, size in zip(shape, sizes, strict=True)
+        ]
+    counts = torch.zeros(shape)
+    for offsets, sizes in boxes:
+        counts[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))] += 1
+    assert tiles(shape, boxes) == bool((counts == 1).all())
 
 
 class MakesFolder:
