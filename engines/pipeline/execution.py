@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.activation_checkpoint import recompute
-from shardwise.engines.pipeline.mail import Mail, pack, unpack
+from shardwise.engines.pipeline.channels import Channels, pack, unpack
 from shardwise.engines.pipeline.microbatches import Microbatch
 from shardwise.engines.pipeline.partition import Stage, is_everywhere
 from shardwise.engines.pipeline.schedules import Action
@@ -35,7 +35,7 @@ class _Pass:
 class Execution:
     stages: Sequence[Stage]
     microbatches: Sequence[Microbatch]
-    mail: Mail
+    channels: Channels
     device: torch.device
     autocast: Callable[[], AbstractContextManager[Any]]
     #: None to keep the model's output instead.
@@ -62,8 +62,8 @@ class Execution:
         skeletons = {}
         for source in stage.receives:
             key = source, index, number
-            (skeletons[source], trainable), tensors = self.mail.receive(
-                source % self.mail.size, "activations", key
+            (skeletons[source], trainable), tensors = self.channels.receive(
+                source % self.channels.size, "activations", key
             )
             done.inputs[source] = [t.requires_grad_(flag) for t, flag in zip(tensors, trainable, strict=True)]
 
@@ -88,7 +88,9 @@ class Execution:
         for target, nodes in stage.sends.items():
             skeleton, tensors = pack([values[node] for node in nodes])
             note = skeleton, [tensor.requires_grad for tensor in tensors]
-            self.mail.send(target % self.mail.size, "activations", (index, target, number), note, tensors)
+            self.channels.send(
+                target % self.channels.size, "activations", (index, target, number), note, tensors
+            )
             done.outputs[target] = tensors
         if torch.is_grad_enabled():
             self._passes[index, number] = done
@@ -120,10 +122,10 @@ class Execution:
                     list(map(torch.ones_like, tensors)),
                 )
             else:
-                present, arrived = self.mail.receive(
-                    target % self.mail.size, "gradients", (index, target, number)
+                present, arrived = self.channels.receive(
+                    target % self.channels.size, "gradients", (index, target, number)
                 )
-                self.mail.forget("activations", (index, target, number))
+                self.channels.forget("activations", (index, target, number))
             outputs += [tensor for tensor, flag in zip(tensors, present, strict=True) if flag]
             gradients += arrived[: sum(present)]
         leaves = [leaf for tensors in done.inputs.values() for leaf in tensors if leaf.requires_grad]
@@ -136,7 +138,9 @@ class Execution:
         for source, tensors in done.inputs.items():
             found = [leaf.grad for leaf in tensors if leaf.grad is not None]
             present = [leaf.grad is not None for leaf in tensors]
-            self.mail.send(source % self.mail.size, "gradients", (source, index, number), present, found)
+            self.channels.send(
+                source % self.channels.size, "gradients", (source, index, number), present, found
+            )
 
     def _interpret(
         self, index: int, values: dict[fx.Node, Any], microbatch: Microbatch

@@ -22,8 +22,8 @@ from shardwise.engines.modules.placement import materialise, own_tensors, start_
 from shardwise.engines.modules.replaced import substitute
 from shardwise.engines.parallelism import LossFunction
 from shardwise.engines.pipeline import microbatches, schedules
+from shardwise.engines.pipeline.channels import AbortedError, Channels
 from shardwise.engines.pipeline.execution import Execution
-from shardwise.engines.pipeline.mail import AbortedError, Mail
 from shardwise.engines.pipeline.options import PipelineOptions
 from shardwise.engines.pipeline.partition import Partition
 from shardwise.engines.pipeline.ties import Ties
@@ -85,7 +85,7 @@ class Pipeline(DataParallel):
         if self._reduces:
             self.reducer.add([parameter for parameter in model.parameters() if not parameter.is_meta])
         _Pipelined(model, self)
-        self._mail  # noqa: B018  # connects now, while all ranks are here
+        self._channels  # noqa: B018  # connects now, while all ranks are here
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
@@ -160,9 +160,9 @@ class Pipeline(DataParallel):
         return self.data_size > 1 or self.tensor_parallel is not None
 
     @functools.cached_property
-    def _mail(self) -> Mail:
+    def _channels(self) -> Channels:
         self.world.lockstep_of(self.grid.groups("stage"))
-        return Mail(self.world, self.grid.groups("stage"), self.options.timeout)
+        return Channels(self.world, self.grid.groups("stage"), self.options.timeout)
 
     def _first_holder(self, tensor: Tensor) -> int:
         if tensor in self._holders:
@@ -195,7 +195,7 @@ class Pipeline(DataParallel):
         )
         recomputed = {"never": 0, "always": len(batches), "except_last": len(batches) - 1}[options.checkpoint]
         execution = Execution(
-            stages, batches, self._mail, self.device, autocast, loss_fn, scale,
+            stages, batches, self._channels, self.device, autocast, loss_fn, scale,
             recomputes=lambda number: model.training and number < recomputed,
         )  # fmt: skip
         failure: Exception | None = None
@@ -205,7 +205,7 @@ class Pipeline(DataParallel):
             raise
         except Exception as error:
             failure = error
-            self._mail.abort()
+            self._channels.abort()
         self._agree_on_outcome(failure)
         return self._share(execution.result, is_loss=loss_fn is not None)
 
@@ -215,12 +215,12 @@ class Pipeline(DataParallel):
         if not any(
             failed for (failed,) in lockstep.numbers("the end of forward_backward", failure is not None)
         ):
-            self._mail.finish()
+            self._channels.finish()
             return
         is_cause = failure is not None and not isinstance(failure, AbortedError)
         cause = "".join(traceback.format_exception_only(failure)).strip() if is_cause else None
-        reports = lockstep.gather("the end of forward_backward", (cause, self._mail.sent))
-        self._mail.finish([reports[rank][1] for rank in self.grid.group("stage")])
+        reports = lockstep.gather("the end of forward_backward", (cause, self._channels.sent))
+        self._channels.finish([reports[rank][1] for rank in self.grid.group("stage")])
         if failure is not None and is_cause:
             raise failure
         rank, cause = next((rank, cause) for rank, (cause, _) in enumerate(reports) if cause is not None)

@@ -62,7 +62,7 @@ class _Unpacker(pickle.Unpickler):
         return self.tensors[pid]
 
 
-class Mail:
+class Channels:
     """Ranks are numbered within the pipeline. All ranks of the world must construct it together."""
 
     def __init__(self, world: World, pipelines: list[list[int]], timeout: float) -> None:
