@@ -1,6 +1,7 @@
 """Recomputes a module's activations in backward instead of keeping them."""
 
 import contextlib
+import itertools
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,7 +10,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.engines import compat
+from shardwise.engines.modules.batches import tensors_in
 from shardwise.engines.modules.overrides import ForwardOverride
+from shardwise.engines.ranks import randomness
+from shardwise.engines.sharding.shards import is_dtensor
+
+#: XLA replays its own, inside its graph.
+_NO_GENERATOR = ("cpu", "meta", "xla")
 
 
 class Recomputed(ForwardOverride):
@@ -23,45 +30,74 @@ class Recomputed(ForwardOverride):
 
 def recompute(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call `forward`, which runs `module`, keeping its inputs only."""
+    return recompute_on(None, module, forward, *args, **kwargs)
+
+
+def recompute_on(
+    device: torch.device | None, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """As `recompute`, for a `forward` whose device neither its inputs nor the module may tell."""
     keywords = {key: _without_cache(value) for key, value in kwargs.items()}
 
     def run(*inputs: Any) -> Any:
         return forward(*inputs[: len(args)], **dict(zip(keywords, inputs[len(args) :], strict=True)))
 
     inputs = [*map(_without_cache, args), *keywords.values()]
-    owners = [inner for inner in module.modules() if compat.own_buffers(inner)]
-    if not owners or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         return checkpoint(run, *inputs, use_reentrant=False)
-    replay = _BufferReplay(owners)
+    replay = _Replay(module, device or _device_of(module, inputs))
 
     def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
         return contextlib.nullcontext(), replay
 
-    return checkpoint(run, *inputs, use_reentrant=False, context_fn=contexts)
+    return checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False, context_fn=contexts)
 
 
-class _BufferReplay:
-    """Runs the second forward on copies of the buffers as the first found them.
+def _device_of(module: nn.Module, inputs: Any) -> torch.device:
+    tensors = itertools.chain(tensors_in(inputs), itertools.islice(module.parameters(), 1))
+    return next((one.device for one in tensors if one.device.type not in _NO_GENERATOR), torch.device("cpu"))
 
-    Otherwise BatchNorm would count the batch twice, and spectral norm would compute other weights.
+
+class _Replay:
+    """Runs the second forward on what the first found: random numbers, modes, parameters and buffers.
+
+    torch would replay only its own generators, and a device's only if it finds a tensor among the arguments.
+    `functional_call` has put the parameters back by then, and BatchNorm would count the batch twice.
     """
 
-    def __init__(self, owners: list[nn.Module]) -> None:
-        self._before = [
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self._device, self._randomness = device, randomness.capture(device)
+        modules = list(module.modules())
+        self._settings = [(vars(inner), "training", inner.training) for inner in modules]
+        self._settings += [
+            (table, *entry) for table in map(compat.own_parameters, modules) for entry in table.items()
+        ]
+        self._buffers = [
             (table, name, buffer.clone() if buffer.numel() <= _LARGEST_STATISTIC else buffer)
-            for table in map(compat.own_buffers, owners)
+            for table in map(compat.own_buffers, modules)
             for name, buffer in table.items()
             if buffer is not None
         ]
 
     def __enter__(self) -> None:
-        self._live = [table[name] for table, name, _ in self._before]
-        for table, name, buffer in self._before:
-            table[name] = buffer.clone()
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(randomness.replaying(self._randomness, self._device))
+        changed = [(table, name, old) for table, name, old in self._settings if _differs(old, table[name])]
+        for table, name, value in changed + [
+            (table, name, old.clone()) for table, name, old in self._buffers
+        ]:
+            self._undo.callback(table.__setitem__, name, table[name])
+            table[name] = value
 
     def __exit__(self, *exception: object) -> None:
-        for (table, name, _), buffer in zip(self._before, self._live, strict=True):
-            table[name] = buffer
+        self._undo.close()
+
+
+def _differs(old: Any, live: Any) -> bool:
+    """Not by what `fsdp` does, which puts a whole parameter and its shard in each other's place."""
+    return (
+        old is not live and not is_dtensor(old) and not (is_dtensor(live) and isinstance(old, nn.Parameter))
+    )
 
 
 # Larger buffers are masks and tables, whose copies would cost the memory that recomputation saves.

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise.engines import compat
+from shardwise.engines.compat.hooks import share_hooks
 
 
 class ReplacedParameter(nn.Parameter):
@@ -38,6 +39,7 @@ def substitute(model: nn.Module, old: Tensor, values: Tensor) -> None:
         for table in (compat.own_parameters(module), compat.own_buffers(module)):
             table.update({name: new for name, tensor in table.items() if tensor is old})
     if isinstance(old, nn.Parameter):
+        share_hooks(old, new)
         replace(old, new)
 
 

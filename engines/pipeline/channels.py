@@ -1,22 +1,27 @@
 """Carries values of any shape and structure between the ranks of one pipeline.
 
 A message is a header over gloo, which describes its tensors, and then the tensors on the device's backend.
-So shapes may change at any time, and a rank that fails can say so. Sending never waits. Each direction of
-each kind of traffic has its own process group, because NCCL runs one pair's transfers strictly in order.
+So shapes may change at any time, and a rank that fails can say so. Sending never waits.
+
+NCCL runs a communicator's transfers strictly in order, and a send blocks those behind it until its receive runs.
+Under an eager `device_id` that holds across peers too. So each lane, which is one kind of traffic from one rank
+to another, has a communicator of its own, where a send can delay only later messages of its lane.
 """
 
 import collections
 import datetime
 import io
 import itertools
+import operator
 import pickle
-from collections.abc import Hashable, Sequence
-from typing import Any, Literal
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise.engines.collectives.base import is_nccl
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.shards import as_bytes, is_dtensor
 
@@ -28,84 +33,112 @@ _LENGTH_BYTES = 8
 _ABORT = "abort"
 
 
+class Lane(NamedTuple):
+    source: int
+    target: int
+    kind: Kind
+
+
 class AbortedError(Exception):
     """Another rank of the pipeline failed."""
 
 
-def pack(value: Any) -> tuple[bytes, list[Tensor]]:
-    """`value` without its tensors, and those, each once."""
+def pack(value: Any, device: torch.device) -> tuple[bytes, list[Tensor]]:
+    """`value` without its tensors, and those, each once. A mention of `device` will be of the receiver's."""
     stream = io.BytesIO()
     packer = _Packer(stream)
-    packer.places = {}
+    packer.places, packer.device = {}, device
     packer.dump(value)
     found: list[Any] = list(packer.places)
     return stream.getvalue(), [tensor.full_tensor() if is_dtensor(tensor) else tensor for tensor in found]
 
 
-def unpack(skeleton: bytes, tensors: Sequence[Tensor]) -> Any:
+def unpack(skeleton: bytes, tensors: Sequence[Tensor], device: torch.device) -> Any:
     unpickler = _Unpacker(io.BytesIO(skeleton))
-    unpickler.tensors = tensors
+    unpickler.tensors, unpickler.device = tensors, device
     return unpickler.load()
 
 
 class _Packer(pickle.Pickler):
     places: dict[Tensor, int]
+    device: torch.device
 
-    def persistent_id(self, obj: Any) -> int | None:
+    def persistent_id(self, obj: Any) -> int | tuple[()] | None:
+        if isinstance(obj, torch.device) and obj == self.device:
+            return ()
         return self.places.setdefault(obj, len(self.places)) if isinstance(obj, Tensor) else None
 
 
 class _Unpacker(pickle.Unpickler):
     tensors: Sequence[Tensor]
+    device: torch.device
 
-    def persistent_load(self, pid: Any) -> Tensor:
-        return self.tensors[pid]
+    def persistent_load(self, pid: Any) -> Tensor | torch.device:
+        return self.tensors[pid] if isinstance(pid, int) else self.device
 
 
 class Channels:
     """Ranks are numbered within the pipeline. All ranks of the world must construct it together."""
 
     def __init__(self, world: World, pipelines: list[list[int]], timeout: float) -> None:
-        self._world, self._timeout = world, datetime.timedelta(seconds=timeout)
+        self._world, self._pipelines, self._timeout = world, pipelines, datetime.timedelta(seconds=timeout)
         ranks = next(ranks for ranks in pipelines if world.rank in ranks)
         self.rank, self.size = ranks.index(world.rank), len(ranks)
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
         self._inbox: dict[Hashable, tuple[Any, list[Tensor]]] = {}
         self._in_flight: dict[tuple[Kind, Hashable], list[tuple[Any, Tensor]]] = collections.defaultdict(list)
-        self.sent: collections.Counter[tuple[int, Kind]] = collections.Counter()
-        self._received: collections.Counter[tuple[int, Kind]] = collections.Counter()
-        self._lanes: dict[tuple[Kind, bool], dist.ProcessGroup] = {}
-        if self._peers:
-            self._headers = world.new_group(pipelines, backend="gloo")
-            if world.device.type == "cuda" and "nccl" in dist.get_backend_config():
-                self._lanes = {
-                    lane: world.new_group(pipelines) for lane in itertools.product(KINDS, (False, True))
-                }
-                self._connect_lanes()
+        #: Headers for whose tensors there was no memory. Such a message must still be taken in later.
+        self._unread: dict[Lane, Any] = {}
+        #: The peers and kinds of this batch from which an abort has come, and whether this rank has sent its own.
+        self._ended: set[tuple[int, Kind]] = set()
+        self._has_aborted = False
+        #: gloo keeps no order between peers or tags, so there the headers' group carries everything.
+        self.uses_lanes = is_nccl(world.device)
+        #: The groups of all lanes that are connected, or None where this rank is at neither end.
+        self.lanes: dict[Lane, Any] = {}
+        self.headers: Any = world.point_to_point_group(pipelines, "gloo") if self._peers else None
+
+    def begin(self, activity: str, needed: Iterable[Lane]) -> None:
+        """Start a batch, and connect the lanes that are new. All ranks of the world must call."""
+        missing = {lane for lane in needed if self.uses_lanes and lane.source != lane.target} - set(
+            self.lanes
+        )
+        for lane in sorted(self._world.lockstep.reduce(activity, missing, operator.or_)):
+            pairs = [sorted([ranks[lane.source], ranks[lane.target]]) for ranks in self._pipelines]
+            self.lanes[lane] = self._world.point_to_point_group(pairs)
+            # NCCL connects a pair at its first transfer and blocks meanwhile, so do those in one agreed order.
+            token = torch.zeros(1, dtype=torch.uint8, device=self._world.device)
+            if self.rank in (lane.source, lane.target):
+                self._wait(self._start(lane, token, in_lane=True), token)
 
     def send(self, peer: int, kind: Kind, key: Hashable, note: Any, tensors: Sequence[Tensor]) -> None:
         tensors = [tensor.detach() for tensor in tensors]
         if peer == self.rank:
             self._inbox[kind, key] = note, tensors
             return
+        on_device = [tensor.device.type == self._world.device.type for tensor in tensors]
         header = pickle.dumps(
-            (key, note, [(tuple(t.shape), t.dtype, t.device.type == "cpu") for t in tensors])
+            (key, note, [(tuple(t.shape), t.dtype, flag) for t, flag in zip(tensors, on_device, strict=True)])
         )
         header = (len(header).to_bytes(_LENGTH_BYTES, "little") + header).ljust(_HEADER_BYTES)
         raw = torch.frombuffer(bytearray(header), dtype=torch.uint8)
-        for part in (raw[:_HEADER_BYTES], raw[_HEADER_BYTES:], *tensors):
+        # All copies come first, since an error between two parts would leave the receiver in mid-message.
+        parts = [(raw[:_HEADER_BYTES], False), (raw[_HEADER_BYTES:], False)] + [
+            (as_bytes(tensor), True)
+            if flag and self.uses_lanes
+            else (as_bytes(tensor if tensor.is_cpu else tensor.cpu()), False)
+            for tensor, flag in zip(tensors, on_device, strict=True)
+        ]
+        for part, in_lane in parts:
             if part.numel():
-                group = self._group(kind, self.rank < peer, on_cpu=part.device.type == "cpu")
-                part = part.cpu() if group is self._headers else part
-                part = as_bytes(part)
-                with self._world.waiting("sending to another pipeline stage"):
-                    self._in_flight[kind, key].append((group.send([part], peer, KINDS.index(kind)), part))
-        self.sent[peer, kind] += 1
+                work = self._start(Lane(self.rank, peer, kind), part, in_lane=in_lane)
+                self._in_flight[kind, key].append((work, part))
 
     def receive(self, peer: int, kind: Kind, key: Hashable) -> tuple[Any, list[Tensor]]:
         while (kind, key) not in self._inbox:
-            if self._receive_next(peer, kind) == _ABORT:
+            if (peer, kind) in self._ended:
                 raise AbortedError
+            self._receive_next(peer, kind)
         return self._inbox.pop((kind, key))
 
     def forget(self, kind: Kind, key: Hashable) -> None:
@@ -115,54 +148,64 @@ class Channels:
 
     def abort(self) -> None:
         """Wake every rank that waits for this one."""
-        for peer, kind in itertools.product(self._peers, KINDS):
-            self.send(peer, kind, _ABORT, None, [])
+        if not self._has_aborted:
+            self._has_aborted = True
+            for peer, kind in itertools.product(self._peers, KINDS):
+                self.send(peer, kind, _ABORT, None, [])
 
-    def finish(self, sent_by: Sequence[collections.Counter[tuple[int, Kind]]] = ()) -> None:
-        """End a batch. After a failure, every rank's `sent` tells what is still to be taken in and dropped."""
-        for peer, counts in enumerate(sent_by):
-            for kind in KINDS:
-                while self._received[peer, kind] < counts[self.rank, kind]:
+    def finish(self, *, failed: bool) -> None:
+        """End a batch. After a failure, of which all ranks must know, what is under way is taken in and dropped."""
+        if failed:
+            self.abort()
+            for peer, kind in itertools.product(self._peers, KINDS):
+                while (peer, kind) not in self._ended:
+                    self._inbox.clear()
                     self._receive_next(peer, kind)
         for kind, key in list(self._in_flight):
             self.forget(kind, key)
         self._inbox.clear()
+        self._ended, self._has_aborted = set(), False
 
-    def _receive_next(self, peer: int, kind: Kind) -> Hashable:
-        header = self._take(peer, kind, (_HEADER_BYTES,), torch.uint8, True).numpy().tobytes()
+    def _receive_next(self, peer: int, kind: Kind) -> None:
+        lane = Lane(peer, self.rank, kind)
+        key, note, described = self._unread[lane] = self._unread.get(lane) or self._receive_header(lane)
+        device = self._world.device
+        tensors = [
+            torch.empty(shape, dtype=dtype, device=device if on_device and self.uses_lanes else "cpu")
+            for shape, dtype, on_device in described
+        ]
+        del self._unread[lane]
+        on_device = [flag for *_, flag in described]
+        for tensor, flag in zip(tensors, on_device, strict=True):
+            if tensor.numel():
+                self._wait(self._start(lane, as_bytes(tensor), in_lane=flag and self.uses_lanes), tensor)
+        if key == _ABORT:
+            self._ended.add((peer, kind))
+        moved = [
+            tensor.to(device) if flag else tensor for tensor, flag in zip(tensors, on_device, strict=True)
+        ]
+        self._inbox[kind, key] = note, moved
+
+    def _receive_header(self, lane: Lane) -> Any:
+        def read(count: int) -> bytearray:
+            buffer = bytearray(count)
+            raw = torch.frombuffer(buffer, dtype=torch.uint8)
+            self._wait(self._start(lane, raw, in_lane=False), raw)
+            return buffer
+
+        header = read(_HEADER_BYTES)
         missing = _LENGTH_BYTES + int.from_bytes(header[:_LENGTH_BYTES], "little") - _HEADER_BYTES
-        header += self._take(peer, kind, (max(missing, 0),), torch.uint8, True).numpy().tobytes()
-        key, note, described = pickle.loads(header[_LENGTH_BYTES:])
-        self._inbox[kind, key] = note, [self._take(peer, kind, *description) for description in described]
-        self._received[peer, kind] += 1
-        return key
+        return pickle.loads(header[_LENGTH_BYTES:] + (read(missing) if missing > 0 else b""))
 
-    def _take(
-        self, peer: int, kind: Kind, shape: tuple[int, ...], dtype: torch.dtype, on_cpu: bool
-    ) -> Tensor:
-        group = self._group(kind, peer < self.rank, on_cpu=on_cpu)
-        tensor = torch.empty(
-            shape, dtype=dtype, device="cpu" if group is self._headers else self._world.device
-        )
-        if tensor.numel():
-            with self._world.waiting("waiting for another pipeline stage"):
-                self._wait(group.recv([as_bytes(tensor)], peer, KINDS.index(kind)), tensor)
-        return tensor if on_cpu else tensor.to(self._world.device)
+    def _start(self, lane: Lane, tensor: Tensor, *, in_lane: bool) -> Any:
+        """Send or receive, as this rank's end of the lane has it."""
+        peer = lane.target if self.rank == lane.source else lane.source
+        group: dist.ProcessGroup = self.lanes[lane] if in_lane else self.headers
+        transfer = group.send if self.rank == lane.source else group.recv
+        with self._world.waiting("talking to another pipeline stage"):
+            return transfer([tensor], int(peer > self.rank) if in_lane else peer, KINDS.index(lane.kind))
 
     def _wait(self, work: Any, tensor: Tensor) -> None:
         with self._world.waiting("waiting for another pipeline stage"):
-            # NCCL would block the host if given a timeout, and gloo would not use its group's without one.
+            # NCCL would block the CPU if given a timeout, and gloo would not use its group's without one.
             work.wait() if tensor.is_cuda else work.wait(self._timeout)
-
-    def _group(self, kind: Kind, upwards: bool, *, on_cpu: bool) -> dist.ProcessGroup:
-        return self._headers if on_cpu or not self._lanes else self._lanes[kind, upwards]
-
-    def _connect_lanes(self) -> None:
-        """NCCL connects a pair at its first transfer and blocks meanwhile, so do those in one agreed order."""
-        token = torch.zeros(1, dtype=torch.uint8, device=self._world.device)
-        for (source, target), kind in itertools.product(itertools.permutations(range(self.size), 2), KINDS):
-            lane = self._lanes[kind, source < target]
-            if self.rank in (source, target):
-                (
-                    lane.send([token], target, 0) if self.rank == source else lane.recv([token], source, 0)
-                ).wait()

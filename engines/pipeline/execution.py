@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from shardwise.engines import compat
+from shardwise.engines.compat import hooks
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules.activation_checkpoint import recompute
-from shardwise.engines.pipeline.channels import Channels, pack, unpack
+from shardwise.engines.modules.activation_checkpoint import recompute_on
+from shardwise.engines.modules.batches import map_leaves, tensors_in
+from shardwise.engines.pipeline.channels import Channels, Lane, pack, unpack
 from shardwise.engines.pipeline.microbatches import Microbatch
 from shardwise.engines.pipeline.partition import Stage, is_everywhere
 from shardwise.engines.pipeline.schedules import Action
@@ -43,6 +45,8 @@ class Execution:
     scale: Callable[[Tensor], Tensor]
     #: Whether a microbatch's activations are recomputed.
     recomputes: Callable[[int], bool]
+    #: The model, if its forward hooks are to run on the last stage.
+    hooked: nn.Module | None = None
     #: On the last stage: the batch's loss, or the model's output.
     result: Any = None
     _passes: dict[tuple[int, int], _Pass] = dataclasses.field(default_factory=dict)
@@ -73,20 +77,20 @@ class Execution:
             for source, nodes in stage.receives.items():
                 # Copies, which a layer may change in place, as it could not a leaf.
                 copies = [next(remaining).clone() for _ in done.inputs[source]]
-                values.update(zip(nodes, unpack(skeletons[source], copies), strict=True))
+                values.update(zip(nodes, unpack(skeletons[source], copies, self.device), strict=True))
             return self._interpret(index, values, microbatch)
 
         leaves = [leaf for tensors in done.inputs.values() for leaf in tensors]
         with self.autocast():
             if torch.is_grad_enabled() and self.recomputes(number):
                 layers = nn.ModuleList(target_of(node) for node in stage.nodes if node.op == "call_module")
-                values = recompute(layers, compute, *leaves)
+                values = recompute_on(self.device, layers, compute, *leaves)
             else:
                 values = compute(*leaves)
             if index == len(self.stages) - 1:
                 done.outputs[index] = self._finish(values[stage.nodes[-1]], microbatch)
         for target, nodes in stage.sends.items():
-            skeleton, tensors = pack([values[node] for node in nodes])
+            skeleton, tensors = pack([values[node] for node in nodes], self.device)
             note = skeleton, [tensor.requires_grad for tensor in tensors]
             self.channels.send(
                 target % self.channels.size, "activations", (index, target, number), note, tensors
@@ -96,7 +100,9 @@ class Execution:
             self._passes[index, number] = done
 
     def _finish(self, output: Any, microbatch: Microbatch) -> list[Tensor]:
-        output = compat.tree_map(lambda leaf: leaf.full_tensor() if is_dtensor(leaf) else leaf, output)
+        output = map_leaves(lambda leaf: leaf.full_tensor() if is_dtensor(leaf) else leaf, output)
+        if self.hooked is not None:
+            output = hooks.run_forward_hooks(self.hooked, microbatch.args, microbatch.kwargs, output)
         if self.loss_fn is None:
             self.result = output
             return []
@@ -152,9 +158,7 @@ class Execution:
         # A later stage gets these from their source, and would not see a change made here.
         shared = {
             node: [
-                (leaf, compat.version(leaf))
-                for leaf in compat.tree_leaves(values[node])
-                if _is_versioned(leaf)
+                (leaf, compat.version(leaf)) for leaf in tensors_in(values[node]) if not leaf.is_inference()
             ]
             for source, nodes in stage.receives.items()
             for node in nodes
@@ -191,6 +195,12 @@ class Execution:
         return value.to(self.device) if type(value) is Tensor and value.ndim else value
 
 
+def lanes_of(stages: Sequence[Stage], ranks: int, *, trains: bool) -> set[Lane]:
+    pairs = {(index % ranks, target % ranks) for index, stage in enumerate(stages) for target in stage.sends}
+    backward = {Lane(target, source, "gradients") for source, target in pairs if trains}
+    return {Lane(source, target, "activations") for source, target in pairs} | backward
+
+
 def _call(node: fx.Node, args: Any, kwargs: Any) -> Any:
     if node.op == "output":
         return args[0]
@@ -200,7 +210,3 @@ def _call(node: fx.Node, args: Any, kwargs: Any) -> Any:
         return getattr(args[0], str(node.target))(*args[1:], **kwargs)
     function: Any = node.target
     return function(*args, **kwargs)
-
-
-def _is_versioned(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_inference()

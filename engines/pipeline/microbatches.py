@@ -1,15 +1,16 @@
 """Cuts a batch into microbatches, and says how much each one's loss counts."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from shardwise.engines import compat
-from shardwise.engines.data.weights import count_samples
+from shardwise.engines.data.counting import count_samples, loss_denominator
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.batches import map_leaves, tensors_in
 
 
 @dataclasses.dataclass
@@ -21,20 +22,24 @@ class Microbatch:
     weight: float | Tensor = 1.0
 
 
-def split(inputs: Any, targets: Any, loss_fn: Any, chunks: int) -> list[Microbatch]:
-    """Along the first dimension, as evenly as it goes. A tensor with another first dimension is shared."""
+def split(
+    inputs: Any, targets: Any, loss_fn: Any, chunks: int, hooks: Callable[..., Any] | None = None
+) -> list[Microbatch]:
+    """Along the first dimension, as evenly as it goes. A tensor with another first dimension is shared.
+
+    `hooks` first gets the whole batch's arguments and keywords, and returns them.
+    """
     if isinstance(inputs, Mapping):
         whole = Microbatch((), dict(inputs), targets)
     else:
         whole = Microbatch(tuple(inputs) if type(inputs) in (tuple, list) else (inputs,), {}, targets)
+    if hooks is not None:
+        whole.args, whole.kwargs = hooks(whole.args, whole.kwargs)
     rows = count_samples((whole.args, whole.kwargs))
     chunks = max(1, min(chunks, rows))
     if chunks == 1:
         return [whole]
-    if (
-        any(isinstance(leaf, Tensor) for leaf in compat.tree_leaves(targets))
-        and count_samples(targets) != rows
-    ):
+    if tensors_in(targets) and count_samples(targets) != rows:
         raise ShardwiseError(
             f"The inputs have {rows} rows and the targets {count_samples(targets)}, so they cannot be cut into "
             "microbatches together. Put the batch dimension first in both, and flatten inside the loss function."
@@ -42,13 +47,9 @@ def split(inputs: Any, targets: Any, loss_fn: Any, chunks: int) -> list[Microbat
     microbatches = []
     for index in range(chunks):
         part = slice(-(-rows * index // chunks), -(-rows * (index + 1) // chunks))
-
-        def cut(value: Any, part: slice = part) -> Any:
-            # A copy, or an in-place change to one microbatch would invalidate the others' graphs.
-            return value[part].clone() if isinstance(value, Tensor) and value.shape[:1] == (rows,) else value
-
-        microbatch = Microbatch(*compat.tree_map(cut, (whole.args, whole.kwargs, targets)))
-        microbatch.weight = _counted(microbatch.targets, loss_fn, part.stop - part.start)
+        cut = functools.partial(_cut, rows=rows, part=part)
+        microbatch = Microbatch(*map_leaves(cut, (whole.args, whole.kwargs, targets)))
+        microbatch.weight = loss_denominator(loss_fn, microbatch.targets, part.stop - part.start)
         microbatches.append(microbatch)
     total = sum(microbatch.weight for microbatch in microbatches)
     for microbatch in microbatches:
@@ -56,13 +57,10 @@ def split(inputs: Any, targets: Any, loss_fn: Any, chunks: int) -> list[Microbat
     return microbatches
 
 
-def _counted(targets: Any, loss_fn: Any, rows: int) -> float | Tensor:
-    """What a mean loss divides by. For class indices that leaves out padding, and follows class weights."""
-    if not isinstance(targets, Tensor) or targets.dtype != torch.int64:
-        return rows
-    valid = targets != getattr(loss_fn, "ignore_index", -100)
-    if isinstance(class_weights := getattr(loss_fn, "weight", None), Tensor) and hasattr(
-        loss_fn, "ignore_index"
-    ):
-        return (class_weights.to(targets.device)[targets * valid] * valid).sum()
-    return valid.sum()
+def _cut(value: Any, rows: int, part: slice) -> Any:
+    if isinstance(value, PackedSequence) and count_samples(value) == rows:
+        padded, lengths = pad_packed_sequence(value)
+        is_sorted = value.sorted_indices is None
+        return pack_padded_sequence(padded[:, part], lengths[part], enforce_sorted=is_sorted)
+    # A copy, or an in-place change to one microbatch would invalidate the others' graphs.
+    return value[part].clone() if isinstance(value, Tensor) and value.shape[:1] == (rows,) else value

@@ -20,7 +20,7 @@ class PipelineOptions(ComposableOptions):
         above=0,
     )
     stages_per_rank: int | None = option(
-        None, "Stretches of the model on each rank. If null, 2 under interleaved and otherwise 1.", above=0
+        None, "Parts of the model on each rank. If null, 2 under interleaved and otherwise 1.", above=0
     )
     chunks: int | None = option(None, "Microbatches in a batch. Twice the stages if null.", above=0)
     schedule: Schedule = option("1f1b", "The order of forward and backward passes.")
@@ -39,7 +39,7 @@ class PipelineOptions(ComposableOptions):
                 f"Schedule '{self.schedule}' runs one stage on each rank. "
                 "Use schedule='interleaved', or remove stages_per_rank."
             )
-        given = self.given_stretches
+        given = self.given_parts
         if given is not None and (given % self.rounds or self.stages not in (None, given // self.rounds)):
             ranks = f"{self.stages} ranks" if self.stages else "each rank"
             raise ConfigError(
@@ -53,7 +53,10 @@ class PipelineOptions(ComposableOptions):
         return self.stages_per_rank or (2 if self.schedule == "interleaved" else 1)
 
     @property
-    def given_stretches(self) -> int | None:
+    def given_parts(self) -> int | None:
+        """Into how many parts `balance` or `split_points` cuts the model."""
         if self.balance is not None:
             return len(self.balance)
         return None if self.split_points is None else len(self.split_points) + 1
+
+    given_stretches = given_parts

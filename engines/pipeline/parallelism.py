@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,17 +12,19 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from shardwise.engines import compat
+from shardwise.engines.compat import hooks
 from shardwise.engines.ddp.parallelism import DataParallel
 from shardwise.engines.errors import PeerError, ShardwiseError
-from shardwise.engines.modules.batches import to_device
+from shardwise.engines.modules.batches import tensors_in, to_device
 from shardwise.engines.modules.checks import refuse_overlapping_parameters
 from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.engines.modules.placement import materialise, own_tensors, start_from_rank_zero, tensors_of
 from shardwise.engines.modules.replaced import substitute
 from shardwise.engines.parallelism import LossFunction
 from shardwise.engines.pipeline import microbatches, schedules
+from shardwise.engines.pipeline.absent import AbsentTensor, Whereabouts, as_if_on
 from shardwise.engines.pipeline.channels import AbortedError, Channels
-from shardwise.engines.pipeline.execution import Execution
+from shardwise.engines.pipeline.execution import Execution, lanes_of
 from shardwise.engines.pipeline.options import PipelineOptions
 from shardwise.engines.pipeline.partition import Partition
 from shardwise.engines.pipeline.ties import Ties
@@ -50,7 +51,7 @@ class Pipeline(DataParallel):
 
     @override
     def count_stages(self, ranks: int) -> int:
-        given = self.options.given_stretches
+        given = self.options.given_parts
         return self.options.stages or (ranks if given is None else given // self.options.rounds)
 
     @override
@@ -69,12 +70,14 @@ class Pipeline(DataParallel):
         users.clear()  # which would keep every stage's weights alive
         layers = self.tensor_parallel_layers(model)
         self.world.collectives().broadcast_(tensor for tensor in tensors_of(model) if not tensor.is_meta)
+        paths = {module: compat.plain_key(path) for path, module in model.named_modules()}
         for module in materialise(model, self.world):
             for name, tensor in own_tensors(module):
-                if self._index in self._holders[module, name]:
+                if self._index in (holders := self._holders[module, name]):
                     tensor.data = tensor.data.to(self.device, copy=tensor.is_cpu and tensor.is_shared())
                 elif not tensor.is_meta:
-                    substitute(model, tensor, torch.empty_like(tensor, device="meta"))
+                    path, rank = f"{paths[module]}.{name}".lstrip("."), self.grid.group("stage")[holders[0]]
+                    substitute(model, tensor, AbsentTensor.like(tensor, Whereabouts(repr(path), rank)))
             if module in layers and not module.weight.is_meta:
                 self.split_layer(module, layers[module])
         for module in model.modules():
@@ -119,8 +122,19 @@ class Pipeline(DataParallel):
         return shard
 
     @override
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        return None if isinstance(parameter, AbsentTensor) else super().gradient(parameter)
+
+    @override
     def update(self, optimizer: Optimizer, step: Callable[[], object]) -> None:
-        super().update(optimizer, step)
+        absent = {p: p.grad for p in parameters_of(optimizer) if isinstance(p, AbsentTensor)}
+        try:
+            for parameter in absent:
+                parameter.grad = None
+            super().update(optimizer, step)
+        finally:
+            for parameter, gradient in absent.items():
+                parameter.grad = gradient
         # Each stage averages over the replicas in an order of its own, so tied copies would drift by rounding.
         if self.data_size > 1:
             self._ties.follow_first_holder(set(parameters_of(optimizer)))
@@ -136,23 +150,33 @@ class Pipeline(DataParallel):
         autocast: Callable[[], AbstractContextManager[Any]],
         scale: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        inputs, targets = to_device((inputs, targets), self.device)
+        inputs, targets = self._placed((inputs, targets))
         self.before_forward((inputs, targets))
-        batches = microbatches.split(inputs, targets, loss_fn, self.options.chunks or 2 * self._size)
+        with autocast():
+            pre_hooks = functools.partial(hooks.run_pre_hooks, compat.uncompiled(model))
+            batches = microbatches.split(
+                inputs, targets, loss_fn, self.options.chunks or 2 * self._size, pre_hooks
+            )
         if not torch.is_grad_enabled():
             return self._run(model, batches, loss_fn, autocast, scale)
-        with self._ties.summing():
-            loss = self._run(model, batches, loss_fn, autocast, scale)
         if self._reduces:
             self.reducer.mark_unreduced()
-            if self.sync:
-                self.reducer.flush("forward_backward")
+        with self._ties.summing():
+            loss = self._run(model, batches, loss_fn, autocast, scale)
+        for parameter in model.parameters():
+            # With None there, a norm over the model's gradients would be this stage's alone.
+            if isinstance(parameter, AbsentTensor) and parameter.requires_grad and parameter.grad is None:
+                parameter.grad = parameter.new_gradient()
+        if self._reduces and self.sync:
+            self.reducer.flush("forward_backward")
         return loss
 
     @torch.no_grad()
     def evaluate(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The model's output on every rank."""
-        batch = microbatches.Microbatch(*to_device((args, kwargs), self.device))
+        batch = microbatches.Microbatch(*self._placed((args, kwargs)))
+        if self.tensor_parallel is not None:
+            self.tensor_parallel.share_randomness()
         return self._run(model, [batch], None, contextlib.nullcontext, Tensor.detach)
 
     @property
@@ -163,6 +187,14 @@ class Pipeline(DataParallel):
     def _channels(self) -> Channels:
         self.world.lockstep_of(self.grid.groups("stage"))
         return Channels(self.world, self.grid.groups("stage"), self.options.timeout)
+
+    def _placed(self, batch: Any) -> Any:
+        if any(tensor.is_meta for tensor in tensors_in(batch)):
+            raise ShardwiseError(
+                "The batch is on the meta device, as the parameters of other pipeline stages are. "
+                "Move it to engine.device, not to a parameter's device."
+            )
+        return to_device(batch, self.device)
 
     def _first_holder(self, tensor: Tensor) -> int:
         if tensor in self._holders:
@@ -185,51 +217,50 @@ class Pipeline(DataParallel):
             raise ShardwiseError(
                 f"Under '{self.name}', forward_backward takes the very model that was prepared."
             )
-        self.world.lockstep.exchange("forward_backward")
-        stages = self._partitions[model].stages(len(batches[0].args), tuple(batches[0].kwargs))
+        for name, parameter in model.named_parameters():
+            if parameter not in self._holders and parameter not in self._ties and parameter.requires_grad:
+                raise ShardwiseError(
+                    f"'{name}' joined the model after prepare, so no stage holds it. Change the model before "
+                    "prepare, or call engine.release(model) and prepare it again."
+                )
+        with as_if_on(self.device):
+            stages = self._partitions[model].stages(len(batches[0].args), tuple(batches[0].kwargs))
+        channels, trains = self._channels, torch.is_grad_enabled()
+        channels.begin("forward_backward", lanes_of(stages, self._size, trains=trains))
         place = self._index, self._size, options.rounds, len(batches)
-        actions = (
-            schedules.order(options.schedule, *place)
-            if torch.is_grad_enabled()
-            else schedules.forward_order(*place)
-        )
+        actions = schedules.order(options.schedule, *place) if trains else schedules.forward_order(*place)
         recomputed = {"never": 0, "always": len(batches), "except_last": len(batches) - 1}[options.checkpoint]
         execution = Execution(
-            stages, batches, self._channels, self.device, autocast, loss_fn, scale,
+            stages, batches, channels, self.device, autocast, loss_fn, scale,
             recomputes=lambda number: model.training and number < recomputed,
+            hooked=None if loss_fn is None else model,
         )  # fmt: skip
-        failure: Exception | None = None
-        try:
+        with self._failing_together():
             execution.run(actions)
-        except PeerError:
-            raise
-        except Exception as error:
-            failure = error
-            self._channels.abort()
-        self._agree_on_outcome(failure)
         return self._share(execution.result, is_loss=loss_fn is not None)
 
-    def _agree_on_outcome(self, failure: Exception | None) -> None:
+    @contextlib.contextmanager
+    def _failing_together(self) -> Iterator[None]:
         """A stage that raised may live on, so the others must hear of it from that stage."""
-        lockstep = self.world.lockstep
-        if not any(
-            failed for (failed,) in lockstep.numbers("the end of forward_backward", failure is not None)
-        ):
-            self._channels.finish()
-            return
-        is_cause = failure is not None and not isinstance(failure, AbortedError)
-        cause = "".join(traceback.format_exception_only(failure)).strip() if is_cause else None
-        reports = lockstep.gather("the end of forward_backward", (cause, self._channels.sent))
-        self._channels.finish([reports[rank][1] for rank in self.grid.group("stage")])
-        if failure is not None and is_cause:
-            raise failure
-        rank, cause = next((rank, cause) for rank, (cause, _) in enumerate(reports) if cause is not None)
-        raise PeerError(f"The pipeline stage on rank {rank} failed: {cause}")
+        channels = self._channels
+        try:
+            with self.world.failing_together("its pipeline stage"), contextlib.suppress(AbortedError):
+                try:
+                    yield
+                except Exception:
+                    with contextlib.suppress(PeerError):
+                        channels.abort()
+                    raise
+        except Exception:
+            with contextlib.suppress(ShardwiseError):  # the ranks have lost each other, which is no news
+                channels.finish(failed=True)
+            raise
+        channels.finish(failed=False)
 
     def _share(self, result: Any, *, is_loss: bool) -> Any:
         """The last stage's result, on every stage."""
         last, pipelines = self._size - 1, self.grid.groups("stage")
-        if is_loss:  # on the device, so that no host waits for it
+        if is_loss:  # on the device, so that the CPU does not wait for it
             loss = (
                 torch.zeros(1, dtype=torch.float32, device=self.device)
                 if result is None
@@ -250,3 +281,9 @@ class _Pipelined(ForwardOverride):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._pipeline.evaluate(self.module, args, kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise ShardwiseError(
+            "This rank holds only its own stages of the model, so a copy or a pickle would lack the rest. Copy the "
+            "model before prepare and prepare the copy too, or use engine.full_state_dict(model)."
+        )

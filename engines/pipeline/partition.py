@@ -3,15 +3,25 @@
 import dataclasses
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from torch import Tensor, fx, nn
 
 from shardwise.engines import compat
+from shardwise.engines.compat import hooks
 from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
 from shardwise.engines.modules.blocks import repeated_blocks
 from shardwise.engines.pipeline.options import PipelineOptions
-from shardwise.engines.pipeline.tracing import name_of, required_arguments, target_of, tensors_used, trace
+from shardwise.engines.pipeline.tracing import (
+    CONSTANTS,
+    name_of,
+    required_arguments,
+    target_of,
+    tensors_used,
+    trace,
+)
+
+_KEPT_TRACES = 8
 
 
 @dataclasses.dataclass
@@ -48,9 +58,10 @@ class Partition:
                 )
 
     def stages(self, positional: int, keywords: tuple[str, ...]) -> list[Stage]:
-        """For a call with these arguments. Traced again when a mode that forward may read has changed."""
-        key = positional, keywords, tuple(module.training for module in self._opened)
+        """For a call with these arguments. Traced again when a setting that forward may read has changed."""
+        key = positional, keywords, tuple(map(_settings, self._opened))
         if key not in self._stages:
+            self._stages = dict(list(self._stages.items())[-_KEPT_TRACES:])
             self._stages[key] = self._cut(trace(self._model, self._opened, positional, keywords))
         return self._stages[key]
 
@@ -105,6 +116,14 @@ def even_starts(sizes: Sequence[int], count: int) -> list[int]:
         middle = (low + high) // 2
         low, high = (low, middle) if len(greedy(middle)) < count else (middle + 1, high)
     return greedy(low)
+
+
+def _settings(module: nn.Module) -> Hashable:
+    """Its layers, mode, hooks and plain attributes, and those of an attribute such as a config."""
+    owners = [module, *(value for value in vars(module).values() if not isinstance(value, Tensor))]
+    values = (item for owner in owners for item in getattr(owner, "__dict__", {}).items())
+    layers = tuple(name for name, _ in module.named_modules(remove_duplicate=False))
+    return layers, hooks.hook_ids(module), tuple(item for item in values if isinstance(item[1], CONSTANTS))
 
 
 def _calls(nodes: Sequence[fx.Node]) -> list[fx.Node]:

@@ -18,6 +18,9 @@ class Ties:
         #: In one order on all ranks, with the holders' collectives where this rank is one of them.
         self._tied: dict[Tensor, Collectives | None] = {}
 
+    def __contains__(self, parameter: Tensor) -> bool:
+        return parameter in self._tied
+
     def add(self, parameter: Tensor, holders: Sequence[int]) -> None:
         """All ranks must call."""
         pipelines = self._grid.groups("stage")

@@ -1,13 +1,19 @@
 """Turns a model's forward into a graph of calls to its own layers, without needing an example batch."""
 
+import contextlib
 import inspect
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from shardwise.engines import compat
+from shardwise.engines.compat import hooks
 from shardwise.engines.errors import ShardwiseError
+
+#: What a trace takes for fixed.
+CONSTANTS = (bool, int, float, str, type(None))
 
 
 class _NewConditionError(Exception):
@@ -36,6 +42,42 @@ class _Tracer(fx.Tracer):
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return m not in self._opened
+
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        """An opened module's hooks become nodes, so that they run for every batch and on real values."""
+        if m not in self._opened:
+            return super().call_module(m, forward, args, kwargs)
+        if hooks.has_pre_hooks(m):
+            args, kwargs = self._through(m, lambda both: hooks.run_pre_hooks(m, *both), (args, kwargs))
+        output = super().call_module(m, m.forward, args, kwargs)
+        if not hooks.has_forward_hooks(m):
+            return output
+        return self._through(
+            m, lambda out, *both: hooks.run_forward_hooks(m, *both, out), output, args, kwargs
+        )
+
+    def _through(self, module: nn.Module, run: Callable[..., Any], value: Any, *others: Any) -> Any:
+        """`value` as `run` will return it, with its structure and constants, on which forward may branch."""
+        leaves, structure = compat.tree_flatten(value)
+        constants = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, CONSTANTS)}
+
+        def run_hooks(leaves: list[Any], *others: Any) -> list[Any]:
+            result = run(compat.tree_unflatten(list(leaves), structure), *others)
+            with contextlib.suppress(ValueError):
+                results = structure.flatten_up_to(result)
+                if all(
+                    results[at] is constant or results[at] == constant for at, constant in constants.items()
+                ):
+                    return results
+            raise ShardwiseError(
+                f"A hook of the {type(module).__name__} that the pipeline cuts through changes more than tensors, "
+                "which the stages were laid out without. Put the hook on a layer inside it."
+            )
+
+        results = self.create_proxy("call_function", run_hooks, (leaves, *others), {})
+        return compat.tree_unflatten(
+            [constants[at] if at in constants else results[at] for at in range(len(leaves))], structure
+        )
 
 
 class _Entry(nn.Module):
@@ -69,6 +111,12 @@ def trace(
     model: nn.Module, opened: Collection[nn.Module], positional: int, keywords: tuple[str, ...]
 ) -> list[fx.Node]:
     """The graph's nodes in order."""
+    for name, module in model.named_modules():
+        if module in opened and hooks.has_backward_hooks(module):
+            raise ShardwiseError(
+                f"{repr(name) if name else 'The model'} has a backward hook, and no stage runs all of that module. "
+                "Put the hook on a layer inside it."
+            )
     entry = _Entry(model, positional, keywords)
     advice = (
         "Rewrite the model as an nn.Sequential of its layers, which may be of any kind, or use engine 'fsdp'."
@@ -92,6 +140,11 @@ def trace(
         if node.op in ("call_module", "get_attr"):
             *path, name = str(node.target).split(".")
             node.meta["owner"] = entry.get_submodule(".".join(path)), name
+            if not path and getattr(target_of(node), "grad_fn", None) is not None:
+                raise ShardwiseError(
+                    f"The forward of {type(model).__name__} computes with `parameters()` between its layers, which "
+                    f"splitting would freeze. Name each parameter, or do that inside a layer. {advice}"
+                )
     return nodes
 
 

@@ -57,6 +57,10 @@ def twice_normalised():
     ],
 )
 def test_a_split_that_does_not_fit_is_refused_with_the_model_untouched(three, model, options, words):
+    kind = (
+        shardwise.ShardwiseError if model in (Branching, Noisy, twice_normalised) else shardwise.ConfigError
+    )
+
     def script(run):
         built = model()
         try:
@@ -64,7 +68,7 @@ def test_a_split_that_does_not_fit_is_refused_with_the_model_untouched(three, mo
         finally:
             assert not any(parameter.is_meta for parameter in built.parameters())
 
-    assert all(words in message for message in three.errors(script, **options))
+    assert all(words in message for message in three.errors(script, kind, **options))
 
 
 def test_backward_points_to_forward_backward(three):
