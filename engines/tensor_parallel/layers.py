@@ -1,23 +1,24 @@
-"""Splits single layers over neighbouring ranks, with `torch.distributed.tensor.parallel`."""
+"""Splits single layers over neighbouring ranks, as DTensors."""
 
 import dataclasses
-import fnmatch
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.collectives.lockstep import digest
-from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
+from shardwise.engines.data.fingerprints import fingerprint
+from shardwise.engines.modules.blocks import repeated_blocks
+from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.engines.modules.replaced import replace
 from shardwise.engines.options import Checked, Options, option
+from shardwise.engines.ranks import randomness
 from shardwise.engines.ranks.grid import Grid
 from shardwise.engines.ranks.world import World
-from shardwise.engines.sharding.shards import dtensor_shard, is_dtensor, local
+from shardwise.engines.sharding.shards import is_dtensor
+from shardwise.engines.tensor_parallel.plan import Style, choose_layers
 
-Style = Literal["colwise", "rowwise", "colwise_gather"]
+__all__ = ["ComposableOptions", "Style", "TensorParallel", "TensorParallelOptions"]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -27,13 +28,6 @@ class TensorParallelOptions(Checked):
         default_factory=dict,
         metadata={"description": "For module names, with * for any one part of a name, how to split them."},
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.size > 1 and not self.plan:
-            raise ConfigError(
-                "tensor_parallel needs a plan, such as {'*.up': 'colwise', '*.down': 'rowwise'}."
-            )
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -57,48 +51,47 @@ class TensorParallel:
 
     def connect(self, make_mesh: Callable[[], Any]) -> None:
         """All ranks must call, also one whose stage has no layer to split."""
+        from shardwise.engines.compat.dtensor import keep_random_state_local
+
         if self._mesh is None:
             self._mesh = make_mesh()
             self._lockstep = self._world.lockstep_of(self._grid.groups("tensor"))
+            keep_random_state_local(self._mesh)
 
     def choose(self, model: nn.Module) -> dict[nn.Module, Style]:
         """The layers of the plan. Refuses a plan that does not fit."""
-        modules = {compat.plain_key(name): module for name, module in model.named_modules()}
-        chosen: dict[nn.Module, Style] = {}
-        for pattern, style in self._options.plan.items():
-            names = [name for name in modules if _matches(pattern, name)]
-            if not names:
-                layers = [
-                    name for name, module in modules.items() if isinstance(module, nn.Linear | nn.Embedding)
-                ]
-                raise ConfigError(
-                    f"tensor_parallel.plan: no module matches '{pattern}'. {suggest(pattern, layers[:12])}"
-                )
-            for name in names:
-                self._check_layer(model, name, modules[name], style)
-                chosen[modules[name]] = style
-        return chosen
+        return choose_layers(model, self._options.plan, self._options.size)
 
     def split(self, layer: nn.Module, style: Style) -> None:
         """The layer must hold the same weights on all ranks of the group."""
-        from torch.distributed.tensor import Replicate
-        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+        from torch.distributed.tensor import Replicate, Shard
 
-        from shardwise.engines.tensor_parallel.split_activation import as_dtensor, settled
+        from shardwise.engines.tensor_parallel.split_parameter import SplitParameter
 
-        styles = {
-            "colwise": ColwiseParallel(use_local_output=False),
-            "colwise_gather": ColwiseParallel(output_layouts=Replicate()),
-            "rowwise": RowwiseParallel(input_layouts=Replicate()),
+        is_rowwise, is_linear = style == "rowwise", isinstance(layer, nn.Linear)
+        placements = {
+            "weight": Shard(int(is_rowwise == is_linear)),
+            "bias": Replicate() if is_rowwise else Shard(0),
         }
-        before = dict(layer.named_parameters())
-        parallelize_module(layer, self._mesh, styles[style], src_data_rank=None)
-        for name, parameter in layer.named_parameters():
-            parameter.requires_grad_(before[name].requires_grad)
-            replace(before[name], parameter)
-        layer.register_forward_pre_hook(lambda _, args: tuple(map(as_dtensor, args)), prepend=True)
-        layer.register_forward_hook(lambda _, args, output: settled(output))
-        layer.register_load_state_dict_pre_hook(_accept_whole_tensors)
+        table = compat.own_parameters(layer)
+        for name, placement in placements.items():
+            if (whole := table.get(name)) is not None:
+                table[name] = SplitParameter.of(whole, self._mesh, placement, self._lockstep)
+                replace(whole, table[name])
+        _SplitForward(layer, style)
+
+    def guard_entries(self, model: nn.Module, before_forward: Callable[[Any], None]) -> None:
+        """Call `before_forward` with the arguments of each outermost forward that leads to split layers.
+
+        That need not be the model's own: `generate` and a framework's training step call the modules inside.
+        """
+        in_blocks = {inner for block in repeated_blocks(model) for inner in block.modules()} - {model}
+        entry = _Entry(before_forward)
+        for module in model.modules():
+            if module is model or (module not in in_blocks and any(map(_is_split, module.modules()))):
+                module.register_forward_pre_hook(entry.enter, with_kwargs=True, prepend=True)
+                module.register_forward_hook(entry.leave, always_call=True)
+        self.share_randomness()
 
     def is_primary(self, tensor: Tensor) -> bool:
         """Whether this rank of the tensor group counts its copy or shard."""
@@ -109,57 +102,58 @@ class TensorParallel:
     def share_randomness(self) -> None:
         """Layers that are not split run on every rank of the group, and must drop the same units."""
         lockstep, device = self._lockstep, self._world.device
-        states = [
-            torch.get_rng_state(),
-            *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
-        ]
-        mark = digest(b"".join(state.numpy().tobytes() for state in states))
-        if len(set(lockstep.exchange("forward", mark))) > 1:
-            states = lockstep.broadcast("forward", states)
-            torch.set_rng_state(states[0])
-            for state in states[1:]:
-                torch.cuda.set_rng_state(state, device)
-
-    def _check_layer(self, model: nn.Module, name: str, layer: nn.Module, style: Style) -> None:
-        if not isinstance(layer, nn.Linear | nn.Embedding):
-            raise ConfigError(
-                f"tensor_parallel.plan: '{name}' is a {type(layer).__name__}, and only Linear and Embedding layers "
-                "can be split. Name the layers inside it."
-            )
-        if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.MultiheadAttention):
-            raise ConfigError(f"tensor_parallel.plan: MultiheadAttention never calls '{name}'. Leave it out.")
-        length = layer.weight.shape[(style == "rowwise") == isinstance(layer, nn.Linear)]
-        if length % self._options.size:
-            raise ConfigError(
-                f"tensor_parallel.size={self._options.size} does not divide the {length} features of '{name}'. "
-                "Choose a size that does, or leave the layer out."
-            )
-        users = [
-            path
-            for path, module in model.named_modules()
-            if any(p is layer.weight for p in module.parameters(False))
-        ]
-        if len(users) > 1:
-            raise ShardwiseError(
-                f"'{users[0]}' and '{users[1]}' share a weight, which splitting would untie. "
-                "Leave both out of tensor_parallel.plan."
-            )
+        state = randomness.capture(device)
+        if not lockstep.same("forward", fingerprint(state)):
+            randomness.restore(lockstep.broadcast("forward", state), device)
 
 
-def _matches(pattern: str, name: str) -> bool:
-    """Part by part, from the end, so that `mlp.up` finds that layer in every block."""
-    wanted, parts = pattern.split("."), name.split(".")
-    return len(wanted) <= len(parts) and all(map(fnmatch.fnmatchcase, parts[-len(wanted) :], wanted))
+class _SplitForward(ForwardOverride):
+    """The layer's own forward, on an input that is laid out for its weight."""
+
+    def __init__(self, layer: nn.Module, style: Style) -> None:
+        super().__init__(layer)
+        self._style = style
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from torch.distributed.tensor import Replicate, Shard
+
+        from shardwise.engines.tensor_parallel.split_activation import joined, placed
+
+        weight: Any = self.module.weight
+        if not is_dtensor(weight) or weight.device_mesh.ndim > 1:  # a deep copy, or outside its unit of fsdp
+            return self.__wrapped__(*args, **kwargs)
+        by_feature = self._style == "rowwise" and isinstance(self.module, nn.Linear)
+
+        def place(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return placed(value, weight.device_mesh, Shard(value.ndim - 1) if by_feature else Replicate())
+
+        output = self.__wrapped__(*map(place, args), **{key: place(value) for key, value in kwargs.items()})
+        return joined(output) if self._style != "colwise" and is_dtensor(output) else output
 
 
-def _accept_whole_tensors(layer: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    for name, parameter in layer.named_parameters():
-        whole = state.get(prefix + name)
-        is_plain_dtensor = (
-            type(parameter).__name__ == "DTensor"
-        )  # those of fsdp take whole tensors themselves
-        if is_plain_dtensor and type(whole) is Tensor and whole.shape == parameter.shape:
-            shard = dtensor_shard(parameter, primary=False)
-            state[prefix + name] = compat.dtensor_like(
-                shard.take(whole) if shard else local(parameter), parameter
-            )
+class _Entry:
+    def __init__(self, before_forward: Callable[[Any], None] | None = None) -> None:
+        self._before_forward = before_forward
+        self._outermost: nn.Module | None = None
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._before_forward is not None and self._outermost is None and not compat.in_backward():
+            self._outermost = module
+            self._before_forward((args, kwargs))
+
+    def leave(self, module: nn.Module, *_: object) -> None:
+        if module is self._outermost:
+            self._outermost = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model is whole, and needs no other rank."""
+        return _Entry, ()
+
+
+def _is_split(module: nn.Module) -> bool:
+    override = vars(module).get("forward")
+    while isinstance(override, ForwardOverride) and not isinstance(override, _SplitForward):
+        override = override.replaced
+    return isinstance(override, _SplitForward)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from shardwise import ConfigError, ShardwiseError
 from shardwise.engines.sharding.shards import local
 from tests.engines.conformance.harness import Cluster, assert_close, mse, on_rank, reference, sgd
 from tests.engines.pipeline.test_parity import Apply, Same
@@ -175,6 +176,8 @@ def test_attention_stays_split_by_head(ranks):
 )
 def test_a_plan_that_does_not_fit_is_refused(ranks, tensor, words):
     messages = Cluster(ranks(4), "fsdp", {}).errors(
-        lambda run: run.prepared(transformer()), tensor_parallel=tensor
+        lambda run: run.prepared(transformer()),
+        ShardwiseError if "share a" in words else ConfigError,
+        tensor_parallel=tensor,
     )
     assert all(words in message for message in messages)
