@@ -1,8 +1,10 @@
 """Puts rank 0's weights on every rank's device, and creates those of a model built on the meta device."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -76,6 +78,8 @@ def materialise(model: nn.Module, world: World) -> Iterator[nn.Module]:
                         with adapters.hidden(module) if adapter_configs else contextlib.nullcontext():
                             initialisers[module](module)
             yield module
+            if world.device.type == "cpu" and module in has_new_below and module not in new:
+                _return_freed_memory()
     _require_initialised(model, new, world)
 
 
@@ -119,6 +123,12 @@ def _allocate(tensor: Tensor, device: torch.device) -> None:
     vars(real).update(vars(tensor))
     vars(real).pop("_is_hf_initialized", None)  # transformers' initialisers would pass over it
     torch.utils.swap_tensors(tensor, real)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the holes that whole tensors leave between their shards, which add up to the whole model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _rank_zero_randomness(world: World) -> contextlib.AbstractContextManager[None]:
