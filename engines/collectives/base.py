@@ -91,9 +91,11 @@ class Collectives:
             self._broadcast_batch(batch, source)
 
     def finish_all(self) -> None:
-        """Complete what was started, for a caller that has lost the functions that do so."""
+        """Complete all that was started. Their own functions then do nothing."""
         while self._unfinished:
-            self._unfinished.pop(next(iter(self._unfinished)))()
+            number = next(iter(self._unfinished))
+            self._unfinished[number]()
+            del self._unfinished[number]
 
     def stand_in(self, operation: Operation) -> None:
         """Take part with zeros in a collective that another rank has started."""
@@ -114,7 +116,7 @@ class Collectives:
         """From any thread, and for good: fail all that waits for anything but the process group."""
 
     def close(self) -> None:
-        self._unfinished.clear()
+        self._unfinished = dict.fromkeys(self._unfinished, finished)  # which frees their buffers
         self.group = None  # whose threads keep polling for as long as anything refers to it
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -154,6 +156,8 @@ class Collectives:
         def finish() -> None:
             if number in self._unfinished:
                 journal.before_traffic(kind)
+                if self.group is None:
+                    raise ShardwiseError(CLOSED)
                 self._unfinished.pop(number, finished)()
 
         return finish

@@ -60,7 +60,7 @@ class Deadlocks:
     def _in_notes(self, own: dict[str, Any], other: dict[str, Any]) -> str | None:
         for position, entries in own["lists"].items():
             records = {own["rank"]: entries, other["rank"]: other["lists"].get(position, [])}
-            if parting := self._sequence.trail.difference(records):
+            if parting := self._sequence.trail.difference(int(position), records):
                 return parting.text if parting.is_final else None
         return None
 

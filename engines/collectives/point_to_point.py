@@ -7,6 +7,7 @@ each segment goes straight to its rank. gloo's thread moves the bytes, while the
 import collections
 import datetime
 import functools
+import socket
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from shardwise.engines.collectives.base import (
     segments,
 )
 from shardwise.engines.collectives.links import disconnect
+from shardwise.engines.collectives.local_sockets import from_all
 from shardwise.engines.collectives.worker import Worker
 
 
@@ -42,6 +44,11 @@ class PointToPointCollectives(Collectives):
         self._timeout = datetime.timedelta(seconds=timeout)
         # Each rank starts with its next neighbour, so that no link serves everybody at once.
         self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        # gloo's word that it is ready to receive queues behind the data of a send, and the two directions then
+        # take turns. That halves a link's speed, but within a node it saves CPU time: gloo's thread would spin
+        # on the lock that a sender holds.
+        with waiting("connecting the ranks"):
+            self._sends_first = len(set(from_all(group, socket.gethostname()))) == 1
         #: Receive buffers that no reduction uses.
         self._free: collections.deque[Tensor] = collections.deque(maxlen=self.buffers_in_flight)
         self._scatters: collections.deque[Finish] = collections.deque()
@@ -63,35 +70,32 @@ class PointToPointCollectives(Collectives):
 
     @override
     def _all_gather(self, flat: Tensor, sizes: Sequence[int]) -> Finish:
-        parts, tag = segments(flat, sizes), self._signature
-        works = self._post("recv", [parts[peer] for peer in self._peers], tag)
-        works += self._post("send", [parts[self.rank]] * len(self._peers), tag)
-        return self._finish(ALL_GATHER, works)
+        return self._share(segments(flat, sizes), self._signature, ALL_GATHER)
 
     @override
     def _all_reduce(self, flat: Tensor, source: Tensor | None) -> Finish:
         if source is not None:
             flat.copy_(source)
         parts, tag = segments(flat, even_sizes(len(flat), self.size)), self._signature ^ 1
-        # A rank's mean arrives only after that rank has received what it overwrites.
-        works = self._post("recv", [parts[peer] for peer in self._peers], tag)
         reduce = self._send_terms(parts[self.rank], parts, ALL_REDUCE)
 
         @torch.inference_mode()
         def second_half() -> Finish:
             reduce()
-            sends = self._post("send", [parts[self.rank]] * len(self._peers), tag)
-            return self._finish(ALL_REDUCE, works + sends)
+            return self._share(parts, tag, ALL_REDUCE)
 
         job = self._worker.submit(second_half)
         return lambda: job.result()()
+
+    def _share(self, parts: Sequence[Tensor], tag: int, activity: str) -> Finish:
+        works = self._swap([parts[self.rank]] * len(self._peers), [parts[peer] for peer in self._peers], tag)
+        return self._finish(activity, works)
 
     def _send_terms(self, output: Tensor, parts: Sequence[Tensor], activity: str) -> Finish:
         own, count = parts[self.rank], len(self._peers)
         buffer = self._buffer(own.nbytes * count)
         arrivals = segments(buffer[: own.nbytes * count].view(own.dtype), [len(own)] * count)
-        works = self._post("recv", arrivals, self._signature)
-        works += self._post("send", [parts[peer] for peer in self._peers], self._signature)
+        works = self._swap([parts[peer] for peer in self._peers], arrivals, self._signature)
         held = [buffer, output, own, *arrivals]
 
         def reduce() -> None:
@@ -109,14 +113,14 @@ class PointToPointCollectives(Collectives):
         with torch.inference_mode(False):
             return torch.empty(length, dtype=torch.uint8, device="cpu")
 
-    def _post(self, verb: str, tensors: Sequence[Tensor], tag: int) -> list["_Transfer"]:
-        """Receives go first: gloo's word that it is ready for one would queue behind the data of a send."""
+    def _swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], tag: int) -> list["_Transfer"]:
         with self._waiting("sending to the other ranks"):
-            if self.group is None:
+            if (group := self.group) is None:
                 raise ConnectionAbortedError
-            move = getattr(self.group, verb)
+            moves = [(group.send, outgoing), (group.recv, incoming)]
             return [
                 _Transfer(move([tensor.view(torch.uint8)], peer, tag), self._timeout)
+                for move, tensors in (moves if self._sends_first else moves[::-1])
                 for peer, tensor in zip(self._peers, tensors, strict=True)
                 if tensor.numel()
             ]

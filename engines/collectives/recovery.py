@@ -10,9 +10,12 @@ No connection is closed, so this works alike on shared memory, gloo and NCCL. It
 passes the engine by, such as DTensor's. Ranks that part in that lose their connections.
 """
 
+import atexit
 import contextlib
 import functools
 import json
+import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -25,7 +28,7 @@ from shardwise.engines.collectives.deadlocks import Deadlocks
 from shardwise.engines.collectives.journal import Journal, Operation
 from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.collectives.sequence import MessageSequence
-from shardwise.engines.collectives.watchdog import Watchdog, is_about_a_peer, summary
+from shardwise.engines.collectives.watchdog import Watchdog, is_about_a_peer, polling_pause, summary, within
 from shardwise.engines.collectives.worker import Job, Worker
 from shardwise.engines.compat.distributed import collectives_started
 from shardwise.engines.errors import PeerError, ShardwiseError
@@ -44,6 +47,8 @@ class Recovery:
         self._lockstep, self._sequence, self._watchdog, self._device = lockstep, sequence, watchdog, device
         #: Groups of this rank whose traffic is in no journal.
         self.foreign_groups: list[dist.ProcessGroup] = []
+        #: The messages of this rank's smaller groups, by the group's name.
+        self.subsequences: dict[str, MessageSequence] = {}
         self._journal = Journal()
         self._lanes: list[Collectives] = []
         self._deadlocks = Deadlocks(sequence, self._journal)
@@ -58,6 +63,8 @@ class Recovery:
         self._journal.before_traffic = self._before_collective
         sequence.before_traffic, sequence.on_failure = self._wait, self._join
         watchdog.inspections.append(self._inspect)
+        self._pid = os.getpid()
+        atexit.register(self._at_exit)
 
     def add(self, collectives: Collectives) -> None:
         collectives.journal = self._journal
@@ -91,16 +98,27 @@ class Recovery:
             self._cause = f"Rank {self._sequence.rank} failed in {activity}: {summary(error)}"
             self._start(self._cause).wait(_COURTESY_SECONDS)
 
+    def finish_all(self) -> None:
+        """Before this rank ends, since the others may need what it is still sending."""
+        if self._watchdog.verdict is None and (self._job is None or self._job.done):
+            with contextlib.suppress(ShardwiseError):  # a collective's own function will raise it again
+                for lane in self._lanes:
+                    lane.finish_all()
+
     def close(self) -> None:
+        atexit.unregister(self._at_exit)
         self._worker.close()
-        self._lanes, self.foreign_groups = [], []
+        self._lanes, self.foreign_groups, self.subsequences = [], [], {}
         self._journal.follow(None)
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid and not hasattr(sys, "last_value"):
+            self.finish_all()
 
     def _raise_any_verdict(self, activity: str, error: Exception) -> None:
         """A rank that gives up hangs up on foreign groups too, whose errors say nothing of the cause."""
         if self.foreign_groups:
-            with contextlib.suppress(dist.DistError):
-                self._watchdog.adopt_verdict()
+            within(_COURTESY_SECONDS, self._watchdog.adopt_verdict)
         if self._watchdog.verdict is not None:
             with self._watchdog.waiting(activity):
                 raise error
@@ -129,10 +147,11 @@ class Recovery:
         try:
             with self._watchdog.waiting(_ACTIVITY), torch.inference_mode(), _on(self._device):
                 self._publish(self._failures)
-                store.set("failed", "")
-                for group in self.foreign_groups:
-                    count = str(collectives_started(group))
-                    if store.compare_set(f"count/{group.group_name}", "", count).decode() != count:
+                store.compare_set("failed", "", cause)
+                counts = {group.group_name: collectives_started(group) for group in self.foreign_groups}
+                counts |= {name: sequence.trail.position for name, sequence in self.subsequences.items()}
+                for name, count in counts.items():
+                    if int(store.compare_set(f"count/{name}", "", str(count))) != count:
                         self._give_up(cause)
                 self._catch_up(self._sequence.abstain(cause), store, cause)
         except ShardwiseError:
@@ -160,7 +179,7 @@ class Recovery:
                 self._give_up(cause)
             else:
                 self._watchdog.raise_if_aborted(_ACTIVITY)
-                abstention.wait(0.02)
+                abstention.wait(polling_pause(self._sequence.size))
 
     def _missed(self, store: dist.Store) -> list[tuple[int, Operation, Collectives]]:
         """The next collective of each lane in which another rank is ahead, after its place among all."""
@@ -169,10 +188,10 @@ class Recovery:
         return [(place, Operation.parse(fields), lane) for lane, (place, fields) in found.items()]
 
     def _give_up(self, cause: str) -> None:
-        first = cause or "A rank failed."
-        self._watchdog.abort(
-            PeerError(f"{first} The ranks cannot get back in step, so resume from a checkpoint.")
+        first = within(
+            _COURTESY_SECONDS, lambda: self._store(self._failures).compare_set("failed", "", cause)
         )
+        self._watchdog.abort(_out_of_step(first.decode() if first else cause))
         self._watchdog.raise_if_aborted(_ACTIVITY)
 
     def _leave(self) -> None:
@@ -184,9 +203,17 @@ class Recovery:
             return
         # On NCCL, a rank may be stuck in any read of a value.
         if blocked or (entered is not None and time.monotonic() - entered > 1):
-            self._watchdog.adopt_verdict()
-            if self._store(failures).check(["failed"]):
+            if not blocked:
+                self._watchdog.adopt_verdict()
+            if (failure := self._store(failures)).check(["failed"]):
                 self._publish(failures)
+                for name, sequence in self.subsequences.copy().items():
+                    awaited, key = sequence.awaited, f"count/{name}"
+                    in_vain = (
+                        awaited is not None and failure.check([key]) and awaited >= int(failure.get(key))
+                    )
+                    if in_vain and failures == self._failures:
+                        self._watchdog.abort(_out_of_step(failure.get("failed").decode()))
                 return
         if text := self._deadlocks.find(store, blocked):
             self._watchdog.abort(ShardwiseError(text))
@@ -205,6 +232,10 @@ class Recovery:
 
     def _store(self, failures: int) -> dist.Store:
         return dist.PrefixStore(f"failure/{failures}", self._watchdog.store)
+
+
+def _out_of_step(cause: str) -> PeerError:
+    return PeerError(f"{cause} The ranks cannot get back in step, so resume from a checkpoint.")
 
 
 def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -82,8 +82,9 @@ class MessageSequence:
         if len(outcome.labels) > 1 and outcome.failure is None:
             # The two ranks whose labels differ tell all what they did.
             own = {self.rank: entries} if self.rank in dict(outcome.labels) else {}
-            parting = self.trail.difference(self.channel.combine(Message([], own), operator.or_).value)
-        self.trail.lists.pop(position, None)
+            records = self.channel.combine(Message([], own), operator.or_).value
+            parting = self.trail.difference(position, records)
+        self.trail.forget(position)
         return parting or outcome
 
     def _receive(self, activity: str, position: int, job: Job[Message | Parting]) -> Any:

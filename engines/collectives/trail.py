@@ -38,13 +38,14 @@ class Trail:
         self.mark = 0
         #: By the number of the message that ends each.
         self.lists: dict[int, list[Entry]] = {0: []}
-        self._explanations: dict[str, Explain] = {}
+        #: They go with their list, because they may keep a model alive.
+        self._explanations: dict[int, dict[str, Explain]] = {}
 
     def note(self, activity: str, detail: bytes, explain: Explain | None) -> None:
         self.lists[self.position].append(Entry(activity, detail.hex(), is_note=True))
         self.mark = zlib.crc32(activity.encode() + detail)
         if explain is not None:
-            self._explanations[activity] = explain
+            self._explanations.setdefault(self.position, {})[activity] = explain
 
     def end(self, activity: str, kind: str) -> tuple[int, list[Entry]]:
         """Add a message. Returns its number, and the entries that it ends."""
@@ -56,10 +57,14 @@ class Trail:
 
     def skip(self) -> None:
         """Pass over a message and the notes before it, which this rank does not claim to share."""
-        self.lists, self.mark = {self.position + 1: []}, 0
+        self.lists, self._explanations, self.mark = {self.position + 1: []}, {}, 0
         self.position += 1
 
-    def difference(self, records: Mapping[int, Sequence[Entry]]) -> Parting | None:
+    def forget(self, position: int) -> None:
+        self.lists.pop(position, None)
+        self._explanations.pop(position, None)
+
+    def difference(self, position: int, records: Mapping[int, Sequence[Entry]]) -> Parting | None:
         """The first entries in which two ranks differ."""
         (rank, ours), (other, theirs) = sorted(records.items())
         pair = next(((a, b) for a, b in zip(ours, theirs, strict=False) if a != b), None)
@@ -68,7 +73,8 @@ class Trail:
         first, second = pair
         names = [first.activity, second.activity]
         if first.activity == second.activity:
-            if first.is_note and second.is_note and (explain := self._explanations.get(first.activity)):
+            explain = self._explanations.get(position, {}).get(first.activity)
+            if first.is_note and second.is_note and explain is not None:
                 text = explain(rank, bytes.fromhex(first.detail), other, bytes.fromhex(second.detail))
                 return Parting(text, is_final=True)
             names = [f"{entry.activity} ({entry.detail[:64]})" for entry in pair]

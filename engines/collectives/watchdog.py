@@ -19,6 +19,7 @@ CLOSED = "This engine is closed. Call release(model) before close() to keep a mo
 
 _BEAT_SECONDS = 0.4
 _STORE_SECONDS = 15 * _BEAT_SECONDS
+_NAMED_RANKS = 16
 _TIMED_OUT = re.compile(r"timed out|timing out|operation timeout", re.IGNORECASE)
 _LOST_BY_NCCL = re.compile(r"ncclRemoteError|remote process exited|closed by remote peer", re.IGNORECASE)
 _LOST = re.compile(r"timed out|timeout|connection|broken pipe|socket closed", re.IGNORECASE)
@@ -141,7 +142,8 @@ class Watchdog:
             before = {rank: self.store.add(f"beat/{rank}", 0) for rank in absent}
             time.sleep(5 * _BEAT_SECONDS)
             absent = [rank for rank in absent if self.store.add(f"beat/{rank}", 0) == before[rank]]
-        names = ("Rank " if len(absent) == 1 else "Ranks ") + ", ".join(map(str, absent))
+        names = ("Rank " if len(absent) == 1 else "Ranks ") + ", ".join(map(str, absent[:_NAMED_RANKS]))
+        names += f" and {len(absent) - _NAMED_RANKS} more" * (len(absent) > _NAMED_RANKS)
         verdict = self._blame(names if absent else "Another rank", self.store.check(["timed out"]))
         if key := next((f"cause/{rank}" for rank in absent if self.store.check([f"cause/{rank}"])), None):
             verdict = PeerError(f"{verdict} {self.store.get(key).decode()}")
@@ -174,21 +176,29 @@ def is_about_a_peer(error: BaseException) -> bool:
     return "CUDA" not in text and "NCCL" not in text and bool(_LOST.search(text))
 
 
+def polling_pause(ranks: int) -> float:
+    """Seconds between two looks at the store, so that it can serve all ranks when all look."""
+    return max(0.01, ranks / 4000)
+
+
 def summary(error: BaseException) -> str:
     """The error's class and text, as one sentence."""
     text = " ".join(f"{type(error).__name__}: {error}".split())[:2000].removesuffix(":")
     return text if text.endswith(".") else f"{text}."
 
 
-def within(seconds: float, function: Callable[[], T]) -> T | None:
-    """Its result, or None if it fails or takes longer. A store that is stalled or cut off never answers."""
+def within(seconds: float, *functions: Callable[[], T]) -> T | None:
+    """Call all at once, and return the first result that comes in time. A store that is cut off never answers."""
     results: list[T] = []
 
-    def call() -> None:
+    def call(function: Callable[[], T]) -> None:
         with contextlib.suppress(RuntimeError):
             results.append(function())
 
-    thread = threading.Thread(target=call, name="shardwise-deadline", daemon=True)
-    thread.start()
-    thread.join(seconds)
+    threads = [threading.Thread(target=call, args=[function], daemon=True) for function in functions]
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
     return results[0] if results else None

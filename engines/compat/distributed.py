@@ -1,8 +1,6 @@
 """The private and renamed parts of torch.distributed."""
 
 import datetime
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,20 +20,6 @@ def set_group_timeout(group: dist.ProcessGroup, timeout: datetime.timedelta) -> 
 
 def collectives_started(group: dist.ProcessGroup) -> int:
     return group._get_sequence_number_for_group()
-
-
-def abort_together(groups: Sequence[dist.ProcessGroup]) -> None:
-    """Abort NCCL groups in one call to NCCL. One by one, each may wait for another's kernels (PyTorch 119797)."""
-    batch: Any = None
-    if groups and "cuda:nccl" in dist.get_backend_config(groups[0]):
-        batch = groups[0]._get_backend(torch.device("cuda"))
-        batch._group_start()
-    try:
-        for group in groups:
-            group.abort()
-    finally:
-        if batch is not None:
-            batch._group_end()
 
 
 def forget_aborted(group: dist.ProcessGroup) -> None:

@@ -9,6 +9,7 @@ import uuid
 
 import torch.distributed as dist
 
+from shardwise.engines.collectives.watchdog import polling_pause
 from shardwise.engines.errors import PeerError
 
 
@@ -20,7 +21,7 @@ def fresh_store(store: dist.Store, rank: int, world_size: int, seconds: float) -
     if rank > 0:
         meeting.set(f"greeting/{rank}", name)
         while not meeting.check([f"answer/{name}"]):
-            _pause(deadline, "0", seconds)
+            _pause(deadline, "0", seconds, world_size)
         name = meeting.get(f"answer/{name}").decode()
         meeting.set(f"{name}/{rank}", "")
     else:
@@ -29,14 +30,14 @@ def fresh_store(store: dist.Store, rank: int, world_size: int, seconds: float) -
             for peer in missing:
                 if meeting.check([f"greeting/{peer}"]):  # it may be a dead rank's: then nobody confirms
                     meeting.set(f"answer/{meeting.get(f'greeting/{peer}').decode()}", name)
-            _pause(deadline, ", ".join(map(str, missing)), seconds)
+            _pause(deadline, ", ".join(map(str, missing)), seconds, 1)
     return dist.PrefixStore(name, store)
 
 
-def _pause(deadline: float, missing: str, seconds: float) -> None:
+def _pause(deadline: float, missing: str, seconds: float, pollers: int) -> None:
     if time.monotonic() > deadline:
         raise PeerError(
             f"Rank {missing} did not set up its engine within {seconds:g} s. "
             "Create the engine on every rank, or raise 'timeout'."
         )
-    time.sleep(0.01)
+    time.sleep(polling_pause(pollers))

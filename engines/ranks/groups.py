@@ -11,9 +11,8 @@ import torch.distributed as dist
 
 from shardwise.engines.collectives.base import bulk_backend, is_nccl
 from shardwise.engines.collectives.links import disconnect
-from shardwise.engines.collectives.watchdog import within
+from shardwise.engines.collectives.watchdog import polling_pause, within
 from shardwise.engines.compat.distributed import (
-    abort_together,
     default_store,
     forget_aborted,
     set_group_timeout,
@@ -111,9 +110,12 @@ class Groups:
                 _unless_gone(dist.destroy_process_group, group)
 
     def _abort(self) -> None:
-        if groups := list(self._nccl):
-            self._aborted = True
-            within(_CLOSING_SECONDS, lambda: abort_together(groups))
+        """All at once, because an abort may wait for the kernels of another group (PyTorch issue 119797).
+
+        In threads, since NCCL's own way to group calls holds for one thread, and torch aborts in another.
+        """
+        self._aborted |= bool(self._nccl)
+        within(_CLOSING_SECONDS, *(group.abort for group in self._nccl))
 
     def _all_close(self) -> bool:
         """The first rank that knows decides for all."""
@@ -125,7 +127,7 @@ class Groups:
             deadline = time.monotonic() + _CLOSING_SECONDS
             is_last = store.add("closing", 1) == size
             while not is_last and not store.check(["ending"]) and time.monotonic() < deadline:
-                time.sleep(0.02)
+                time.sleep(polling_pause(size))
             return store.compare_set("ending", "", "destroy" if is_last else "abort") == b"destroy"
 
         return bool(within(_CLOSING_SECONDS + 5, agree))

@@ -22,7 +22,7 @@ from shardwise.engines.collectives.recovery import Recovery
 from shardwise.engines.collectives.sequence import MessageSequence
 from shardwise.engines.collectives.watchdog import Watchdog, summary
 from shardwise.engines.compat.distributed import default_store
-from shardwise.engines.errors import PeerError
+from shardwise.engines.errors import ConfigError, PeerError
 from shardwise.engines.options import Options
 from shardwise.engines.ranks.attempt import fresh_store
 from shardwise.engines.ranks.devices import choose_device
@@ -102,7 +102,9 @@ class World:
                 self._locksteps[parts] = Lockstep()
             else:
                 group = self._groups.make(parts, "gloo", interruptible=False)
-                self._locksteps[parts], _ = self._connect_lockstep(group)
+                self._locksteps[parts], sequence = self._connect_lockstep(group)
+                assert self._recovery is not None
+                self._recovery.subsequences[group.group_name] = sequence
         return self._locksteps[parts]
 
     def waiting(self, activity: str) -> AbstractContextManager[None]:
@@ -190,6 +192,8 @@ class World:
     def _end(self, error: BaseException | None, failed: bool) -> None:
         if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
             error = None
+        if self._recovery is not None and error is None and not failed:
+            self._recovery.finish_all()
         watchdog = self._watchdog
         broken = watchdog is not None and watchdog.verdict is not None
         if watchdog is not None and not broken and error is not None and not isinstance(error, PeerError):
@@ -217,6 +221,11 @@ class World:
         if task is None and os.environ["WORLD_SIZE"] == "1":  # whatever port its neighbours have taken
             store, rank, size = dist.HashStore(), 0, 1
         elif task is None:
+            if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+                raise ConfigError(
+                    f"RANK and WORLD_SIZE make this process one of several ranks, and {missing[0]} does not say "
+                    "where they meet. Set it too, or unset those."
+                )
             store, rank, size = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=seconds)))
         else:
             store, rank, size = store_of(task, seconds), task.rank, task.size

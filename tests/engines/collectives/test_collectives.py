@@ -158,6 +158,23 @@ def test_a_rank_that_is_ahead_goes_on_and_gets_the_result_later(ranks, transport
     assert ranks(2).run(script) == [[1.5, 5.5], [2.5, 7.5]]
 
 
+@pytest.mark.parametrize("transport", WITH_NCCL)
+def test_closing_completes_what_is_under_way_unless_an_error_ended_it(ranks, transport):
+    def script():
+        with engine_on(transport) as engine:
+            flat = torch.full((4_000_000,), float(engine.rank))
+            engine.parallelism.replicas.start_all_gather(flat, [2_000_000] * 2)
+        with contextlib.suppress(KeyError), engine_on(transport) as engine:
+            finish = engine.parallelism.replicas.start_all_gather(torch.zeros(2), [1, 1])
+            torch.distributed.barrier()
+            raise KeyError
+        with pytest.raises(shardwise.ShardwiseError, match="closed"):
+            finish()
+        return flat.sum().item()
+
+    assert ranks(2).run(script) == [2_000_000] * 2
+
+
 def test_weights_stay_private_and_shared_memory_is_small_and_nameless(ranks):
     def script():
         before = set(os.listdir("/dev/shm"))

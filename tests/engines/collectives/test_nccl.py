@@ -1,6 +1,7 @@
 """NCCL's branch, over the strict stand-in, which is shown to catch what it is there for."""
 
 import contextlib
+import threading
 import time
 
 import pytest
@@ -93,6 +94,28 @@ def test_groups_are_destroyed_only_if_all_ranks_close_in_good_order(ranks, endin
         return [group.ending for group in made]
 
     assert ranks(2).run(script, seconds=90) == [["destroyed" if ending == "all close" else "aborted"] * 2] * 2
+
+
+def test_groups_are_aborted_at_once_and_closing_does_not_wait_for_an_abort_that_hangs(ranks):
+    def script():
+        with pytest.MonkeyPatch.context() as patch, on_nccl() as engine:
+            patch.setattr(groups, "_CLOSING_SECONDS", 1)
+            world, closed, started = engine.parallelism.world, threading.Event(), set()
+            made = [world.collectives(lane=lane).group for lane in "ab"]
+            for group in made:
+                patch.setattr(group, "abort", lambda group=group: (started.add(group), closed.wait()))
+            dist.barrier()
+            patch.setattr(groups, "forget_aborted", lambda group: None)
+            with contextlib.suppress(KeyError), contextlib.closing(world):
+                raise KeyError
+            count = len(started)
+            closed.set()
+        for group in made:
+            group.abort()
+            dist.destroy_process_group(group)
+        return count
+
+    assert ranks(2).run(script, seconds=90) == [2, 2]
 
 
 def test_a_rank_that_has_failed_alone_aborts_the_default_group_of_its_framework(tmp_path):

@@ -106,6 +106,37 @@ def test_a_rank_that_is_stuck_in_a_group_of_its_own_is_freed(ranks):
     assert ranks(2).run(script, seconds=90) == [ValueError, shardwise.PeerError]
 
 
+def test_ranks_that_part_in_a_smaller_groups_messages_are_told_so(ranks):
+    def script():
+        with shardwise.create_engine("ddp", timeout=100) as engine:
+            world = engine.parallelism.world
+            pair = world.lockstep_of([[0, 1], [2]])
+            with contextlib.suppress(ValueError, shardwise.PeerError), world.failing_together():
+                if engine.rank == 0:
+                    raise ValueError("bad batch")
+                pair.barrier("a layer")
+            with pytest.raises(shardwise.PeerError, match=r"bad batch.*cannot get back in step"):
+                engine.barrier()
+
+    ranks(3).run(script, seconds=90)
+
+
+def test_ranks_that_have_sent_different_amounts_in_a_group_of_their_own_do_not_go_on(ranks):
+    """On NCCL, neither would be stuck."""
+
+    def script():
+        with shardwise.create_engine("ddp", timeout=100) as engine:
+            world = engine.parallelism.world
+            group = world.new_group()
+            if engine.rank == 0:
+                dist.all_reduce(torch.ones(1), group=group, async_op=True)
+            world.report_failure(ValueError("bad batch"))
+            with pytest.raises(shardwise.PeerError, match="cannot get back in step"):
+                engine.barrier()
+
+    ranks(2).run(script, seconds=90)
+
+
 def test_the_error_with_which_a_rank_has_left_is_quoted(ranks):
     def script():
         with contextlib.suppress(KeyError), shardwise.create_engine("ddp", timeout=100) as engine:

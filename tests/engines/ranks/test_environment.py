@@ -130,6 +130,21 @@ def test_a_task_that_cannot_find_the_others_does_not_train_alone(environment, va
             start()
 
 
+def test_a_rank_without_an_address_is_told_what_is_missing(environment):
+    environment({"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"})
+    with pytest.raises(shardwise.ConfigError, match="MASTER_PORT does not say"):
+        shardwise.create_engine("ddp").barrier()
+
+
+def test_a_wrong_interface_is_named_with_the_variable():
+    def script():
+        with pytest.raises(shardwise.PeerError, match=r"interface 'none0'.*set GLOO_SOCKET_IFNAME"):
+            one_step()
+
+    variables = {"MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "none0"}
+    run_tasks(script, [mpirun(rank) | variables for rank in range(2)])
+
+
 def test_ranks_find_out_which_of_them_share_a_node(ranks):
     def script(layouts):
         found = []
