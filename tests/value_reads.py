@@ -16,6 +16,7 @@ import weakref
 
 import pytest
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -60,6 +61,8 @@ class ValueReads(TorchDispatchMode):
         return super().__exit__(*exception)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if FakeTensor in types:  # by which DTensor works out shapes
+            return function(*args, **kwargs or {})
         if any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # the subclass calls back with its plain tensors
         result = function(*args, **kwargs or {})
