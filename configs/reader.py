@@ -63,6 +63,19 @@ class Document:
         return self.label
 
 
+def decode(data: bytes) -> charset_normalizer.CharsetMatch | None:
+    """The library ranks readings by how much they look like prose, which a config or a list of names does not.
+
+    So none is dropped for that. UTF-8, which other bytes do not form by chance, goes first, then one with lines.
+    """
+    readings = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf)
+    return max(readings, key=_plausibility, default=None)
+
+
+def _plausibility(reading: charset_normalizer.CharsetMatch) -> tuple[bool, bool]:
+    return (False, False) if "\0" in str(reading) else (reading.encoding == "utf_8", "\n" in str(reading))
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """A model's config.json, whose lists of labels may be far longer than a config of ours."""
     try:
@@ -121,9 +134,7 @@ def _read_text(path: Path, label: str, limit: int) -> str:
         raise ConfigError(f"{label}: cannot be read: {error.strerror}.") from None
     if len(data) > limit:
         raise ConfigError(f"{label}: larger than {limit >> 20} MiB. Is it really a config file?")
-    # The threshold is for prose, and a config may be mostly punctuation.
-    match = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf).best()
-    if match is None:
+    if (match := decode(data)) is None:
         raise ConfigError(
             f"{label}: not YAML text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8."
         )

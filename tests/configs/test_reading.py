@@ -195,3 +195,12 @@ def test_any_edit_gives_a_block_or_our_own_error(tmp_path_factory, edits):
     path.write_text(text, encoding="utf-8")
     with contextlib.suppress(ConfigError):
         assert engine_block(path)["name"] == "sharded_ddp"
+
+
+@settings(max_examples=60)
+@given(
+    st.text("aSäöëçñßéÅØ€ -_", min_size=1, max_size=20).map("x{}x".format),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"]),
+)
+def test_text_that_is_no_prose_keeps_its_letters(saved, name, encoding):
+    assert load_config(saved(f"engine: ddp\nname: {name}\n".encode(encoding))).name == name

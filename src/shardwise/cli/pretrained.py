@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise.cli.targets import Block, locate
+from shardwise.cli.targets import Block, as_annotated, locate
 from shardwise.configs.reader import read_json
 from shardwise.configs.spelling import canonical_value
 from shardwise.engines import Engine
@@ -51,6 +51,8 @@ def library(name: str, needed_by: str) -> ModuleType:
 @functools.cache
 def _download(name: str, patterns: tuple[str, ...]) -> Path:
     hub = library("huggingface_hub", "A hub name")
+    if "RANK" in os.environ:  # every rank would draw its own
+        hub.utils.disable_progress_bars()
     try:
         return Path(hub.snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
@@ -147,6 +149,7 @@ def with_lora(model: nn.Module, arguments: Block) -> nn.Module:
     for key in arguments:
         if key not in known:
             raise ConfigError(f"Unknown key 'lora.{key}'. {suggest(key, known)}")
+    arguments = {key: as_annotated(f"lora.{key}", value, known[key]) for key, value in arguments.items()}
     tasks = (task for end, task in _TASKS.items() if type(model).__name__.endswith(end))
     defaults = {"task_type": next(tasks, None)} if is_transformers_model(model) else {}
     try:

@@ -37,11 +37,18 @@ def checked_target(key: str, block: Any) -> Target:
             raise ConfigError(
                 f"Unknown key '{key}.{name}' for {block['_target_']}. {suggest(name, parameters)}"
             )
-        if name in parameters and parameters[name].annotation in (int, float) and isinstance(value, str):
-            block[name] = canonical_value(value, parameters[name].annotation)  # a number in quotes
-            if isinstance(block[name], str):
-                raise ConfigError(f"'{key}.{name}' takes a number, not {value!r}.")
+        if name in parameters:
+            block[name] = as_annotated(f"{key}.{name}", value, parameters[name])
     return block
+
+
+def as_annotated(key: str, value: Any, parameter: inspect.Parameter) -> Any:
+    """Takes a number out of its quotes."""
+    if not isinstance(value, str) or parameter.annotation not in (int, float, "int", "float"):
+        return value
+    if isinstance(number := canonical_value(value, float), str):
+        raise ConfigError(f"'{key}' takes a number, not {value!r}.")
+    return number
 
 
 def locate(key: str, block: Target) -> Callable[..., Any]:

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shardwise.configs.reader import ENCODINGS
+from shardwise.configs.reader import decode
 from shardwise.engines.errors import ConfigError
+
+#: charset-normalizer's own bound, beyond which a reading is another encoding's text.
+_GIBBERISH = 0.2
 
 
 class TextBytes(Dataset[tuple[Tensor, Tensor]]):
@@ -69,7 +72,9 @@ def _open(path: Path) -> tuple[bytes, charset_normalizer.CharsetMatch | None]:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from None
-    return data, charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS).best()
+    match = decode(data)
+    is_text = match is not None and (match.bom or match.encoding == "utf_8" or match.chaos < _GIBBERISH)
+    return data, match if is_text else None
 
 
 def _cleaned(data: bytes, path: Path) -> bytes:
