@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,21 @@ from shardwise.engines.modules.batches import aliased, to_device
 from shardwise.engines.parallelism import Parallelism
 
 Batch = TypeVar("Batch")
+
+
+class _Tally(NamedTuple):
+    #: The most microbatches on any rank, and a rank that has them.
+    rounds: int
+    source: int
+    #: Whether any rank has none, and whether any has counted on its device.
+    lacks: bool
+    on_device: bool
+    total: float
+
+    def merge(self, other: "_Tally") -> "_Tally":
+        rounds, source = max(self[:2], other[:2])
+        flags = self.lacks or other.lacks, self.on_device or other.on_device
+        return _Tally(rounds, source, *flags, self.total + other.total)
 
 
 def accumulate(
@@ -29,19 +44,19 @@ def accumulate(
         fillers.append(share.is_filler)
         counts.append(0 if share.is_filler else weight(batch) if weight else _samples(batch, share))
     lockstep, on_device = parallelism.world.lockstep, any(isinstance(count, Tensor) for count in counts)
-    told = lockstep.numbers("accumulate", len(batches), on_device, 0.0 if on_device else float(sum(counts)))
-    lengths, devices, totals = zip(*told, strict=True)
-    rounds, mean = int(max(lengths)), sum(totals) / len(totals)
+    own = _Tally(
+        len(batches), lockstep.rank, not batches, on_device, 0.0 if on_device else float(sum(counts))
+    )
+    rounds, source, lacks, on_device, total = lockstep.reduce("accumulate", own, _Tally.merge)
+    mean = total / lockstep.size
     counts += [0] * (rounds - len(counts))
     fillers += [True] * (rounds - len(fillers))
-    if any(devices):
+    if on_device:
         factors: Sequence[float | Tensor] = _factors_on_device(counts, parallelism)
     else:
         factors = [float(count) / mean if mean else 0.0 for count in counts]
-    if rounds and not min(lengths):
-        borrowed = lockstep.broadcast(
-            "accumulate", to_device(batches[:1], torch.device("cpu")), source=lengths.index(rounds)
-        )
+    if rounds and lacks:
+        borrowed = lockstep.broadcast("accumulate", to_device(batches[:1], torch.device("cpu")), source)
         batches = batches or to_device(borrowed, parallelism.device)
     for index in range(rounds):
         defer = index < rounds - 1 and parallelism.no_sync_is_free

@@ -46,7 +46,7 @@ def by_data_rank(parallelism: Parallelism, activity: str, value: T) -> list[T]:
 def warn_of_own_shares(evidence: str) -> None:
     warnings.warn(
         f"The ranks' loaders have different {evidence}, so each rank keeps all of its own batches. If each "
-        "reads its own data, pass shard=False. If all read the same, seed it alike, or it is seen once per rank.",
+        "reads its own data, pass shard=False. If all read the same, pass shard=True, or it is seen once per rank.",
         stacklevel=2,
     )
 

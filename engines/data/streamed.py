@@ -20,6 +20,7 @@ from shardwise.engines.ranks import randomness
 
 _ACTIVITY = "drawing a batch from a prepared loader"
 _END = object()
+_IS_RANK_ZEROS = "is_rank_zeros"
 # A digest reads the whole batch, and streams that differ nearly always do so from the start.
 _COMPARED_ROUNDS = 8
 
@@ -44,6 +45,8 @@ class StreamReader:
     def __init__(self, loader: Iterable[Any], shard: bool | None, parallelism: Parallelism) -> None:
         self._loader: Any = loader
         self._parallelism, self._lockstep = parallelism, parallelism.world.lockstep
+        #: The first rank of each data rank.
+        self._speakers = by_data_rank(parallelism, "prepare_loader", parallelism.world.rank)
         #: None until the ranks have compared their first batches.
         self.shard = shard
         self._rounds_to_compare = _COMPARED_ROUNDS if shard is None and parallelism.data_size > 1 else 0
@@ -75,15 +78,18 @@ class StreamReader:
         if position.loader is not None:
             self.restore(position.loader)
             skip, replay = 0, None
-        position.randomness = position.randomness or samplers.capture_randomness(self._loader)
+        position.randomness = position.randomness or self._starting_randomness()
         # A DataLoader draws a seed when it starts, which the run that is being continued drew long ago.
         resumed = randomness.capture(only_torch=True) if position.samples else {}
         with samplers.replaying(self._loader, replay or resumed):
             position.has_ended &= position.loader is not None
             batches = iter(()) if position.has_ended else self._start(position)
+            if position.randomness.get(_IS_RANK_ZEROS):
+                batches = self._on_private_randomness(batches, position.randomness)
+            first = list(itertools.islice(batches, 1))
+            batches = itertools.chain(first, batches)
             if self.shard is None:
-                first = list(itertools.islice(batches, 1))
-                self.shard, batches = self._decide(first), itertools.chain(first, batches)
+                self.shard = self._decide(first)
             rounds = self._rounds(batches)
             while skip > 0 and (skipped := self._skip(batches if self.shard else rounds)) is not None:
                 skip -= skipped
@@ -93,6 +99,31 @@ class StreamReader:
                 "Resume with the batch size that it was saved with, or load without the loader."
             )
         yield from rounds
+
+    def _starting_randomness(self) -> dict[str, Any]:
+        """Ranks that deal out one stream must shuffle it alike, however they were seeded."""
+        state = samplers.capture_randomness(self._loader)
+        if (
+            not self.shard
+            or self._parallelism.data_size == 1
+            or self._lockstep.same(_ACTIVITY, fingerprint(state))
+        ):
+            return state
+        state = self._lockstep.broadcast(_ACTIVITY, state)
+        samplers.set_generator_states(self._loader, state)
+        return state | {_IS_RANK_ZEROS: True}
+
+    def _on_private_randomness(
+        self, batches: Iterator[_Counted], state: dict[str, Any]
+    ) -> Iterator[_Counted]:
+        for count in itertools.count():
+            with randomness.replaying(state):
+                batch, state = next(batches, None), randomness.capture()
+            if not count and self._parallelism.world.rank == 0:  # so that the next epoch starts from another
+                randomness.restore(state)
+            if batch is None:
+                return
+            yield batch
 
     @contextlib.contextmanager
     def _counting(self) -> Iterator[None]:
@@ -110,16 +141,12 @@ class StreamReader:
     def _start(self, position: Position) -> Iterator[_Counted]:
         with self._counting():
             batches = iter(self._loader)
-
-        def counted() -> Iterator[_Counted]:
-            # Not `for`, which would ask the iterator for a new one, and some then start over.
-            while (one := next(batches, _END)) is not _END:
-                is_counted = isinstance(one, _Counted)
-                batch = one.batch if is_counted else one
-                yield one if is_counted and position.counts_samples else _Counted(batch, count_samples(batch))
-            position.has_ended = True
-
-        return counted()
+        # Not `for`, which would ask the iterator for a new one, and some then start over.
+        while (one := next(batches, _END)) is not _END:
+            is_counted = isinstance(one, _Counted)
+            batch = one.batch if is_counted else one
+            yield one if is_counted and position.counts_samples else _Counted(batch, count_samples(batch))
+        position.has_ended = True
 
     def _skip(self, source: Iterator[_Counted] | Iterator[Round]) -> int | None:
         one = next(source, None)
@@ -152,13 +179,16 @@ class StreamReader:
                 self._require_the_same(drawn)
             own = drawn[offset : offset + 1]
             filler = own or drawn[:1] or filler
-            told = self._lockstep.numbers(_ACTIVITY, rank, len(own), filler[0].samples if filler else -1)
-            if not any(has_own for _, has_own, _ in told):
+            told = self._lockstep.numbers(_ACTIVITY, len(own), filler[0].samples if filler else -1)
+            if not any(has_own for has_own, _ in told):
                 return
-            ranks = sorted({row[0]: row for row in told}.values())
-            samples, rows = [int(row[1] and row[2]) for row in ranks], [int(row[2]) for row in ranks]
+            ranks = [told[speaker] for speaker in self._speakers]
+            samples, rows = (
+                [int(has_own and count) for has_own, count in ranks],
+                [int(count) for _, count in ranks],
+            )
             if min(rows) < 0:  # a rank with no data at all
-                source = next(at for at, row in enumerate(told) if row[2] >= 0)
+                source = next(at for at, row in enumerate(told) if row[1] >= 0)
                 lent = self._lockstep.broadcast(_ACTIVITY, to_device(filler, torch.device("cpu")), source)
                 filler, rows = filler or lent, [lent[0].samples if count < 0 else count for count in rows]
             # A weight goes with the tensor, and a stream may give one twice.
