@@ -1,5 +1,6 @@
 """The private parts of autograd and DTensor that `fsdp` stands on."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,25 +22,35 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def gradient_hooks(tensor: Any) -> Hooks | None:
-    """The live table of `register_hook`, which the hooks' handles refer to."""
-    return tensor._backward_hooks
+def watch_for_writes(tensor: Tensor) -> None:
+    """Make its storage copy-on-write. With no other owner, the first write ends that, and copies nothing."""
+    torch._lazy_clone(tensor)
 
 
-def accumulation_hooks(tensor: Any) -> Hooks | None:
-    """The live table of `register_post_accumulate_grad_hook`."""
-    return tensor._post_accumulate_grad_hooks
+def stop_watching(tensor: Tensor) -> bool:
+    """Whether it was watched, and nothing has asked for a writable pointer to its storage since.
+
+    Call it before `resize_`, which leaves a watched storage broken.
+    """
+    unwritten = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    if unwritten:
+        tensor.untyped_storage().data_ptr()
+    return unwritten
 
 
-def share_hooks(source: Any, target: Any) -> None:
-    """Give `target` the tables of `source`, so that the handles go on working."""
-    trainable = target.requires_grad
-    target.requires_grad = True
-    if source._backward_hooks is not None:
-        target._backward_hooks = source._backward_hooks
-    if source._post_accumulate_grad_hooks is not None:
-        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
-    target.requires_grad = trainable
+def accumulation_hooks(tensor: Any) -> Hooks:
+    """The live table of `register_post_accumulate_grad_hook`, which its hooks' handles refer to."""
+    return tensor._post_accumulate_grad_hooks or collections.OrderedDict()
+
+
+def give_hooks(tensor: Any, gradient_hooks: Hooks | None, accumulation_hooks: Hooks) -> None:
+    """Make these a leaf's tables, so that their handles go on working."""
+    trainable, tensor.requires_grad = tensor.requires_grad, True
+    if gradient_hooks is not None:
+        tensor._backward_hooks = gradient_hooks
+    if accumulation_hooks:
+        tensor._post_accumulate_grad_hooks = accumulation_hooks
+    tensor.requires_grad = trainable
 
 
 def rows_of(inner: Any) -> list[Placement]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.compat import fsdp as internals
+from shardwise.engines.compat.hooks import gradient_hooks
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.fsdp.collectives import UnitCollectives
 from shardwise.engines.fsdp.member import Member
@@ -72,9 +72,9 @@ class Access:
 
     def follow_hooks(self) -> None:
         """Call it when the parameter may have got a hook."""
-        if internals.gradient_hooks(self.member.parameter):
+        if gradient_hooks(self.member.parameter):
             self.member.run_gradient_hooks()
-        if internals.accumulation_hooks(self.member.parameter):
+        if self.member.accumulation_hooks:
             self.collectives.hooked.add(self.member)
 
 
@@ -109,10 +109,7 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        member = ctx.member
-        if member.split is not None:
-            gradient = member.as_seen(member.own_slice(gradient.to_dense()).to(member.dtype).contiguous())
-        return gradient, None, None
+        return ctx.member.as_own(gradient), None, None
 
 
 def _checksum(whole: Tensor | None) -> int:

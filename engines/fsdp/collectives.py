@@ -14,7 +14,7 @@ from shardwise.engines.sharding.on_demand import expire_views
 
 class UnitCollectives:
     def __init__(self, traffic: Traffic, lockstep: Lockstep, *, any_order: bool) -> None:
-        self.traffic = traffic
+        self.traffic, self._any_order = traffic, any_order
         self.units: dict[int, Unit] = {}
         self.turns = (
             AnyOrder(lockstep, self._serve, self.finish_reductions) if any_order else SameOrder(lockstep)
@@ -85,6 +85,8 @@ class UnitCollectives:
         if self.hooked:
             self.accumulated |= dict.fromkeys(filter(self.hooked.__contains__, unit.chosen(bits)))
         unit.start_reductions(bits, self._reductions, contributes=contributes)
+        if self._any_order and self.traffic.copies is not None:
+            self.advance_reductions()  # which starts collectives, and ranks will not be in step again later
 
     @torch.no_grad()
     def _serve(self, request: Request) -> None:

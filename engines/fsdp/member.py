@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardwise.engines import compat
 from shardwise.engines.collectives import Collectives
 from shardwise.engines.compat import fsdp as internals
+from shardwise.engines.compat.hooks import gradient_hooks
 from shardwise.engines.sharding.gradient import GradientPieces, ShardedGradient
 from shardwise.engines.sharding.on_demand import Gathered
 from shardwise.engines.sharding.shards import Box, Shard, is_dtensor, local
@@ -49,6 +50,8 @@ class Member:
             self._corner = compat.local_offsets(inner)
         #: The `grad` of `parameter`.
         self.gradient: Tensor | None = None
+        #: Those of `register_post_accumulate_grad_hook`, which wait for the reduction.
+        self.accumulation_hooks = internals.accumulation_hooks(original)
         self._runs_hooks = False
 
     def hold(self, padded: Tensor) -> None:
@@ -82,6 +85,20 @@ class Member:
             self._runs_hooks = True
             self.whole.requires_grad_(True).register_hook(functools.partial(_run_hooks, weakref.ref(self)))
             self.whole.requires_grad_(self.trainable)
+
+    def as_own(self, gradient: Tensor) -> Tensor:
+        """A gradient of the full parameter, as one of `whole`."""
+        return self.as_seen(self.own_slice(gradient.to_dense()).to(self.dtype).contiguous())
+
+    def take_stray_gradient(self) -> None:
+        """Move what autograd has put in the `grad` that `parameter` hides."""
+        slot: Any = Tensor.grad
+        with compat.without_subclass_overrides():
+            gradient = slot.__get__(self.parameter)
+            slot.__set__(self.parameter, None)
+        if gradient is not None:
+            gradient = self.as_own(gradient.to(self.memory.device))
+            self.whole.grad = gradient if self.whole.grad is None else self.whole.grad + gradient
 
     def pieces(self) -> GradientPieces:
         """What the gradient consists of, after making a `ShardedGradient` of a missing or assigned one."""
@@ -144,9 +161,9 @@ def _box_at(offsets: tuple[int, ...], values: Tensor) -> list[Box]:
 def _run_hooks(reference: weakref.ref[Member], gradient: Any) -> Tensor | None:
     """Hooks get the shape and dtype of the parameter that they were registered on."""
     member = reference()
-    if member is None or gradient is None or not (hooks := internals.gradient_hooks(member.parameter)):
+    if member is None or gradient is None or not (hooks := gradient_hooks(member.parameter)):
         return None
     seen = (gradient if member.split is None else gradient.full_tensor()).to(member.parameter.dtype)
     for hook in list(hooks.values()):
         seen = seen if (result := hook(seen)) is None else result
-    return member.as_seen(member.own_slice(seen).to(gradient.dtype))
+    return member.as_own(seen)

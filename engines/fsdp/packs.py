@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.collectives import Collectives, Finish
+from shardwise.engines.compat import fsdp as internals
 from shardwise.engines.fsdp.member import Member
 from shardwise.engines.sharding.shards import copy_changes
 
@@ -48,12 +49,13 @@ class Pack:
     """Autograd saves views of the whole tensors, so their storage is emptied and filled, and never replaced."""
 
     def __init__(self, members: list[Member], traffic: Traffic) -> None:
-        self.members, self._traffic, ranks = members, traffic, traffic.shards
+        self.members, self.traffic, ranks = members, traffic, traffic.shards
         self._lengths = [member.length for member in members]
         sizes = [length * ranks.size for length in self._lengths]
         starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
         self._memory = torch.empty(starts[-1], dtype=members[0].dtype, device=ranks.device)
         self.storage, self._nbytes = self._memory.untyped_storage(), self._memory.nbytes
+        self._is_large_on_cpu = self._memory.is_cpu and self._nbytes >= alone_from_bytes(on_gpu=False)
         flats = [self._memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
         self._by_rank = [flat.view(ranks.size, -1) for flat in flats]
         self._own = [rows[ranks.rank] for rows in self._by_rank]
@@ -63,9 +65,9 @@ class Pack:
 
     def start_gather(self, *, keep: bool = True) -> Finish:
         """Without `keep`, this rank only adds its shards to a gather that others need."""
-        ranks, length = self._traffic.shards, sum(self._lengths)
+        ranks, length = self.traffic.shards, sum(self._lengths)
         if keep and len(self.members) == 1:
-            self.storage.resize_(self._nbytes)
+            self._resize(self._nbytes)
             self._own[0].copy_(self.members[0].padded, non_blocking=True)
             return ranks.start_all_gather(self._by_rank[0].view(-1), [length] * ranks.size)
         rows = self._memory.new_empty(ranks.size, length)
@@ -78,13 +80,20 @@ class Pack:
         def finish() -> None:
             arrive()
             if keep:
-                self.storage.resize_(self._nbytes)
+                self._resize(self._nbytes)
                 torch.split_with_sizes_copy(rows, self._lengths, 1, out=self._by_rank)
 
         return finish
 
+    def watch(self) -> None:
+        """Before forward. Only where the copy back is dear: a GPU's hides behind the gathers."""
+        if self._is_large_on_cpu:
+            internals.watch_for_writes(self._memory)
+
     def write_back(self) -> None:
-        """Forward may have changed the weights, and through `data` it leaves no trace of that."""
+        """Forward may have changed the weights, and through `data` that moves no version counter."""
+        if internals.stop_watching(self._memory):
+            return
         shards = [member.padded for member in self.members]
         if all(shard.dtype == self._memory.dtype for shard in shards):
             compat.foreach_copy_(shards, self._own)
@@ -93,13 +102,19 @@ class Pack:
             copy_changes(shard, own)
 
     def free(self) -> None:
-        self.storage.resize_(0)
+        internals.stop_watching(self._memory)
+        self._resize(0)
+
+    def _resize(self, nbytes: int) -> None:
+        if self.storage.resizable():  # it stays as it is for good, once forward has shown it to numpy
+            self.storage.resize_(nbytes)
 
 
 class Reduction:
     """The gradients of some members of one pack, on their way to the ranks that own their rows."""
 
-    def __init__(self, members: list[Member], traffic: Traffic, *, contributes: bool) -> None:
+    def __init__(self, pack: Pack, members: list[Member], *, contributes: bool) -> None:
+        traffic = pack.traffic
         self._members, self._copies, ranks = members, traffic.copies, traffic.shards
         wire_dtype, stored = traffic.reduce_dtype or members[0].dtype, members[0].padded.dtype
         rows = []

@@ -15,6 +15,7 @@ from typing_extensions import override
 
 from shardwise.engines import compat
 from shardwise.engines.compat import fsdp as internals
+from shardwise.engines.compat.hooks import gradient_hooks
 from shardwise.engines.ddp.parallelism import DataParallel
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.fsdp.access import Access, before_loading
@@ -110,7 +111,7 @@ class FullySharded(DataParallel):
                 access = self._accesses[member.parameter]
                 whole = access.read(member.padded, member.original_dtype).to(device)
                 successor = nn.Parameter(whole, member.trainable)
-                internals.share_hooks(member.parameter, successor)
+                internals.give_hooks(successor, gradient_hooks(member.parameter), member.accumulation_hooks)
                 replace(member.parameter, successor)
                 access.is_released = True
                 del self._accesses[member.parameter]
@@ -236,7 +237,7 @@ class FullySharded(DataParallel):
             member.gather_gradient = gatherer(self.gather_gradient, parameter)
             self._accesses[parameter] = access
             with compat.without_subclass_overrides():
-                internals.share_hooks(original, parameter)
+                internals.give_hooks(parameter, gradient_hooks(original), {})
             access.follow_hooks()
         unit.take_places(originals)
         for member, original in zip(members, originals, strict=True):

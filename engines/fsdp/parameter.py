@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
 from shardwise.engines import compat
 from shardwise.engines.compat import fsdp as internals
@@ -76,6 +77,15 @@ class ShardedParameter(DTensor, GatheredOnDemand):
     def to_local(self, **_: Any) -> Tensor:
         return compat.local_tensor(self).detach()
 
+    def set_(self, source: Any = None, *layout: Any) -> Tensor:  # type: ignore[override]
+        """torch does not pass this method to `__torch_function__`."""
+        if layout or not isinstance(source, Tensor):
+            raise ShardwiseError(
+                f"'{self._access.member.name}' is sharded, and cannot be put on another storage. Use copy_."
+            )
+        self.data = source
+        return self
+
     def full_tensor(self, **_: Any) -> Tensor:
         return self.clone()
 
@@ -88,11 +98,6 @@ class ShardedParameter(DTensor, GatheredOnDemand):
     def __deepcopy__(self, memo: Any) -> Tensor:
         if self._aliased is not None:
             return self.clone()
-        if self._access.member.split is not None:
-            raise ShardwiseError(
-                f"'{self._access.member.name}' is split by tensor_parallel, which a copy of its layer cannot be. "
-                "Copy the model before prepare."
-            )
         copy = nn.Parameter(self.detach().clone(), self.requires_grad)
         vars(copy).update(marks_of(self))
         return copy
@@ -174,6 +179,11 @@ class ShardedParameter(DTensor, GatheredOnDemand):
                 "Sharded parameters are not in the graph, so torch.autograd.grad cannot differentiate by them. "
                 "Use engine.backward(loss, inputs=...) and read their `grad`, or use engine 'sharded_ddp'."
             )
+        if func is torch.autograd.backward and any(
+            isinstance(one, cls) for one in kwargs.get("inputs") or ()
+        ):
+            inputs = [one._graph_leaf() if isinstance(one, cls) else one for one in kwargs["inputs"]]
+            return func(*args, **kwargs | {"inputs": inputs})
         leaves, structure = compat.tree_flatten((args, kwargs))
         stand_ins = [leaf._stand_in() if isinstance(leaf, cls) else leaf for leaf in leaves]
         if any(new is not old for new, old in zip(stand_ins, leaves, strict=True)):
@@ -186,6 +196,8 @@ class ShardedParameter(DTensor, GatheredOnDemand):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.detach.default:  # as autograd does to what it saves
+            return cls.make(args[0]._access, args[0]._layout, args[0]._padded)
         return dispatch_on_whole(func, args, kwargs)
 
     def _without_gathering(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -196,9 +208,14 @@ class ShardedParameter(DTensor, GatheredOnDemand):
             return self if name == "requires_grad_" else None
         if name == "_has_compatible_shallow_copy_type":  # `Module.to` asks before it assigns `data`
             return True
+        if name == "register_post_accumulate_grad_hook" and self.requires_grad:
+            handle = RemovableHandle(access.member.accumulation_hooks)
+            access.member.accumulation_hooks[handle.id] = args[1]
+            access.follow_hooks()
+            return handle
         if reads_only_metadata(func):
             result = func(*args, **kwargs)
-            if name.startswith("register_"):
+            if name == "register_hook":
                 access.follow_hooks()
             return result
         if name in ("detach", "data"):
@@ -216,6 +233,9 @@ class ShardedParameter(DTensor, GatheredOnDemand):
             access.write(self._padded, args[1].detach(), exactly=True)  # load_state_dict needs no gather
             return self
         return NotImplemented
+
+    def _graph_leaf(self) -> Tensor:
+        return current(self) if self._access.is_released else self._access.member.whole
 
     def _stand_in(self) -> Tensor:
         """The whole tensor where there is one: in the unit's forward, and after `release`."""

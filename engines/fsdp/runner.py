@@ -77,9 +77,12 @@ class Runner:
             unit.module.register_forward_pre_hook(ModuleHook(self._before_forward, unit), prepend=True)
             unit.module.register_forward_hook(ModuleHook(self._after_forward, unit), always_call=True)
             notify = functools.partial(_notify, weakref.WeakMethod(self._on_gradient), unit.index)
-            for member in unit.members:  # only a trainable tensor takes a hook, which stays when it freezes
-                member.whole.requires_grad_(True).register_post_accumulate_grad_hook(notify)
-                member.whole.requires_grad_(member.trainable)
+            for at, member in enumerate(unit.members):
+                divert = functools.partial(
+                    _notify, weakref.WeakMethod(self._on_stray_gradient), (unit.index, at)
+                )
+                for tensor, hook in ((member.whole, notify), (member.parameter, divert)):
+                    _after_accumulation(tensor, hook)
 
     def remove(self, tree: Sequence[Unit]) -> None:
         self.free(tree)
@@ -132,7 +135,7 @@ class Runner:
         members, self._collectives.accumulated = self._collectives.accumulated, {}
         with torch.no_grad():
             for member in members:
-                for hook in list((internals.accumulation_hooks(member.parameter) or {}).values()):
+                for hook in list(member.accumulation_hooks.values()):
                     hook(member.parameter)
         self._collectives.accumulated = {}
 
@@ -144,7 +147,7 @@ class Runner:
             self._forget_failed_backward()
             self._drop_spent_pins()
         self._enter(unit)
-        unit.running += 1
+        unit.start_forward()
         self._forwards.append(_Call(unit, next(self._ticks), internals.next_node_number(), sys.exception()))
         if unit.replaced and torch.is_grad_enabled():
             self._refuse_unprepared(unit)
@@ -257,6 +260,12 @@ class Runner:
             self._join_backward()
             self._with_gradients.add(unit)
 
+    def _on_stray_gradient(self, place: tuple[int, int]) -> None:
+        """An autograd `Function` that is given a sharded parameter links that into the graph, unasked."""
+        if (unit := self._collectives.units.get(place[0])) is not None:
+            unit.members[place[1]].take_stray_gradient()
+            self._on_gradient(place[0])
+
     def _join_backward(self) -> None:
         if (backward := internals.backward_id()) not in self._backwards:
             self._backwards.add(backward)
@@ -329,10 +338,18 @@ class Runner:
             self._release(self._pinned.pop())
 
 
-def _notify(method: weakref.WeakMethod[Callable[[int], None]], index: int, _: Tensor) -> None:
+def _after_accumulation(leaf: Tensor, hook: Callable[[Tensor], None]) -> None:
+    """Only a trainable tensor takes a hook, which stays when it freezes."""
+    with compat.without_subclass_overrides():
+        trainable = leaf.requires_grad
+        Tensor.register_post_accumulate_grad_hook(leaf.requires_grad_(True), hook)
+        leaf.requires_grad_(trainable)
+
+
+def _notify(method: weakref.WeakMethod[Callable[[Any], None]], subject: object, _: Tensor) -> None:
     """Weakly, because Python does not collect a cycle through a tensor's hook."""
     if (on_gradient := method()) is not None:
-        on_gradient(index)
+        on_gradient(subject)
 
 
 def _outliving(unit: Unit, value: Any) -> Any:

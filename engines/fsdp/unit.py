@@ -20,7 +20,7 @@ class Unit:
         self, name: str, module: nn.Module, members: Sequence[Member], traffic: Traffic, *, is_root: bool
     ) -> None:
         self.name, self.module, self.members, self.is_root = name, module, members, is_root
-        self._traffic, self._packs = traffic, make_packs(members, traffic)
+        self._packs = make_packs(members, traffic)
         #: Its place among all units of the engine, in order of definition.
         self.index = 0
         #: The unit that is defined after it in its root.
@@ -93,6 +93,11 @@ class Unit:
                 if table.get(name) is member.whole:
                     table[name] = member.parameter
 
+    def start_forward(self) -> None:
+        self.running += 1
+        for pack in self._packs if self.running == 1 else ():
+            pack.watch()
+
     def write_back(self) -> None:
         """Keep what forward did to the whole parameters."""
         for member in self.members:
@@ -121,7 +126,7 @@ class Unit:
         chosen = set(self.chosen(bits))
         for pack in self._packs:
             if members := [member for member in pack.members if member in chosen]:
-                started.append(Reduction(members, self._traffic, contributes=contributes))
+                started.append(Reduction(pack, members, contributes=contributes))
 
 
 def _take_back(member: Member) -> None:

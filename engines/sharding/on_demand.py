@@ -183,7 +183,7 @@ def call_on_whole(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] |
 
 def dispatch_on_whole(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     """For an operator that no Python function announced, as most of torch.distributed's are."""
-    if not _is_collective(operator):
+    if not _is_collective(operator) and (operator.is_view or function_name(operator).endswith("_")):
         raise ShardwiseError(
             f"{operator} was called on a sharded tensor from outside Python, and no rank holds that tensor whole. "
             "Pass it a `clone()`, taken on all ranks, or use engine 'ddp'."

@@ -17,6 +17,7 @@ from shardwise.engines.compat.distributed import (
     reduce_scatter_flat,
     set_group_timeout,
 )
+from shardwise.engines.compat.hooks import gradient_hooks
 
 
 def test_groups_and_dtensors(ranks):
@@ -60,8 +61,7 @@ def test_backward_runs_the_latest_ready_node_first():
 def test_shared_hooks_run_and_their_handles_remove_them():
     source, target, calls = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1)), []
     handles = [source.register_hook(calls.append), source.register_post_accumulate_grad_hook(calls.append)]
-    internals.share_hooks(source, target)
-    assert len(internals.gradient_hooks(target)) == len(internals.accumulation_hooks(target)) == 1
+    internals.give_hooks(target, gradient_hooks(source), internals.accumulation_hooks(source))
     target.sum().backward()
     assert calls[1] is target
     for handle in handles:
@@ -77,3 +77,20 @@ def test_a_copy_of_a_marked_module_is_not_marked():
     assert not copy.deepcopy(module)._is_fsdp_managed_module
     internals.unmark(module)
     assert vars(module).keys() == vars(nn.Identity()).keys()
+
+
+def test_a_watched_storage_tells_reads_from_writes_and_can_be_resized_after():
+    weight = nn.Parameter(torch.ones(4, 4))
+    address, storage = weight.data_ptr(), weight.untyped_storage()
+    assert not internals.stop_watching(weight)
+    for write in (lambda: weight.data.mul_(2), weight.untyped_storage().data_ptr):
+        internals.watch_for_writes(weight.data)
+        write()
+        assert not internals.stop_watching(weight)
+    internals.watch_for_writes(weight.data)
+    nn.functional.linear(torch.ones(4), weight)
+    assert internals.stop_watching(weight)
+    assert weight.data_ptr() == address
+    storage.resize_(0)
+    storage.resize_(64)
+    assert weight.data.fill_(1).sum() == 16
