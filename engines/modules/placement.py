@@ -138,15 +138,42 @@ def _rank_zero_randomness(world: World) -> contextlib.AbstractContextManager[Non
 
 
 def _require_initialised(model: nn.Module, new: dict[nn.Module, list[str]], world: World) -> None:
+    """transformers leaves some weights for a folder to fill, such as CLIP's scale. They have until their use."""
     missed = [
-        f"{path}.{name}".lstrip(".")
+        (path, name)
         for path, module in model.named_modules()
         for name in new.get(module, ())
-        if not (values := local(getattr(module, name))).is_meta and values.isnan().any()
+        if _is_unfilled(getattr(module, name))
     ]
-    for names in world.lockstep.gather("prepare", missed):
-        if names:
+    missed = world.lockstep.reduce("prepare", missed, lambda ours, theirs: list(dict.fromkeys(ours + theirs)))
+    pretrained = {
+        inner for one in filter(adapters.is_transformers_model, model.modules()) for inner in one.modules()
+    }
+    for path, name in missed:
+        module, key = model.get_submodule(path), f"{path}.{name}".lstrip(".")
+        if module not in pretrained or not isinstance(getattr(module, name), nn.Parameter):
             raise ShardwiseError(
-                f"'{names[0]}' was built on the meta device and nothing initialises it. Give its module a "
+                f"'{key}' was built on the meta device and nothing initialises it. Give its module a "
                 "reset_parameters() method that does, or build it on a real device."
             )
+        _AwaitsLoad(module, name, key)
+
+
+def _is_unfilled(tensor: Tensor) -> bool:
+    return not (values := local(tensor)).is_meta and bool(values.isnan().any())
+
+
+class _AwaitsLoad:
+    """A hook that refuses a module's forward while one of its parameters has no values, and then goes."""
+
+    def __init__(self, module: nn.Module, name: str, key: str) -> None:
+        self._name, self._key = name, key
+        self._handle = module.register_forward_pre_hook(self, prepend=True)
+
+    def __call__(self, module: nn.Module, inputs: Any) -> None:
+        if _is_unfilled(getattr(module, self._name)):
+            raise ShardwiseError(
+                f"'{self._key}' was built on the meta device, and its model does not initialise it. Fill it "
+                "with engine.load(folder, model=model), or build the model on a real device."
+            )
+        self._handle.remove()

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from shardwise import CheckpointError
+from shardwise import CheckpointError, ShardwiseError
 from tests.engines.pretrained.models import (
     ARCHITECTURES,
     assert_same_state,
@@ -20,6 +20,7 @@ from tests.engines.pretrained.models import (
     engine_of,
     outputs,
     saved,
+    transformers,
 )
 
 
@@ -89,6 +90,30 @@ def test_a_model_inside_another_module_gets_its_buffers(tmp_path):
     engine.prepare(nn.ModuleDict({"inner": inner}))
     engine.load(tmp_path, model=inner)
     assert outputs(inner).equal(outputs(expected))
+
+
+def test_a_weight_that_only_a_folder_can_fill_is_refused_until_it_has(ranks, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.CLIPConfig(
+        text_config=sizes | {"vocab_size": 9}, vision_config=sizes | {"image_size": 32}
+    )
+    inputs = {"input_ids": torch.arange(6).view(2, 3), "pixel_values": torch.randn(1, 3, 32, 32)}
+    expected = transformers.CLIPModel(config)
+    expected.save_pretrained(tmp_path)
+
+    def job():
+        with engine_of("fsdp") as engine:
+            with torch.device("meta"):
+                model = transformers.CLIPModel(config)
+            engine.prepare(model)
+            with pytest.raises(
+                ShardwiseError, match=r"'logit_scale' was built on the meta device.*engine\.load"
+            ):
+                model(**inputs)
+            engine.load(tmp_path, model=model)
+            return model(**inputs).logits_per_image.detach()
+
+    torch.testing.assert_close(ranks(2).run(job)[0], expected(**inputs).logits_per_image)
 
 
 def test_a_new_head_needs_strict_false_which_names_both_sides(ranks, tmp_path):
