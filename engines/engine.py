@@ -1,6 +1,6 @@
 """`Engine`: the calls of a training loop, over any parallelism and any precision."""
 
-import functools
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -10,22 +10,25 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines import compat, pretrained, registry
+from shardwise.engines import pretrained, registry
 from shardwise.engines.checkpoint import BackgroundSave, Checkpoints
+from shardwise.engines.data.accumulation import accumulate
 from shardwise.engines.data.evaluation import gather_samples
 from shardwise.engines.data.loader import PreparedLoader
-from shardwise.engines.data.weights import BatchInHand, accumulate
+from shardwise.engines.data.weights import BatchWeights
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import LossFunction, Parallelism
 from shardwise.engines.precision import LossScaler, Precision
 from shardwise.engines.ranks.world import World
+from shardwise.engines.sharding.on_demand import expire_views
 from shardwise.engines.training import communication, state
+from shardwise.engines.training.agreement import Agreement
 from shardwise.engines.training.averaging import WeightAverage
 from shardwise.engines.training.gradients import OwnedGradients
 from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.scheduler import follow_steps
-from shardwise.engines.training.update import needs_closure
+from shardwise.engines.training.step import Stepper
 
 Model = TypeVar("Model", bound=nn.Module)
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -44,13 +47,24 @@ class _Session:
     def __init__(self, engine: "Engine") -> None:
         self.world = World(engine.options)
         self.parallelism = registry.parallelism_class(engine.name)(engine.name, engine.options, self.world)
-        self.gradients = OwnedGradients(self.parallelism, engine.scaler)
         self.checkpoints: Checkpoints | None = None
-        self.in_hand = in_hand = BatchInHand()
-        self.prepared = Prepared(
+        self.weights: BatchWeights = BatchWeights(self.parallelism, lambda: self.prepared.models)
+        self.prepared: Prepared = Prepared(
             self.parallelism,
-            lambda *args, **kwargs: engine._step(*args, **kwargs)[1],
-            lambda: in_hand.weight > 0,
+            lambda *args, **kwargs: self.stepper.step(*args, **kwargs)[1],
+            lambda: not self.weights.current.is_filler,
+        )
+        self.gradients = OwnedGradients(self.parallelism, engine.scaler, self.prepared)
+        self.parallelism.around_reduction = self.gradients.around_reduction
+        self.agreement = Agreement(self.parallelism, self.prepared)
+        self.prepared.before_adopting = self.agreement.verify_newcomers
+        self.stepper: Stepper = Stepper(
+            self.parallelism,
+            engine._precision,
+            self.prepared,
+            self.gradients,
+            self.agreement,
+            self.weights.read_weight,
         )
 
 
@@ -97,8 +111,8 @@ class Engine:
 
     @property
     def batch_weight(self) -> float:
-        """What `backward` multiplies the loss of the batch in hand by: 1 for an even share, 0 for a filler."""
-        return self._session.in_hand.weight
+        """What `backward` multiplies the loss of the current batch by: 1 for an even share, 0 for a filler."""
+        return self._session.weights.read_weight()
 
     @property
     def parallelism(self) -> Parallelism:
@@ -125,7 +139,7 @@ class Engine:
 
         With `shard=False` each rank's loader is its own share already. By default the ranks compare theirs.
         """
-        return PreparedLoader(loader, shard, self.parallelism, self._session.in_hand)
+        return PreparedLoader(loader, shard, self.parallelism, self._session.weights)
 
     def prepare_scheduler(self, scheduler: T) -> T:
         """Make the scheduler's `step` do nothing after an optimizer step that was skipped."""
@@ -134,12 +148,15 @@ class Engine:
 
     def release(self, model: nn.Module, device: torch.device | str | None = None) -> None:
         """Undo `prepare`: every rank gets the whole model and optimizer state, on `device` or its own."""
+        self._session.weights.release(model)
+        self._session.gradients.release(list(model.parameters()))
         self._session.prepared.remove(model, self.device if device is None else torch.device(device))
         pretrained.remove_guard(model)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Surrounds forward and the loss."""
-        return self._precision.autocast(self.device)
+        autocast, agreement = self._precision.autocast(self.device), self._session.agreement
+        return agreement.watching_forward(autocast) if agreement.watches_forward else autocast
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Inside, gradients add up whole on each rank. The next backward outside, or `step`, reduces them."""
@@ -153,7 +170,11 @@ class Engine:
         The gradients become those of the mean over all ranks' samples, or over whatever `weight` counts in a
         microbatch, such as tokens. Reduction waits for the last microbatch only where that costs no memory.
         """
-        return accumulate(microbatches, weight, self._session.in_hand, self.parallelism)
+        return accumulate(microbatches, weight, self._session.weights, self.parallelism)
+
+    def use_batch(self, batch: Any) -> AbstractContextManager[None]:
+        """Inside, losses and results belong to `batch`, as a prepared loader gave it. None is an even share."""
+        return self._session.weights.using(batch)
 
     def backward(self, loss: Tensor, *, run: Callable[..., object] = Tensor.backward, **kwargs: Any) -> None:
         """As `loss.backward(**kwargs)`. A host with a backward hook of its own passes it as `run`."""
@@ -166,9 +187,12 @@ class Engine:
             kwargs["inputs"] = self.parallelism.graph_leaves(
                 [inputs] if isinstance(inputs, Tensor) else list(inputs)
             )
-        scaled = self._begin_backward()(loss)
-        with self._precision.exact(self.device), self.parallelism.backward_pass():
-            run(scaled, **kwargs)
+        with (
+            self._backward(self._session.weights.for_backward(loss)) as scale,
+            self._precision.exact(self.device),
+            self.parallelism.guarded_backward(),
+        ):
+            run(scale(loss), **kwargs)
 
     def forward_backward(self, model: nn.Module, inputs: Any, targets: Any, loss_fn: LossFunction) -> Tensor:
         """Add the gradients of `loss_fn(model(inputs), targets)`, and return that loss, detached.
@@ -176,45 +200,51 @@ class Engine:
         A tuple of inputs is spread over the model's arguments, and a dict over its keywords. Under
         `torch.no_grad()` it only evaluates.
         """
-        scale = self._begin_backward() if torch.is_grad_enabled() else Tensor.detach
-        return self.parallelism.forward_backward(
-            model, inputs, targets, loss_fn, autocast=self.autocast, scale=scale
-        )
+        with (
+            self._session.weights.running(model, (inputs, targets)) as weight,
+            self._backward(weight)
+            if torch.is_grad_enabled()
+            else contextlib.nullcontext(Tensor.detach) as scale,
+        ):
+            return self.parallelism.forward_backward(
+                model, inputs, targets, loss_fn, autocast=self.autocast, scale=scale
+            )
 
     def unscale(self, optimizer: Optimizer) -> None:
         """Finish the reduction and remove the fp16 loss scale, for code that reads gradients before `step`."""
-        self._session.gradients.unscale(self._reduced(optimizer, "unscale"))
+        self._session.gradients.unscale(self._session.stepper.reduced(optimizer, "unscale"))
 
     def clip_grad_norm(
         self, optimizer: Optimizer | Sequence[Optimizer], max_norm: float, norm_type: float = 2.0
     ) -> Tensor:
         """Clip the gradients of one optimizer or several, and return their one, unscaled norm from before."""
-        parameters = self._reduced(optimizer, "clip_grad_norm")
+        parameters = self._session.stepper.reduced(optimizer, "clip_grad_norm")
         return self._session.gradients.clip_norm(parameters, float(max_norm), float(norm_type))
 
     def clip_grad_value(self, optimizer: Optimizer, clip_value: float) -> None:
         """Clamp each element of the optimizer's reduced, unscaled gradients."""
-        self._session.gradients.clip_value(self._reduced(optimizer, "clip_grad_value"), float(clip_value))
+        self._session.gradients.clip_value(
+            self._session.stepper.reduced(optimizer, "clip_grad_value"), float(clip_value)
+        )
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> bool:
         """Update the weights. Returns False on every rank, and changes none, if fp16 overflowed on any."""
-        return self._step(optimizer, closure)[0]
+        return self._session.stepper.step(optimizer, *([] if closure is None else [closure]))[0]
 
     def zero_grad(self, optimizer: Optimizer, set_to_none: bool = True) -> None:
         """The same as the optimizer's or the model's own. Needs no other rank."""
         optimizer.zero_grad(set_to_none=set_to_none)
 
     def gather_samples(self, values: T) -> T:
-        """All ranks' per-sample tensors for the batch in hand, joined in order, with each sample once."""
-        return gather_samples(values, self._session.in_hand, self.parallelism)
+        """All ranks' per-sample tensors for one batch, joined in order, with each sample once."""
+        return gather_samples(values, self._session.weights, self.parallelism)
 
     def all_gather(self, rows: Tensor) -> Tensor:
         """The data ranks' tensors joined along dim 0, without fillers. Gradients flow back to their ranks.
 
         All ranks must then backpropagate through the result, or none.
         """
-        share = self._session.in_hand.share
-        return communication.all_gather(rows, share is not None and not share.samples, self.parallelism)
+        return communication.all_gather(rows, self._session.weights.current.is_filler, self.parallelism)
 
     def all_gather_object(self, value: T, *, label: str = "all_gather_object") -> list[T]:
         """Every rank's picklable `value`, in order of `rank`."""
@@ -238,13 +268,18 @@ class Engine:
             raise ShardwiseError("The average is sharded as the model is, so prepare the model first.")
         return WeightAverage(model, decay, self.parallelism)
 
-    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        """All ranks must call. Rank 0 gets the plain model's state_dict, as CPU copies, and the others `{}`."""
-        return state.full_state_dict(model, self.parallelism)
+    def full_state_dict(self, model: nn.Module, dtype: torch.dtype | None = None) -> dict[str, Any]:
+        """All ranks must call. Rank 0 gets the plain model's state_dict, as CPU copies, and the others `{}`.
+
+        Weights that have masters come in fp32, unless `dtype` names another for all weights.
+        """
+        self._verify("full_state_dict")
+        return state.full_state_dict(model, self.parallelism, dtype)
 
     def full_optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
         """All ranks must call. Rank 0 gets the plain optimizer's state_dict, and the others `{}`."""
         self._session.prepared.bind(optimizer).refresh()
+        self._verify("full_optimizer_state_dict")
         return state.full_optimizer_state_dict(optimizer, self.parallelism, everywhere=False)
 
     def save(
@@ -261,6 +296,7 @@ class Engine:
         With `background`, it returns once the state is copied. `keep_last` removes all but that many of the
         checkpoints beside `path` whose names differ from it only in their numbers.
         """
+        self._verify("save")
         return self._checkpoints.save(path, objects, background=background, keep_last=keep_last)
 
     def load(
@@ -279,6 +315,7 @@ class Engine:
         plain file of weights, or a folder of Hugging Face's or PEFT's `save_pretrained`. If there is none,
         `missing_ok` returns None. Without `strict`, a model's keys need only overlap.
         """
+        self.parallelism.masters.absorb()
         if pretrained.is_model_folder(path, objects, missing_ok, self.parallelism):
             self._checkpoints.wait()
             pretrained.load(path, objects, self.parallelism, strict=strict)
@@ -289,19 +326,15 @@ class Engine:
 
     def close(self) -> None:
         """Finish any save, and destroy the groups that this engine made. Its models can no longer train."""
-        session, self._started = self._started, None
-        if session is not None:
-            try:
-                if session.checkpoints is not None:
-                    session.checkpoints.wait()
-            finally:
-                session.world.close()
+        self._close(failed=False)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        error = exception[1] if exception else None
+        is_clean = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+        self._close(failed=error is not None and not is_clean)
 
     def __repr__(self) -> str:
         return f"Engine({self.name!r}, precision={self.options.precision!r})"
@@ -327,54 +360,34 @@ class Engine:
             session.checkpoints = Checkpoints(session.parallelism, session.prepared, self.scaler)
         return session.checkpoints
 
-    def _begin_backward(self) -> Callable[[Tensor], Tensor]:
-        """Returns the function that turns a loss into the one to backpropagate."""
+    def _close(self, *, failed: bool) -> None:
+        session, self._started = self._started, None
+        if session is not None:
+            try:
+                if session.checkpoints is not None:
+                    session.checkpoints.wait()
+            finally:
+                session.world.close(failed=failed)
+
+    def _verify(self, activity: str) -> None:
+        self.parallelism.barrier(activity)
+        self._session.agreement.verify()
+
+    @contextlib.contextmanager
+    def _backward(self, weight: float | Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Gives the function that turns a loss into the one to backpropagate."""
         session = self._session
         if not session.prepared.models:
             raise ShardwiseError(
                 "No model is prepared, so no gradient would be shared. Call engine.prepare first."
             )
-        session.gradients.bring_to_scale(session.prepared.parameters)
-        factor = self.loss_scale * session.in_hand.weight_for_backward() * self.parallelism.loss_factor
-        return lambda loss: (
-            loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
-        )
-
-    def _reduced(self, optimizers: Optimizer | Sequence[Optimizer], activity: str) -> list[Tensor]:
-        optimizers = optimizers if isinstance(optimizers, Sequence) else [optimizers]
-        parameters = [p for one in optimizers for p in self._session.prepared.bind(one).refresh()]
-        self.parallelism.finish_reduction(activity)
-        return parameters if len(optimizers) == 1 else list(dict.fromkeys(parameters))
-
-    def _step(
-        self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any
-    ) -> tuple[bool, Any]:
-        """Returns whether it stepped, and what the closure or the optimizer returned."""
-        session = self._session
-        binding = session.prepared.bind(optimizer)
-        compat.mark_as_stepped(optimizer)
-        if closure is not None and needs_closure(optimizer):
-            binding.refresh()
-            return True, binding.own_step(functools.partial(self._shared_loss, closure), **kwargs)
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        binding.skipped = session.gradients.overflowed(self._reduced(optimizer, "step"))
-        if binding.skipped:
-            assert self.scaler is not None
-            self.scaler.record_overflow(session.gradients.scale)
-            return False, loss
-        with self._precision.exact(self.device):
-            self.parallelism.update(optimizer, functools.partial(binding.own_step, **kwargs))
-        if self.scaler is not None:
-            self.scaler.record_clean_step()
-        return True, loss
-
-    def _shared_loss(self, closure: Callable[[], Any]) -> Any:
-        """A line search that saw each rank's own loss would take each to other weights."""
-        loss = closure()
-        self.parallelism.finish_reduction("step")
-        if loss is None:
-            return None
-        loss = torch.as_tensor(loss).detach()
-        losses = self._session.world.lockstep.numbers("step", loss.item() * self.batch_weight)
-        return torch.full_like(loss, sum(row[0] for row in losses) / len(losses))
+        factor = self.loss_scale * weight * self.parallelism.loss_factor
+        is_one = not isinstance(factor, Tensor) and factor == 1
+        expire_views()
+        with session.gradients.engines_turn():
+            session.gradients.bring_to_scale()
+            yield (
+                lambda loss: (
+                    loss if is_one else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+                )
+            )

@@ -17,7 +17,7 @@ class CheckpointError(ShardwiseError):
 
 
 class PeerError(ShardwiseError):
-    """Another rank died or stalled. This rank is a witness, not the cause."""
+    """Another rank died or stalled. This rank is not the cause."""
 
 
 def suggest(found: object, choices: Iterable[str]) -> str:

@@ -66,7 +66,7 @@ class Options(Checked):
     sync_bn: bool = option(False, "BatchNorm takes its statistics over the batches of all ranks.")
     timeout: float = option(1800.0, "Seconds that a rank waits for the others.", above=0)
     transport: Literal["auto", "network"] = option(
-        "auto", "auto lets ranks on one host use local sockets, and CPU ranks shared memory."
+        "auto", "auto lets ranks on one node use local sockets, and CPU ranks shared memory."
     )
     bucket_mb: float | None = option(
         None, "MiB of gradients in one collective. If null, about 1/20 of the model, within 1 to 25.", above=0
@@ -75,9 +75,22 @@ class Options(Checked):
         None, "The dtype in which gradients travel. Each parameter's own if null."
     )
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
+    master_weights: bool = option(
+        False,
+        "Keep weights and gradients in the 16 bits of precision, and update fp32 copies of the weights.",
+    )
+    on_drift: Literal["raise", "warn"] = option(
+        "raise",
+        "What to do when the ranks' weights or optimizers differ. warn suits ranks that differ on purpose.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.master_weights and self.precision == "fp32":
+            raise ConfigError(
+                "master_weights keeps fp32 copies of 16-bit weights, and precision is 'fp32'. "
+                "Set precision='bf16' or 'fp16', or remove master_weights."
+            )
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise ConfigError(
                 f"Unknown device {self.device!r}. {suggest(self.device, ['auto', 'cpu', 'cuda'])}"

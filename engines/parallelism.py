@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from shardwise.engines.collectives import Collectives
 from shardwise.engines.modules.activation_checkpoint import Recomputed
 from shardwise.engines.modules.batches import to_device
+from shardwise.engines.modules.masters import Masters
 from shardwise.engines.modules.placement import place
 from shardwise.engines.options import Options
 from shardwise.engines.ranks.world import World
@@ -20,6 +21,7 @@ from shardwise.engines.sharding.on_demand import Gathered
 from shardwise.engines.sharding.shards import Shard
 
 LossFunction = Callable[[Any, Any], Tensor]
+T = TypeVar("T")
 
 
 class Parallelism:
@@ -39,11 +41,25 @@ class Parallelism:
         #: Ranks with one `data_rank` must get the same batches.
         self.data_rank, self.data_size = world.rank, world.size
         #: Whether each rank holds every gradient whole. If so, an optimizer sees the parameters themselves.
-        self.whole_gradients = True
+        self.whole_gradients = self.keeps_whole_gradients(options, world.size)
         #: Multiplies every loss.
         self.loss_factor = 1.0
         #: False under `no_sync`.
         self.sync = True
+        #: Empty without `master_weights`.
+        self.masters = Masters(options, self.weight_shard, alone=world.size == 1)
+        #: Surrounds a reduction that user code sets off by reading a sharded gradient.
+        self.around_reduction: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+
+    @classmethod
+    def keeps_whole_gradients(cls, options: Options, world_size: int) -> bool:
+        """What `whole_gradients` starts as. A plan asks this, since it has no ranks."""
+        return True
+
+    @property
+    def keeps_masters(self) -> bool:
+        """Whether `master_weights` works: `shard` must give the masters, and `publish` round them."""
+        return type(self).shard is Parallelism.shard and type(self).publish is Parallelism.publish
 
     @property
     def device(self) -> torch.device:
@@ -60,6 +76,9 @@ class Parallelism:
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         """Refuse what `wrap` could not do, while nothing has changed. `earlier` models are prepared already."""
 
+    def select(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """Called once every check has passed, before anything changes. `auto` becomes another engine here."""
+
     def recompute(self, module: nn.Module) -> None:
         """Make `module` run again in backward, instead of keeping its activations."""
         Recomputed(module)
@@ -67,6 +86,7 @@ class Parallelism:
     def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Spread `model` in place, on `device`, starting from rank 0's parameters and buffers."""
         place(model, self.world)
+        self.masters.narrow(model)
 
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
         """Undo `wrap`: every rank ends with the whole model, on `device`."""
@@ -102,6 +122,30 @@ class Parallelism:
         """Surrounds each backward that the engine runs."""
         return contextlib.nullcontext()
 
+    @property
+    def backward_is_collective(self) -> bool:
+        """Whether all ranks run a backward that starts now together."""
+        return False
+
+    def backward_failed(self) -> None:
+        """Forget a backward that raised on any rank, and send nothing."""
+
+    @contextlib.contextmanager
+    def guarded_backward(self) -> Iterator[None]:
+        """`backward_pass`, in which an error on one rank reaches all, and leaves them able to go on."""
+        together = self.backward_is_collective
+        try:
+            with (
+                self.world.failing_together() if together else contextlib.nullcontext(),
+                self.backward_pass(),
+            ):
+                yield
+        except BaseException as error:
+            self.backward_failed()
+            if isinstance(error, Exception) and not together:
+                self.world.report_failure(error)
+            raise
+
     def graph_leaves(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """What stands in autograd's graph for these tensors, for `backward(inputs=...)`."""
         return list(tensors)
@@ -120,20 +164,40 @@ class Parallelism:
         with autocast():
             loss = loss_fn(call(model, inputs), targets)
         if torch.is_grad_enabled():
-            with self.backward_pass():
+            with self.guarded_backward():
                 scale(loss).backward()
         return loss.detach()
 
     def barrier(self, activity: str) -> None:
         """Return when all ranks have called."""
-        self.world.lockstep.exchange(activity)
+        self.world.lockstep.barrier(activity)
+
+    def reduce(self, activity: str, value: T, merge: Callable[[T, T], T]) -> T:
+        """All ranks' picklable values as one. `merge(of_lower_ranks, of_higher_ranks)` is associative."""
+        return self.world.lockstep.reduce(activity, value, merge)
 
     def finish_reduction(self, activity: str) -> None:
         """Leave the ranks' mean in every gradient. Called before each clip and step, maybe more than once."""
 
     def shard(self, tensor: Tensor) -> Shard | None:
-        """This rank's part of a parameter or buffer, if it has one."""
+        """This rank's part of a parameter or buffer, if it has one. It is the master, where there is one."""
+        return self.masters.over(tensor, self.weight_shard(tensor))
+
+    def weight_shard(self, tensor: Tensor) -> Shard | None:
+        """As `shard`, but never the master: the values that the model computes with."""
         return Shard(tensor.detach(), primary=self.world.rank == 0)
+
+    def stored_dtype(self, tensor: Tensor) -> torch.dtype:
+        """The dtype of `shard(tensor).values`, also on a rank that has none."""
+        return torch.float32 if tensor in self.masters else tensor.dtype
+
+    def replica(self, parameter: Tensor) -> Shard | None:
+        """What this rank holds of a parameter, to compare with the other ranks that hold the same."""
+        return self.shard(parameter)
+
+    def take_history(self, parameter: Tensor) -> Tensor | None:
+        """A digest of the replica's past values, if updates overwrite a difference. It then starts anew."""
+        return None
 
     def state_shard(self, parameter: Tensor) -> Shard | None:
         """The part of a parameter for which this rank holds optimizer state. Only its layout is used."""
@@ -143,20 +207,30 @@ class Parallelism:
         """The reduced gradient of `shard(parameter).values`, as a plain tensor."""
         return parameter.grad
 
+    def stored_gradient(self, parameter: Tensor) -> Tensor | None:
+        """`gradient` in the dtype of the shard. It is a copy where a master's gradient has 16 bits."""
+        gradient = self.gradient(parameter)
+        if gradient is None or parameter not in self.masters:
+            return gradient
+        return self.masters.gradients.reduced(parameter, gradient)
+
     def update(self, optimizer: Optimizer, step: Callable[[], object]) -> None:
         """Call `step`, which is the optimizer's own, and bring the result to all ranks that need it."""
         step()
 
     def publish(self, parameters: Sequence[Tensor]) -> None:
         """Make the model compute with what was written to these parameters' shards."""
+        self.masters.publish(parameters)
 
     def restore_layout(self, tensors: Sequence[Tensor]) -> None:
         """Called for tensors laid out like shards, such as averages, after they were written to."""
 
-    def assemble(self, parameter: Tensor, values: Tensor | None, activity: str) -> Tensor:
+    def assemble(
+        self, parameter: Tensor, values: Tensor | None, activity: str, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """The whole tensor, on every rank, of which `values` is laid out like the parameter's shard."""
-        self.world.lockstep.exchange(f"{activity} of shape {tuple(parameter.shape)}")
-        whole = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self.device)
+        self.world.lockstep.barrier(f"{activity} of shape {tuple(parameter.shape)}")
+        whole = torch.zeros(parameter.shape, dtype=dtype or parameter.dtype, device=self.device)
         shard = self.shard(parameter)
         if shard is not None and shard.primary and values is not None:
             for box in shard.boxes(values):
@@ -166,12 +240,13 @@ class Parallelism:
 
     def gather_gradient(self, parameter: Tensor) -> Gathered:
         """The whole gradient, for user code that reads or edits a sharded one."""
-        self.finish_reduction("reading a sharded gradient")
+        with self.around_reduction():
+            self.finish_reduction("reading a sharded gradient")
         values, shard = self.gradient(parameter), self.shard(parameter)
 
         def write_back(whole: Tensor) -> None:
             if shard is not None and values is not None:
-                shard.fill(values, whole)
+                shard.merge(values, whole)
 
         return Gathered(self.assemble(parameter, values, "reading a sharded gradient"), write_back)
 

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.options import Options, ScalerOptions
@@ -15,6 +16,13 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Below this, a gradient of 1 would be zero in fp16.
 _SMALLEST_SCALE = 2.0**-24
+
+
+def widened(narrow: Tensor, wide: Tensor | None) -> Tensor:
+    """`narrow` in fp32: `wide`, after its elements that do not round to `narrow`'s are replaced by those."""
+    if wide is None:
+        return narrow.to(torch.float32, copy=True)
+    return torch.where(wide.to(narrow.dtype) == narrow, wide, narrow, out=wide)
 
 
 class LossScaler:

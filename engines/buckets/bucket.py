@@ -11,6 +11,7 @@ from shardwise.engines import compat
 from shardwise.engines.buckets.layout import BucketLayout
 from shardwise.engines.buckets.pool import BufferPool
 from shardwise.engines.collectives import Collectives, Finish
+from shardwise.engines.modules.wide_gradients import WideGradients
 from shardwise.engines.sharding.shards import is_dtensor, local
 
 
@@ -44,6 +45,9 @@ class Route:
     pool: BufferPool
     #: The dtype of real gradients in transit, if not their own.
     dtype: torch.dtype | None
+    wide: WideGradients
+    #: False where one step's gradients come from many backward passes, which `Reducer.flush` reduces at once.
+    hooked: bool = True
 
 
 class Bucket:
@@ -84,16 +88,22 @@ class Bucket:
         flat = self._resident()
         # A gradient that was reduced before is the same on all ranks, so it is its own mean.
         gradients = [slot.parameter.grad for slot in self.slots]
-        source = self._as_flat(gradients[0])
+        direct = self.wire_dtype == self.dtype
+        common, sums = self._take_wide(gradients)
+        source = None if common else self._as_flat(gradients[0])
         if source is None:
             self._pack(self._views, gradients)
         for slot, gradient, new in zip(self.slots, gradients, fresh, strict=True):
             slot.carries, slot.dirty, slot.parameter.grad = gradient is not None and not new, False, None
-        if self.wire_dtype == self.dtype:
-            self._finish = self.route.collectives.start_all_reduce(flat, source)
-        else:
-            wire = self.route.pool.borrow(self.numel, self.wire_dtype, self.finish).copy_(flat)
-            self._finish = then(self.route.collectives.start_all_reduce(wire), lambda: flat.copy_(wire))
+        wire = (
+            flat if direct else self.route.pool.borrow(self.numel, self.wire_dtype, self.finish).copy_(flat)
+        )
+        for slot, total in sums.items():
+            if slot in common or not direct:
+                slot.within(wire).copy_(total.sub_(common[slot]) if slot in common else total)
+        self._finish = self.route.collectives.start_all_reduce(wire, source)
+        if common or not direct:
+            self._finish = then(self._finish, lambda: self._receive(wire, common))
         return fresh
 
     def finish(self) -> None:
@@ -110,6 +120,29 @@ class Bucket:
                 if late is not None:
                     local(slot.gradient).add_(_dense(slot, late))
                 slot.parameter.grad = slot.gradient
+                if self.route.hooked and slot.parameter in self.route.wide:
+                    self.route.wide.mark_common(slot.parameter, slot.gradient)
+
+    def _take_wide(self, gradients: Sequence[Tensor | None]) -> tuple[dict[Slot, Tensor], dict[Slot, Tensor]]:
+        """In fp32: what the ranks share from earlier microbatches and need not round again, and the sums."""
+        wide, common, sums = self.route.wide, {}, {}
+        for slot, gradient in zip(self.slots, gradients, strict=True):
+            if slot.parameter in wide:
+                if (shared := wide.take_common(slot.parameter, gradient)) is not None:
+                    common[slot] = shared
+                if (total := wide.take_sum(slot.parameter, gradient)) is not None:
+                    sums[slot] = total
+        return common, sums
+
+    def _receive(self, wire: Tensor, common: dict[Slot, Tensor]) -> None:
+        flat = self._resident()
+        if wire is not flat:
+            flat.copy_(wire)
+        for slot, view in zip(self.slots, self._views, strict=True):
+            if slot in common:
+                self.route.wide.arrived(slot.parameter, common[slot].add_(slot.within(wire)), view)
+            elif slot.parameter in self.route.wide and wire.dtype == torch.float32:
+                self.route.wide.arrived(slot.parameter, slot.within(wire).clone(), view)
 
     def _resident(self) -> Tensor:
         """The bucket's own gradient buffer, which a frozen bucket never needs."""

@@ -1,4 +1,4 @@
-"""Which parameters share a bucket, where each lies in it, and which rank owns which stretch. No tensors."""
+"""Which parameters share a bucket, where each lies in it, and which rank owns which segment. No tensors."""
 
 import dataclasses
 import itertools

@@ -14,9 +14,8 @@ pass that does not reach it. A wrong plan costs overlap, never correctness.
 
 import collections
 import contextlib
-import functools
 import itertools
-import weakref
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
@@ -28,6 +27,7 @@ from shardwise.engines.buckets.bucket import Bucket, Route, Slot
 from shardwise.engines.buckets.layout import BucketLayout, Item, default_bucket_bytes, lay_out
 from shardwise.engines.collectives.lockstep import Lockstep, digest
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.gradient_hooks import after_accumulation, hold_users_hooks, run_users_hooks
 from shardwise.engines.sharding.shards import local
 
 MakeBucket = Callable[[Sequence[nn.Parameter], BucketLayout, Route], Bucket]
@@ -42,10 +42,10 @@ class Reducer:
         self._route, self._lockstep, self._bucket_mb, self._overlap = route, lockstep, bucket_mb, overlap
         #: False under `no_sync`.
         self.sync = True
-        #: False where one step's gradients come from many backward passes, which `flush` reduces at once.
-        self.hooked = True
         #: Called when a pass has reduced its gradients.
         self.after_pass: Callable[[], None] = lambda: None
+        #: Told of an error in a plain `loss.backward()`.
+        self.report_failure: Callable[[Exception], None] = lambda _: None
         self.slots: dict[Tensor, Slot] = {}
         self._buckets: list[Bucket] = []
         self._hooks: dict[Tensor, RemovableHandle] = {}
@@ -58,6 +58,12 @@ class Reducer:
         self._plan: list[Bucket] = []
         self._filled: list[Bucket] = []
         self._sent: dict[Bucket, list[bool]] = {}
+        #: The buckets that the last pass has taken gradients from, and those of a pass that failed.
+        self._touched: list[Bucket] = []
+        self._abandoned: list[Bucket] = []
+        #: A parameter whose gradient was made NaN when gradients were lost, to see whether the user zeroes them.
+        self._marked: Tensor | None = None
+        self._lacks_gradients = False
 
     def add(
         self,
@@ -83,14 +89,12 @@ class Reducer:
         self._buckets[:0] = buckets  # a model that is prepared later tends to run later
         self._orders.clear()
         anchor = _Anchor(self)
-        hook = functools.partial(_notify, weakref.ref(self))
         for slot in itertools.chain.from_iterable(bucket.slots for bucket in buckets):
-            parameter, trainable = slot.parameter, slot.parameter.requires_grad
+            parameter = slot.parameter
             self.slots[parameter] = slot
             vars(parameter)[_ANCHOR] = anchor
-            # Only a trainable parameter takes a hook, which then stays through any freezing.
-            self._hooks[parameter] = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
-            parameter.requires_grad_(trainable)
+            hold_users_hooks(parameter, self._holds_hooks)
+            self._hooks[parameter] = after_accumulation(parameter, self._on_gradient)
 
     def remove(self, parameters: Sequence[nn.Parameter]) -> None:
         """Forget these. Others in their buckets, which only replicated ones can have, get new buckets."""
@@ -102,6 +106,7 @@ class Reducer:
         for parameter in members:
             del self.slots[parameter], vars(parameter)[_ANCHOR]
             self._hooks.pop(parameter).remove()
+            hold_users_hooks(parameter, None)
         if staying := [parameter for parameter in reversed(members) if parameter not in gone]:
             self.add(staying)
 
@@ -113,38 +118,70 @@ class Reducer:
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         """Around a backward pass, so that a rank joins in even if none of its hooks fires."""
+        self._touched = []
         if self.sync:
             self._begin()
-        try:
-            yield
-        except BaseException:
-            self._running = False
-            raise
+        yield
         if self._running:
             self._end()
 
     @torch.no_grad()
+    def abandon(self, *, mark: bool = True) -> None:
+        """After an error in backward on any rank. What had been sent is lost, so the user must zero the rest."""
+        touched, self._touched = self._touched, []
+        self._abandoned += touched
+        self._running, self._sent = False, {}
+        parameters = [slot.parameter for one in touched for slot in one.slots if slot.parameter.requires_grad]
+        if parameters and mark:
+            self._marked = min(parameters, key=Tensor.numel)
+            self._marked.grad = torch.full_like(self._marked, torch.nan)
+
+    @torch.no_grad()
     def flush(self, activity: str) -> None:
         """Reduce what `no_sync` left, or what the user assigned. All ranks must call."""
+        self._recover()
         self._pass += 1
         slots = [slot for bucket in self._buckets for slot in bucket.slots]
-        unreduced = self._lockstep.any(activity, [slot.bucket.is_unreduced(slot) for slot in slots])
+        unreduced = self._agree(activity, [slot.bucket.is_unreduced(slot) for slot in slots])
         if any(unreduced):
             self._send_now(self._by_bucket(iter(unreduced)))
             self.after_pass()
+        self._touched = []
+
+    def _recover(self) -> None:
+        while self._abandoned:
+            self._abandoned.pop().finish()
+        marked, self._marked = self._marked, None
+        if marked is not None and marked.grad is not None:
+            self._lacks_gradients = bool(local(marked.grad).isnan().any())
+
+    def _agree(self, activity: str, flags: list[bool]) -> Sequence[bool]:
+        *agreed, lacks = self._lockstep.any(activity, [*flags, self._lacks_gradients])
+        self._lacks_gradients = False
+        if lacks:
+            raise ShardwiseError(
+                "A backward has failed since the gradients were last zeroed, and some of them were lost with it. "
+                "Call zero_grad after catching such an error."
+            )
+        return agreed
+
+    def _holds_hooks(self) -> bool:
+        return self.sync and self._route.hooked
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        if not self.hooked:
+        if not self._route.hooked:
             return
+        self._route.wide.commit(parameter)
         slot = self.slots[parameter]
         slot.dirty = True
         if not self.sync:
             with torch.no_grad():
+                self._recover()
                 slot.bucket.defer(slot)
             return
         if not self._running:  # a plain `loss.backward()`
             self._begin()
-            compat.after_backward(self._end)
+            compat.after_backward(self._end_plain, self._fail_plain)
         if slot.seen_in != self._pass:
             slot.seen_in = self._pass
             slot.bucket.awaited -= 1
@@ -152,9 +189,22 @@ class Reducer:
                 self._filled.append(slot.bucket)
                 self._send_plan(only_full=True)
 
+    def _end_plain(self) -> None:
+        try:
+            self._end()
+        except Exception as error:
+            self.abandon()
+            self.report_failure(error)
+            raise
+
+    def _fail_plain(self) -> None:
+        # In autograd's own thread the user may have zeroed the gradients already, and a mark would outlast that.
+        self.abandon(mark=threading.current_thread() is threading.main_thread())
+        self.report_failure(RuntimeError("loss.backward() raised. That rank has the error."))
+
     def _begin(self) -> None:
-        for bucket in self._sent:  # of a pass that raised
-            bucket.finish()
+        self._recover()
+        self._touched = []
         self._pass += 1
         self._running, self._filled, self._sent = True, [], {}
         trainable = [bytes(slot.parameter.requires_grad for slot in bucket.slots) for bucket in self._buckets]
@@ -166,7 +216,7 @@ class Reducer:
         order = self._orders.get(self._plan_key) or itertools.compress(itertools.count(), planned)
         self._plan = [self._buckets[index] for index in order]
         if self._overlap:
-            self._lockstep.announce("backward", digest(b"".join(trainable)), _require_same_frozen)
+            self._lockstep.note("backward", digest(b"".join(trainable)), _explain_frozen)
 
     @torch.no_grad()
     def _send_plan(self, *, only_full: bool) -> None:
@@ -174,8 +224,7 @@ class Reducer:
             bucket = self._plan[len(self._sent)]
             if only_full and bucket.awaited > 0:
                 return
-            if self._route.collectives.blocks_the_host:
-                self._lockstep.settle()
+            self._touched.append(bucket)
             self._sent[bucket] = bucket.start()
 
     @torch.no_grad()
@@ -186,21 +235,27 @@ class Reducer:
         for bucket in self._buckets:
             flags += self._sent.get(bucket) or [False] * len(bucket.slots)
         flags += [bucket.is_unreduced(slot) for bucket in self._buckets for slot in bucket.slots]
-        agreed = iter(self._lockstep.any("the end of backward", flags))
+        agreed = iter(self._agree("the end of backward", flags))
         sent, unreduced = self._by_bucket(agreed), self._by_bucket(agreed)
+        # At once, so that the ranks' plans stay equal whatever fails on one of them.
+        for bucket in self._trainable:
+            bucket.streak = bucket.streak + 1 if any(sent[bucket]) or any(unreduced[bucket]) else 0
         for bucket in self._sent:
             bucket.finish()
             bucket.attach(sent[bucket])
         self._sent = {}
         self._send_now(unreduced)
-        for bucket in self._trainable:
-            bucket.streak = bucket.streak + 1 if any(sent[bucket]) or any(unreduced[bucket]) else 0
         if self._plan and self._plan_key not in self._orders:
             self._learn_order()
         self.after_pass()
+        for bucket in self._trainable:
+            for slot, *is_used in zip(bucket.slots, sent[bucket], unreduced[bucket], strict=True):
+                if any(is_used):
+                    run_users_hooks(slot.parameter)
 
     def _send_now(self, unreduced: dict[Bucket, list[bool]]) -> None:
         buckets = [bucket for bucket in self._buckets if any(unreduced[bucket])]
+        self._touched += buckets
         for bucket in buckets:
             bucket.start()
         for bucket in buckets:
@@ -233,14 +288,8 @@ class _Anchor:
         return collections.OrderedDict, ()  # a copy of a parameter is not reduced
 
 
-def _notify(reference: weakref.ref[Reducer], parameter: Tensor) -> None:
-    if (reducer := reference()) is not None:
-        reducer._on_gradient(parameter)
-
-
-def _require_same_frozen(digests: list[bytes]) -> None:
-    if len(set(digests)) > 1:
-        raise ShardwiseError(
-            "The ranks have frozen different parameters, so they would not train one model. "
-            "Set requires_grad alike on all ranks."
-        )
+def _explain_frozen(*_: object) -> str:
+    return (
+        "The ranks have frozen different parameters, so they would not train one model. "
+        "Set requires_grad alike on all ranks."
+    )

@@ -1,6 +1,5 @@
 """The bucket of ZeRO: parameters are views of one flat tensor, and each rank owns a segment of it."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,12 +7,11 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from shardwise.engines.buckets.bucket import Bucket, Route, Slot, then
+from shardwise.engines.buckets.flat_weights import FlatWeights
 from shardwise.engines.buckets.layout import BucketLayout
-from shardwise.engines.collectives import Finish
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.sharding.gradient import GradientPieces, ShardedGradient, gatherer
 from shardwise.engines.sharding.on_demand import Gathered
-from shardwise.engines.sharding.shards import Shard, flat_boxes
 
 
 class ShardedBucket(Bucket):
@@ -34,25 +32,10 @@ class ShardedBucket(Bucket):
         super().__init__(parameters, layout, route)
         self._in_place = resident and self.wire_dtype == self.dtype
         self._gather_gradient = gather_gradient
-        rank = route.collectives.rank
-        self._own = slice(sum(self.sizes[:rank]), sum(self.sizes[: rank + 1]))
-        self._weights = torch.zeros(self.numel, dtype=self.dtype, device=route.collectives.device)
-        self._weight_views = {slot: slot.within(self._weights) for slot in self.slots}
-        self._shards = {slot: self._cut(slot) for slot in self.slots}
+        self.weights = FlatWeights(self.slots, self.sizes, route.collectives)
+        self._own = self.weights.own
         self._reduced: Tensor | None = None
         self._pieces: list[Tensor] = []
-        for slot in self.slots:
-            self._hold(slot)
-
-    def shard(self, slot: Slot) -> Shard | None:
-        self._hold(slot)
-        return self._shards[slot]
-
-    def start_gather(self) -> Finish:
-        """Bring every rank's segment of the weights to all."""
-        for slot in self.slots:
-            self._hold(slot)
-        return self.route.collectives.start_all_gather(self._weights, self.sizes)
 
     @override
     def is_unreduced(self, slot: Slot) -> bool:
@@ -76,15 +59,23 @@ class ShardedBucket(Bucket):
         if wire is None:
             wire, views = self._wire()
             self._pack(views, gradients)
+        wide = self.route.wide
+        for slot, gradient in zip(self.slots, gradients, strict=True):
+            if (total := wide.take_sum(slot.parameter, gradient)) is not None and wire.dtype != self.dtype:
+                slot.within(wire).copy_(total)
         for slot, carries in zip(self.slots, carried, strict=True):
             assert isinstance(slot.gradient, ShardedGradient)
             slot.carries, slot.parameter.grad, slot.gradient.pieces.unreduced = carries, None, None
+            if not carries and slot.gradient.pieces.reduced is not None:
+                slot.gradient = slot.gradient.renewed()  # the user may have kept the old one
 
         own = wire[self._own]
         self._finish = self.route.collectives.start_reduce_scatter(
             reduced if direct else own, wire, self.sizes
         )
-        if earlier is not None:
+        if not direct and any(slot.parameter in wide for slot in self.slots):
+            self._finish = then(self._finish, lambda: self._add_in_fp32(earlier, own, reduced))
+        elif earlier is not None:
             self._finish = then(self._finish, lambda: torch.add(earlier, own, out=reduced))
         elif not direct:
             self._finish = then(self._finish, lambda: reduced.copy_(own))
@@ -112,9 +103,19 @@ class ShardedBucket(Bucket):
                 self._owned(slot, earlier).zero_()
         return earlier
 
+    def _add_in_fp32(self, earlier: Tensor | None, mean: Tensor, reduced: Tensor) -> None:
+        wide = self.route.wide
+        for slot in self.slots:
+            parameter, new = slot.parameter, self._owned(slot, mean)
+            if earlier is None:
+                total = new.to(torch.float32, copy=True)
+            else:
+                total = wide.reduced(parameter, self._owned(slot, earlier)).add_(new)
+            wide.arrived(parameter, total, self._owned(slot, reduced))
+
     def _unpacked(self, gradient: Tensor | None) -> Tensor | None:
         """Only the CPU transports leave what they send as it was."""
-        flat = self._as_flat(gradient) if self._weights.is_cpu else None
+        flat = self._as_flat(gradient) if self.route.collectives.device.type == "cpu" else None
         if flat is not None:
             self.route.pool.borrow(0, self.dtype, self.finish)  # which bounds the gradients in transit
         return flat
@@ -129,7 +130,12 @@ class ShardedBucket(Bucket):
         """This rank's segment of the gradients, which a frozen bucket never needs."""
         if self._reduced is None:
             own = self._own
-            self._reduced = self._resident()[own] if self._in_place else torch.zeros_like(self._weights[own])
+            device = self.route.collectives.device
+            self._reduced = (
+                self._resident()[own]
+                if self._in_place
+                else torch.zeros(own.stop - own.start, dtype=self.dtype, device=device)
+            )
             self._pieces = [self._owned(slot, self._reduced).data for slot in self.slots]
             for slot in self.slots:
                 pieces = GradientPieces(gatherer(self._gather_gradient, slot.parameter))
@@ -143,34 +149,15 @@ class ShardedBucket(Bucket):
             return segment.as_strided(slot.shape, slot.strides, segment.storage_offset() + start)
         return segment[max(start, 0) : max(stop, 0)]
 
-    def _cut(self, slot: Slot) -> Shard | None:
-        values = self._owned(slot, self._weights[self._own])
-        if not values.numel():
-            return None
-        if values.numel() == slot.shape.numel():
-            return Shard(values, primary=True)
-        start = max(self._own.start - slot.start, 0)
-        return Shard(
-            values, True, functools.partial(flat_boxes, shape=slot.shape, strides=slot.strides, start=start)
-        )
-
-    def _hold(self, slot: Slot) -> None:
-        """Make the parameter a view of the bucket, again if `parameter.data = ...` or cuDNN moved it."""
-        parameter, view = slot.parameter, self._weight_views[slot]
-        if parameter.data_ptr() == view.data_ptr():
-            return
-        if (parameter.shape, parameter.dtype, parameter.device) != (view.shape, view.dtype, view.device):
-            raise ShardwiseError(
-                f"A parameter was {tuple(view.shape)} {view.dtype} on {view.device} at prepare and is now "
-                f"{tuple(parameter.shape)} {parameter.dtype} on {parameter.device}, so it no longer fits its "
-                "shard. Resize, cast and move the model before prepare."
-            )
-        parameter.data = view.copy_(parameter.detach())
-
 
 def _parts(slot: Slot) -> tuple[bool, Tensor | None]:
     """Whether a reduced gradient exists, and the unreduced one."""
     gradient = slot.parameter.grad
     if type(gradient) is ShardedGradient:
+        if not gradient.pieces.belongs_to(slot.parameter):
+            raise ShardwiseError(
+                "A parameter was given another one's sharded gradient, which is cut differently. "
+                "Assign a copy: `parameter.grad = other.grad.clone()`."
+            )
         return gradient.pieces.reduced is not None, gradient.pieces.unreduced
     return False, gradient

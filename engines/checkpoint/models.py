@@ -38,7 +38,7 @@ def describe_average(
     models = [
         key
         for key, value in objects.items()
-        if isinstance(value, nn.Module) and compat.uncompiled(value) is average._model
+        if isinstance(value, nn.Module) and compat.uncompiled(value) is average.model
     ]
     return {"kind": "average", "state": state, "count": average.count, "model": next(iter(models), None)}
 

@@ -16,8 +16,8 @@ from shardwise.engines.checkpoint.tree import dtype_name
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.shards import Shard
-from shardwise.engines.training.binding import SHARD_KEY
 from shardwise.engines.training.prepared import Prepared
+from shardwise.engines.training.shard_state import SHARD_KEY, unmarked
 from shardwise.engines.training.state import Part, optimizer_parts
 from shardwise.engines.training.update import parameters_of
 
@@ -62,7 +62,7 @@ def describe_optimizer(
         if parameter not in names and not prepared.parameters.get(parameter):
             part = Part.of(parameter, parallelism.state_shard(parameter))
             described[-1]["value"] = contribution.part(f"{name}/{label}", part)
-    plain = {key: value for key, value in optimizer.state_dict().items() if key != SHARD_KEY}
+    plain = unmarked(optimizer.state_dict())
     plain["state"] = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
     return {
         "kind": "optimizer",

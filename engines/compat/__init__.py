@@ -3,7 +3,9 @@
 `tests/engines/compat/` has a test for each, which fails when torch changes it.
 """
 
+import operator
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 from torch.utils.hooks import RemovableHandle
 
@@ -28,9 +31,20 @@ foreach_norm = torch._foreach_norm
 unscale_and_flag_ = torch._amp_foreach_non_finite_check_and_unscale_
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """From inside a gradient hook, have autograd call `callback` when the running backward ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def after_backward(callback: Callable[[], None], on_failure: Callable[[], None] | None = None) -> None:
+    """From inside a gradient hook, have autograd call `callback` when the running backward ends.
+
+    If that backward raises first, autograd drops its callbacks, and `on_failure` runs at that moment: on a CPU
+    before the error reaches the caller, and on a GPU maybe a little later and in autograd's thread.
+    """
+
+    def finish() -> None:
+        dropped.detach()
+        callback()
+
+    dropped = weakref.finalize(finish, on_failure or (lambda: None))
+    dropped.atexit = False
+    torch.autograd.Variable._execution_engine.queue_callback(finish)
 
 
 def in_backward() -> bool:
@@ -42,9 +56,23 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def versions(tensors: list[Tensor]) -> list[int]:
+    """`version` of each. One made under `inference_mode` has no counter, and gives 0."""
+    with without_subclass_overrides():
+        try:
+            return list(map(operator.attrgetter("_version"), tensors))
+        except RuntimeError:
+            return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
 def gradient_dtype(leaf: Tensor) -> torch.dtype:
     """What `leaf.grad` may be assigned in. FSDP2 of torch 2.16 sets it to the dtype of the reduction."""
     return getattr(leaf, "grad_dtype", None) or leaf.dtype
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors use it."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -76,6 +104,52 @@ def plain_key(key: str) -> str:
 def mark_as_stepped(optimizer: Any) -> None:
     """What a scheduler looks at before it warns that it was stepped first."""
     optimizer._opt_called = True
+
+
+def step_hooks(optimizer: Any) -> tuple[list[Any], list[Any]]:
+    """The hooks that torch runs before and after the optimizer's step, in its order."""
+    before, own_before, own_after, after = _step_hook_tables(optimizer)
+    return [*before.values(), *own_before.values()], [*own_after.values(), *after.values()]
+
+
+@contextmanager
+def without_step_hooks(optimizer: Any) -> Iterator[None]:
+    held = [(table, table.copy()) for table in _step_hook_tables(optimizer) if table]
+    for table, _ in held:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in held:
+            table.update(hooks)
+
+
+def _step_hook_tables(optimizer: Any) -> list[dict[int, Any]]:
+    return [
+        _global_optimizer_pre_hooks,
+        getattr(optimizer, "_optimizer_step_pre_hooks", {}),
+        getattr(optimizer, "_optimizer_step_post_hooks", {}),
+        _global_optimizer_post_hooks,
+    ]
+
+
+def last_gradient_hook(leaf: Tensor) -> int | None:
+    """The handle's id of the last hook that `register_hook` added."""
+    return next(reversed(leaf._backward_hooks or {}), None)
+
+
+def accumulation_hooks(leaf: Tensor) -> Any:
+    """The dict to which `register_post_accumulate_grad_hook` adds, or None."""
+    return leaf._post_accumulate_grad_hooks
+
+
+def set_accumulation_hooks(leaf: Tensor, table: Any) -> None:
+    leaf._post_accumulate_grad_hooks = table
+
+
+def takes_hooks(optimizer: Any) -> bool:
+    """Not so for a wrapper that skips `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_state_dict_post_hooks")
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

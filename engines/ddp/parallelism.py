@@ -50,9 +50,20 @@ class DataParallel(Parallelism):
         self.tensor_parallel = (
             TensorParallel(wanted, self.grid, world) if wanted and tensor_size > 1 else None
         )
-        self.whole_gradients = self.tensor_parallel is None
         self._modules_with_buffers: list[nn.Module] = []
+        self._members: dict[nn.Module, list[nn.Parameter]] = {}
         self._hook_ids: dict[nn.Module, range] = {}
+
+    @classmethod
+    @override
+    def keeps_whole_gradients(cls, options: Options, world_size: int) -> bool:
+        wanted = options.tensor_parallel if isinstance(options, ComposableOptions) else None
+        return not cls.splits_forward and (wanted is None or wanted.size == 1)
+
+    @property
+    @override
+    def keeps_masters(self) -> bool:
+        return True
 
     def count_stages(self, ranks: int) -> int:
         """Into how many pipeline stages `ranks` tensor groups are divided."""
@@ -65,12 +76,13 @@ class DataParallel(Parallelism):
     @functools.cached_property
     def reducer(self) -> Reducer:
         dtype = DTYPES[self.options.reduce_dtype] if self.options.reduce_dtype else None
-        route = Route(self.replicas, BufferPool(self.device, self.replicas.buffers_in_flight), dtype)
+        pool = BufferPool(self.device, self.replicas.buffers_in_flight)
+        route = Route(self.replicas, pool, dtype, self.masters.gradients, hooked=not self.splits_forward)
         lockstep = (
             self.world.lockstep_of(self.replica_groups()) if self.splits_forward else self.world.lockstep
         )
         reducer = Reducer(route, lockstep, bucket_mb=self.options.bucket_mb, overlap=self.overlaps)
-        reducer.hooked, reducer.after_pass = not self.splits_forward, self._follow_first_replica
+        reducer.after_pass, reducer.report_failure = self._follow_first_replica, self.world.report_failure
         return reducer
 
     @override
@@ -87,7 +99,8 @@ class DataParallel(Parallelism):
             self.tensor_parallel.connect(self.make_tensor_mesh)
         self.spread(model, optimizers)
         if self.tensor_parallel is not None and not self.splits_forward:
-            model.register_forward_pre_hook(lambda _, *batch: self.before_forward(batch), with_kwargs=True)
+            self.tensor_parallel.guard_entries(model, self.before_forward)
+        self._members[model] = list(model.parameters())
         self._hook_ids[model] = range(first_hook, compat.next_hook_id())
         self._modules_with_buffers += [module for module in model.modules() if compat.own_buffers(module)]
 
@@ -100,7 +113,7 @@ class DataParallel(Parallelism):
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
-        self.reducer.remove(list(model.parameters()))
+        self.reducer.remove([*model.parameters(), *self._members.pop(model)])
         for parameter in filter(is_dtensor, list(model.parameters())):
             substitute(model, parameter, self.assemble(parameter, local(parameter).detach(), "release"))
         gone, hook_ids = set(model.modules()), self._hook_ids.pop(model)
@@ -133,12 +146,21 @@ class DataParallel(Parallelism):
     def backward_pass(self) -> AbstractContextManager[None]:
         return self.reducer.backward()
 
+    @property
+    @override
+    def backward_is_collective(self) -> bool:
+        return self.sync or self.tensor_parallel is not None
+
+    @override
+    def backward_failed(self) -> None:
+        self.reducer.abandon()
+
     @override
     def finish_reduction(self, activity: str) -> None:
         self.reducer.flush(activity)
 
     @override
-    def shard(self, tensor: Tensor) -> Shard | None:
+    def weight_shard(self, tensor: Tensor) -> Shard | None:
         primary = self.data_rank == 0 and self.leads_tensor_group(tensor)
         return (
             dtensor_shard(tensor, primary=primary) if is_dtensor(tensor) else Shard(tensor.detach(), primary)
@@ -150,13 +172,13 @@ class DataParallel(Parallelism):
 
     @override
     def update(self, optimizer: Optimizer, step: Callable[[], object]) -> None:
-        split = self.tensor_parallel is not None
-        with (
-            stepping_on_shards(optimizer, self.shard, self.gradient)
-            if split
-            else sparse_gradients_for(optimizer)
-        ):
+        if self.tensor_parallel is None:
+            with sparse_gradients_for(optimizer):
+                step()
+            return
+        with stepping_on_shards(optimizer, self.shard, self.stored_gradient):
             step()
+        self.publish(parameters_of(optimizer))
 
     def leads_tensor_group(self, tensor: Tensor) -> bool:
         return self.tensor_parallel is None or self.tensor_parallel.is_primary(tensor)

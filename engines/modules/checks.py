@@ -69,7 +69,7 @@ def describe_optimizer(optimizer: Optimizer, names: dict[nn.Parameter, str]) -> 
 
 
 def require_same_on_all_ranks(lines: Sequence[str], lockstep: Lockstep) -> None:
-    if len(set(lockstep.exchange("prepare", digest("\n".join(lines).encode())))) == 1:
+    if lockstep.same("prepare", digest("\n".join(lines).encode())):
         return
     first, *others = lockstep.gather("prepare", lines)
     for rank, other in enumerate(others, start=1):

@@ -56,4 +56,4 @@ def _generator(name: str, device: torch.device) -> tuple[Callable[[], Any], Call
 
 def _python_state() -> tuple[Any, ...]:
     version, words, gauss = random.getstate()
-    return version, torch.tensor(words, device="cpu"), gauss
+    return version, numpy.array(words), gauss

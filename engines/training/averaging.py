@@ -25,7 +25,8 @@ class WeightAverage:
         self.decay = decay
         #: The number of updates so far.
         self.count = 0
-        self._model, self._parallelism = compat.uncompiled(model), parallelism
+        self.model, self._parallelism = compat.uncompiled(model), parallelism
+        parallelism.masters.absorb(model.parameters())
         self._parameters = [p for p in model.parameters() if p.is_floating_point() or p.is_complex()]
         # At least fp32, where a decay of 0.999 still changes something.
         self._averages = {
@@ -37,6 +38,7 @@ class WeightAverage:
     @torch.no_grad()
     def update(self) -> None:
         """Take in the model's present weights. Needs no other rank."""
+        self._parallelism.masters.absorb(self._parameters)
         weight = 1 / (self.count + 1) if self.decay is None or not self.count else 1 - self.decay
         averages = [self._averages[parameter] for parameter, _ in self._shards()]
         if averages:
@@ -51,6 +53,7 @@ class WeightAverage:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """All ranks must call. Inside the block the model computes with the averaged weights."""
+        self._parallelism.masters.absorb(self._parameters)
         trained = {parameter: _copy(shard.values) for parameter, shard in self._shards()}
         self._write(self._averages)
         try:
@@ -64,7 +67,7 @@ class WeightAverage:
 
     def full_state_dict(self) -> dict[str, Any]:
         """All ranks must call. The model's state_dict with averaged weights, on rank 0."""
-        parts = model_parts(self._model, self._parallelism)
+        parts = model_parts(self.model, self._parallelism)
         parts.update(self.parts(tied=True))
         return gather_named(parts, self._parallelism, "full_state_dict of a weight average")
 
@@ -88,7 +91,7 @@ class WeightAverage:
                 parameter, self._parallelism.shard(parameter), self._averages.get(parameter)
             )
             part.dtype = torch.promote_types(parameter.dtype, torch.float32)
-        named = self._model.named_parameters(remove_duplicate=not tied)
+        named = self.model.named_parameters(remove_duplicate=not tied)
         return {compat.plain_key(name): made[parameter] for name, parameter in named if parameter in made}
 
     def _shards(self) -> list[tuple[Tensor, Shard]]:
@@ -96,7 +99,7 @@ class WeightAverage:
 
     @torch.no_grad()
     def _write(self, values: Mapping[Any, Tensor]) -> None:
-        self._parallelism.world.lockstep.exchange("applying a weight average")
+        self._parallelism.world.lockstep.barrier("applying a weight average")
         for parameter, shard in self._shards():
             shard.values.copy_(_copy(values[parameter]))
         self._parallelism.publish(self._parameters)

@@ -7,36 +7,21 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.training.shard_state import SHARD_KEY, loaded_shard, mark, only_a_shard, unmarked
 from shardwise.engines.training.state import full_optimizer_state_dict, local_state
-from shardwise.engines.training.update import needs_closure, parameters_of
+from shardwise.engines.training.update import parameters_of
 
-#: The key under which `optimizer.state_dict()` says whose shard it is.
-SHARD_KEY = "shardwise_shard"
+__all__ = ["SHARD_KEY", "Binding", "shard_name"]
 
 _PATCHED = ("step", "add_param_group")
-
-
-def refuse_unusable_optimizer(optimizer: Optimizer, parallelism: Parallelism, *, scaled: bool) -> None:
-    name = type(optimizer).__name__
-    if not isinstance(optimizer, Optimizer):
-        raise ShardwiseError(
-            f"prepare takes a model and its optimizers, not a {name}. "
-            "Use prepare_loader for a loader, and prepare_scheduler for a scheduler."
-        )
-    if name == "ZeroRedundancyOptimizer":
-        raise ShardwiseError(f"{name} shards by itself. Pass the plain optimizer, and use engine 'oss'.")
-    if needs_closure(optimizer) and not parallelism.whole_gradients:
-        raise ShardwiseError(
-            f"{name} needs whole gradients, which '{parallelism.name}' does not keep. Use engine 'ddp'."
-        )
-    if needs_closure(optimizer) and scaled:
-        raise ShardwiseError(f"{name} cannot skip a step in which fp16 overflowed. Use precision='bf16'.")
 
 
 class Binding:
@@ -52,6 +37,9 @@ class Binding:
         self.optimizer, self._parallelism, self._adopt = optimizer, parallelism, adopt
         #: Whether the last step was skipped for an overflow.
         self.skipped = False
+        #: How often it has loaded a state_dict.
+        self.loads = 0
+        self._loading: dict[Tensor, dict[str, Any]] = {}
         self.own_step: Callable[..., Any] = optimizer.step
         #: The parameters as of the last `refresh`.
         self.parameters: list[Any] = []
@@ -69,8 +57,13 @@ class Binding:
         self._patch("step", lambda _, *args, **kwargs: step(*args, **kwargs))
         self._patch("add_param_group", add_param_group)
         self.on_undo = contextlib.ExitStack()
+        if not compat.takes_hooks(optimizer):  # accepted only where its state is whole
+            return
         self.on_undo.enter_context(optimizer.register_state_dict_post_hook(self._mark_as_shard))
         self.on_undo.enter_context(optimizer.register_load_state_dict_pre_hook(self._keep_own_shard))
+        self.on_undo.enter_context(
+            optimizer.register_load_state_dict_post_hook(self._undo_narrowing, prepend=True)
+        )
 
     def refresh(self) -> list[Any]:
         """Catch up with the optimizer's groups, however they were changed, and return its parameters."""
@@ -95,6 +88,8 @@ class Binding:
     def shard_state(self, parameters: set[Tensor]) -> None:
         """Cut whole state that predates sharding: Adagrad's, or that of an optimizer that has stepped."""
         state = self.optimizer.state
+        if loaded_shard(self.optimizer) is not None:  # this rank's own, as `prepare` has checked
+            self.optimizer.param_groups[0] = unmarked(vars(self.optimizer))["param_groups"][0]
         for parameter in parameters & state.keys():
             entry, shard = state.pop(parameter), self._parallelism.state_shard(parameter)
             if shard is not None:
@@ -116,31 +111,44 @@ class Binding:
         vars(function)["__wrapped__"] = getattr(type(self.optimizer), name)
         vars(self.optimizer)[name] = types.MethodType(function, self.optimizer)
 
-    @property
-    def _shard_name(self) -> str | None:
-        parallelism, world = self._parallelism, self._parallelism.world
-        return (
-            None if parallelism.whole_gradients else f"{parallelism.name} rank {world.rank} of {world.size}"
-        )
-
     def _mark_as_shard(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        if self._shard_name is not None:
-            saved[SHARD_KEY] = self._shard_name
+        if (name := shard_name(self._parallelism)) is not None:
+            saved[SHARD_KEY] = name
+            if self._parallelism.world.size > 1:
+                mark(saved, name)
 
     def _keep_own_shard(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        parameters = self.refresh()
-        if SHARD_KEY in saved:
-            if saved[SHARD_KEY] != self._shard_name:
-                raise ShardwiseError(
-                    f"This optimizer state is only the shard of {saved[SHARD_KEY]}, and cannot stand for another. "
-                    "Save with engine.save(...) or engine.full_optimizer_state_dict(optimizer)."
-                )
-            return saved
-        state = dict(saved["state"])
+        parameters, parallelism = self.refresh(), self._parallelism
+        whose = saved.get(SHARD_KEY) or saved["param_groups"][0].get(SHARD_KEY)
+        if whose not in (None, shard_name(parallelism)):
+            raise only_a_shard(whose)
+        parallelism.masters.absorb(parameters)
+        self._loading, state = {}, dict(saved["state"])
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         for key, parameter in zip(keys, parameters, strict=False):  # torch reports a mismatch
-            if key in state:
-                entry, shard = state.pop(key), self._parallelism.state_shard(parameter)
+            if key in state and whose is None:
+                entry, shard = state.pop(key), parallelism.state_shard(parameter)
                 if shard is not None:
                     state[key] = local_state(parameter, shard, entry)
-        return saved | {"state": state}
+            if key in state and parallelism.stored_dtype(parameter) != parameter.dtype:
+                self._loading[parameter] = state[key]
+        return unmarked(saved) | {"state": state}
+
+    def _undo_narrowing(self, optimizer: Optimizer) -> None:
+        """torch casts loaded state to the parameter's dtype, and a master's belongs in fp32."""
+
+        def exact(cast: Any, saved: Any) -> Any:
+            is_narrowed = isinstance(cast, Tensor) and cast.dtype in (torch.bfloat16, torch.float16)
+            return saved.to(cast.device, torch.float32) if is_narrowed else cast
+
+        self.loads += 1
+        while self._loading:
+            parameter, saved = self._loading.popitem()
+            entry = optimizer.state[parameter]
+            entry.update({name: compat.tree_map(exact, entry[name], value) for name, value in saved.items()})
+
+
+def shard_name(parallelism: Parallelism) -> str | None:
+    """Whose part of the optimizer state this rank holds, unless it holds all."""
+    world = parallelism.world
+    return None if parallelism.whole_gradients else f"{parallelism.name} rank {world.rank} of {world.size}"

@@ -37,11 +37,11 @@ def mean(value: Tensor | float, label: str, parallelism: Parallelism) -> Tensor 
     """A tensor stays on the device, and nothing waits for its value."""
     lockstep = parallelism.world.lockstep
     if not isinstance(value, Tensor):
-        by_data_rank = {row[0]: row[1] for row in lockstep.numbers(label, parallelism.data_rank, value)}
-        return sum(by_data_rank.values()) / len(by_data_rank)
+        # Ranks that split one model have the same value, and each data rank has equally many of them.
+        return lockstep.sum(label, value)[0] / parallelism.world.size
     dtype = value.dtype if value.is_floating_point() or value.is_complex() else torch.get_default_dtype()
     wide = torch.promote_types(dtype, torch.float32)
-    lockstep.exchange(f"{label} of {wide} {tuple(value.shape)}")
+    lockstep.barrier(f"{label} of {wide} {tuple(value.shape)}")
     total = value.detach().to(parallelism.device, wide, copy=True).contiguous()
     if parallelism.data_size > 1:
         parallelism.replicas.sum_(total)

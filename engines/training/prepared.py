@@ -1,6 +1,7 @@
 """The models and optimizers that one engine holds, and the order in which they are taken in and let go."""
 
 import dataclasses
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,17 +11,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
-from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.modules.checks import (
     describe_model,
     describe_optimizer,
+    refuse_overlapping_parameters,
     refuse_unusable_model,
     require_same_on_all_ranks,
 )
 from shardwise.engines.modules.overrides import remove_overrides
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.training.binding import Binding, refuse_unusable_optimizer
+from shardwise.engines.training.binding import Binding, shard_name
+from shardwise.engines.training.refusals import refuse_optimizer
+from shardwise.engines.training.shard_state import loaded_shard, only_a_shard
 from shardwise.engines.training.transforms import apply_transforms, check_transforms
 
 _holders: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Parallelism]] = weakref.WeakKeyDictionary()
@@ -37,6 +41,12 @@ class Prepared:
         self.bindings: dict[Optimizer, Binding] = {}
         #: Every parameter that is kept equal across ranks, and whether a model holds it.
         self.parameters: dict[Tensor, bool] = {}
+        #: Grows whenever `parameters` changes.
+        self.generation = 0
+        self._has_warned = False
+        self._members: dict[nn.Module, list[nn.Parameter]] = {}
+        #: Called with parameters that have joined a bound optimizer, before they get rank 0's values.
+        self.before_adopting: Callable[[Sequence[Tensor]], None] = lambda _: None
 
     def add(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         if not isinstance(model, nn.Module):
@@ -45,6 +55,7 @@ class Prepared:
         is_new = not any(model is module for prepared in self.models for module in prepared.modules())
         self._check(model, optimizers, is_new)
         if is_new:
+            self._parallelism.select(model, optimizers)
             self._wrap(model, optimizers)
         for optimizer in optimizers:
             self.bind(optimizer)
@@ -52,6 +63,8 @@ class Prepared:
     def bind(self, optimizer: Optimizer) -> Binding:
         if optimizer not in self.bindings:
             self._check_optimizer(optimizer)
+            if loaded_shard(optimizer) is not None:
+                self._refuse_foreign_shard(optimizer)
             binding = Binding(
                 optimizer,
                 self._parallelism,
@@ -66,17 +79,32 @@ class Prepared:
             self.bindings[optimizer] = binding
         return self.bindings[optimizer]
 
+    def describe(self, parameter: Tensor) -> str:
+        """How an error names it."""
+        names = (name for model in self.models for name, one in model.named_parameters() if one is parameter)
+        name = next(names, None)
+        return (
+            f"a parameter of shape {tuple(parameter.shape)}"
+            if name is None
+            else f"'{compat.plain_key(name)}'"
+        )
+
     def remove(self, model: nn.Module, device: torch.device) -> None:
         """Let go of the prepared models in `model`, and of their optimizers."""
         modules = set(model.modules())
         for prepared in [one for one in self.models if one in modules]:
-            parameters = set(prepared.parameters())
+            # The model may have gained parameters since, and lost others.
+            parameters = {*prepared.parameters(), *map(current, self._members.pop(prepared))}
             bindings = [b for b in self.bindings.values() if not parameters.isdisjoint(b.refresh())]
             states = [binding.whole_state() for binding in bindings]
             for parameter in parameters:
                 parameter.grad = None
-                del self.parameters[parameter]
+                self.parameters.pop(parameter, None)
+            self.generation += 1
+            originals = self._take_masters(prepared, device)
             self._parallelism.unwrap(prepared, device)
+            for parameter, values in originals.items():
+                current(parameter).data = values
             remove_overrides(prepared)
             self.models.remove(prepared)
             del _holders[prepared]
@@ -85,6 +113,22 @@ class Prepared:
                 binding.follow_replacements()
                 del self.bindings[binding.optimizer]
                 binding.optimizer.load_state_dict(state)
+
+    def _take_masters(self, model: nn.Module, device: torch.device) -> dict[Tensor, Tensor]:
+        """The whole masters of the weights that `prepare` narrowed, in the dtypes in which those arrived."""
+        parallelism, originals = self._parallelism, {}
+        parallelism.masters.absorb(model.parameters())
+        for parameter in model.parameters():
+            if (dtype := parallelism.masters.arrived_as(parameter)) != parameter.dtype:
+                shard = parallelism.shard(parameter)
+                whole = parallelism.assemble(parameter, shard and shard.values, "release", dtype)
+                originals[parameter] = (
+                    torch.empty_like(parameter, dtype=dtype, device=device).copy_(whole)
+                    if type(parameter) is nn.Parameter
+                    else whole.to(device)
+                )
+        parallelism.masters.remove(model)
+        return originals
 
     def _check(self, model: nn.Module, optimizers: Sequence[Optimizer], is_new: bool) -> None:
         parallelism = self._parallelism
@@ -100,14 +144,30 @@ class Prepared:
         names = {parameter: name for name, parameter in model.named_parameters()}
         lines += [line for optimizer in optimizers for line in describe_optimizer(optimizer, names)]
         require_same_on_all_ranks(lines, parallelism.world.lockstep)
+        for optimizer in optimizers:
+            self._refuse_foreign_shard(optimizer)
         if is_new:
             check_transforms(model, self.models, parallelism.options)
             parallelism.check(model, self.models, optimizers)
+        if is_new and parallelism.options.master_weights:
+            refuse_overlapping_parameters(model, "master_weights")
+            if not parallelism.keeps_masters:
+                raise ConfigError(
+                    f"Engine '{parallelism.name}' keeps no master weights. Remove master_weights."
+                )
 
     def _check_optimizer(self, optimizer: Optimizer) -> None:
-        refuse_unusable_optimizer(
-            optimizer, self._parallelism, scaled=self._parallelism.options.precision == "fp16"
+        parallelism = self._parallelism
+        refuse_optimizer(
+            optimizer, parallelism.name, parallelism.options, whole_gradients=parallelism.whole_gradients
         )
+
+    def _refuse_foreign_shard(self, optimizer: Optimizer) -> None:
+        """An optimizer may have loaded this very rank's state, and no other."""
+        shard = loaded_shard(optimizer)
+        foreign = None if shard == shard_name(self._parallelism) else shard
+        if (foreign := self._parallelism.reduce("prepare", foreign, lambda a, b: a or b)) is not None:
+            raise only_a_shard(foreign)
 
     def _refuse_second_holder(self, model: nn.Module) -> None:
         for module in model.modules():
@@ -128,16 +188,37 @@ class Prepared:
             self.parameters.pop(parameter, None)
         apply_transforms(model, self._parallelism, self._counted)
         self._parallelism.wrap(model, [*self.bindings, *optimizers])
+        self._parallelism.masters.cut(model)
+        self.generation += 1
         self.models.append(model)
+        self._members[model] = list(model.parameters())
         _holders[model] = weakref.ref(self._parallelism)
         self.parameters |= dict.fromkeys(model.parameters(), True)
         for binding in self.bindings.values():  # an optimizer that spans this model and an earlier one
             binding.follow_replacements()
             binding.refresh()
             binding.shard_state(set(model.parameters()))
+        self._warn_of_narrow_weights(model)
+
+    def _warn_of_narrow_weights(self, model: nn.Module) -> None:
+        parallelism = self._parallelism
+        if self._has_warned or parallelism.options.master_weights or not parallelism.keeps_masters:
+            return
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
+                self._has_warned = True
+                short = "bf16" if parameter.dtype == torch.bfloat16 else "fp16"
+                warnings.warn(
+                    f"'{name}' is trained in {short}, which loses every update below its resolution. "
+                    f"Set master_weights=True and precision='{short}' to keep them in fp32.",
+                    stacklevel=5,
+                )
+                return
 
     def _adopt(self, parameters: list[Any]) -> None:
         # One on the meta device belongs to a model that is still to be prepared.
         if loose := [p for p in map(current, parameters) if p not in self.parameters and not p.is_meta]:
+            self.before_adopting(loose)
             self._parallelism.adopt(loose)
+            self.generation += 1
             self.parameters |= dict.fromkeys(loose, False)

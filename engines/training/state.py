@@ -13,9 +13,13 @@ from torch.optim import Optimizer
 from shardwise.engines import compat
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.shards import Box, Shard, as_bytes, one_box
+from shardwise.engines.training.shard_state import unmarked
 from shardwise.engines.training.update import parameters_of
 
 Key = TypeVar("Key", bound=Hashable)
+
+# Lockstep messages travel in the same group, under tag 0.
+_TAG = 1
 
 
 @dataclasses.dataclass
@@ -39,13 +43,15 @@ class Part:
 
 def model_parts(model: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
     """The state_dict with plain keys and a `Part` for each dense tensor. Tied keys share one `Part`."""
+    parallelism.masters.absorb(model.parameters())
     state = compat.uncompiled(model).state_dict(keep_vars=True)
     parts: dict[int, Part] = {}
     named: dict[str, Any] = collections.OrderedDict()
     for key, value in state.items():
         if isinstance(value, Tensor) and value.layout == torch.strided:
             if id(value) not in parts:
-                parts[id(value)] = Part.of(value, parallelism.shard(value))
+                part = parts[id(value)] = Part.of(value, parallelism.shard(value))
+                part.dtype = parallelism.stored_dtype(value)
             value = parts[id(value)]
         named[compat.plain_key(key)] = value
     vars(named).update(vars(state))  # the modules' versions, which loading reads
@@ -79,6 +85,8 @@ def local_state(parameter: Tensor, shard: Shard, entry: Mapping[str, Any]) -> di
     for name, value in entry.items():
         if is_per_element(value, parameter):
             state[name] = shard.take(value)
+            if shard.values.dtype != parameter.dtype and value.is_floating_point():  # of a master
+                state[name] = state[name].to(shard.values.dtype)
         elif isinstance(value, Tensor) and name != "step":  # which torch keeps on the CPU
             state[name] = value.to(shard.values.device)
     return state
@@ -90,8 +98,13 @@ def is_per_element(value: Any, parameter: Tensor) -> bool:
     return dense and value.ndim > 0 and value.shape == parameter.shape
 
 
-def full_state_dict(model: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
-    return gather_named(model_parts(model, parallelism), parallelism, "full_state_dict")
+def full_state_dict(model: nn.Module, parallelism: Parallelism, dtype: torch.dtype | None) -> dict[str, Any]:
+    parts = model_parts(model, parallelism)
+    weights = {compat.plain_key(name) for name, _ in model.named_parameters(remove_duplicate=False)}
+    for key, part in parts.items() if dtype is not None else ():
+        if key in weights and part.dtype.is_floating_point:
+            part.dtype = dtype
+    return gather_named(parts, parallelism, "full_state_dict")
 
 
 def gather_named(parts: dict[str, Any], parallelism: Parallelism, activity: str) -> dict[str, Any]:
@@ -118,7 +131,7 @@ def full_optimizer_state_dict(
     }
     for (index, name), value in sorted(whole.items(), key=lambda item: item[0][0]):
         state.setdefault(index, {})[name] = value
-    return {"state": state, "param_groups": optimizer.state_dict()["param_groups"]}
+    return {"state": state, "param_groups": unmarked(optimizer.state_dict())["param_groups"]}
 
 
 def gather(parts: Mapping[Key, Any], parallelism: Parallelism, activity: str) -> dict[Key, Any]:
@@ -137,21 +150,21 @@ def gather(parts: Mapping[Key, Any], parallelism: Parallelism, activity: str) ->
         )
         for key, part in parts.items()
     }
-    everyones = world.lockstep.gather(activity, outlines)
+    everyones = world.lockstep.gather_to(activity, outlines)
     whole: dict[Key, Any] = {}
     with world.waiting(activity):
-        for rank, listed in enumerate(everyones):
-            for key, outline in listed.items() if world.rank in (0, rank) else ():
+        for rank, listed in [(world.rank, outlines)] if everyones is None else enumerate(everyones):
+            for key, outline in listed.items():
                 if not isinstance(outline, _Outline):
                     whole.setdefault(key, outline)
                     continue
                 if world.rank == 0 and key not in whole:
-                    whole[key] = torch.empty(outline.shape, dtype=outline.dtype)
+                    whole[key] = torch.empty(outline.shape, dtype=outline.dtype, device="cpu")
                 for position, (offsets, shape) in enumerate(outline.boxes):
                     if rank == world.rank:
-                        values = parts[key].boxes[position].values
+                        values = parts[key].boxes[position].values.to(outline.dtype)
                     else:
-                        values = torch.empty(shape, dtype=outline.dtype)
+                        values = torch.empty(shape, dtype=outline.dtype, device="cpu")
                     if rank != 0 and values.numel():
                         _move_to_rank_zero(values, rank, world.lockstep.group)
                     if world.rank == 0:
@@ -169,6 +182,6 @@ class _Outline:
 def _move_to_rank_zero(values: Tensor, source: int, group: dist.ProcessGroup | None) -> None:
     raw = as_bytes(values.cpu())
     if dist.get_rank() == source:
-        dist.send(raw, 0, group=group)
+        dist.send(raw, 0, group=group, tag=_TAG)
     else:
-        dist.recv(raw, source, group=group)
+        dist.recv(raw, source, group=group, tag=_TAG)

@@ -59,11 +59,16 @@ def apply_transforms(model: nn.Module, parallelism: Parallelism, counted: Callab
         for _, module in norms:
             Synchronised(module, replicas, counted)
     if options.compile:
-        for module in _blocks(model, parallelism):
+        for module in _blocks(model, parallelism.splits_forward):
             Compiled(module, "inductor" if options.compile is True else options.compile)
-    if chosen := options.activation_checkpointing:
-        for module in _blocks(model, parallelism) if chosen is True else modules_of_classes(model, chosen):
-            parallelism.recompute(module)
+    for module in recomputed_modules(model, options, splits_forward=parallelism.splits_forward):
+        parallelism.recompute(module)
+
+
+def recomputed_modules(model: nn.Module, options: Options, *, splits_forward: bool) -> list[nn.Module]:
+    if not (chosen := options.activation_checkpointing):
+        return []
+    return _blocks(model, splits_forward) if chosen is True else list(modules_of_classes(model, chosen))
 
 
 def _synchronised(model: nn.Module, options: Options) -> list[tuple[str, nn.Module]]:
@@ -71,12 +76,12 @@ def _synchronised(model: nn.Module, options: Options) -> list[tuple[str, nn.Modu
     return [(name, module) for name, module in model.named_modules() if isinstance(module, wanted)]
 
 
-def _blocks(model: nn.Module, parallelism: Parallelism) -> list[nn.Module]:
+def _blocks(model: nn.Module, splits_forward: bool) -> list[nn.Module]:
     """The repeated blocks, or else the model, or else its children if nothing calls it as a whole."""
     if blocks := repeated_blocks(model):
         return blocks
-    if parallelism.splits_forward:
+    if splits_forward:
         return [child for child in model.children() if has_forward(child) and count_parameters(child)]
     if has_forward(model):
         return [model]
-    return [block for child in model.children() for block in _blocks(child, parallelism)]
+    return [block for child in model.children() for block in _blocks(child, splits_forward)]

@@ -1,6 +1,5 @@
 """Lets an unchanged optimizer step on this rank's shards."""
 
-import collections
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.sharding.shards import Shard
+from shardwise.engines.sharding.shards import Shard, is_dtensor
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Adadelta),
@@ -45,45 +44,142 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, optim.LBFGS) or (closure is not None and closure.default is closure.empty)
 
 
-@contextlib.contextmanager
-def stepping_on_shards(
-    optimizer: Optimizer,
-    shard_of: Callable[[Tensor], Shard | None],
-    gradient_of: Callable[[Tensor], Tensor | None],
-) -> Iterator[None]:
-    """Show the optimizer this rank's shards in place of the parameters, for one step.
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    """Whether its step is known: it calls the closure once, first, and skips what has no gradient."""
+    module = getattr(inspect.unwrap(type(optimizer).step), "__module__", "")
+    return module.startswith("torch.optim.") and not needs_closure(optimizer)
+
+
+class ShardView:
+    """Shows the optimizer this rank's shards in place of the parameters, for one step.
 
     At all other times `param_groups` and the keys of `state` are the model's own parameters, which is what
-    schedulers, `zero_grad` and the hosts expect.
+    schedulers, hooks, closures, `zero_grad` and the hosts expect.
     """
-    state, originals = optimizer.state, [group["params"] for group in optimizer.param_groups]
-    optimizer.state = collections.defaultdict(dict)
-    swaps: list[tuple[Tensor, Tensor, Tensor | None]] = []
-    try:
-        for group, parameters in zip(optimizer.param_groups, originals, strict=True):
-            group["params"] = []
-            for parameter in parameters:
-                if (gradient := gradient_of(parameter)) is None or (shard := shard_of(parameter)) is None:
-                    continue
-                # An optimizer that needs whole tensors may also know its parameters by identity.
-                stand_in = parameter if shard.whole else shard.values
-                swaps.append((parameter, stand_in, stand_in.grad))
-                stand_in.grad = gradient
-                group["params"].append(stand_in)
-                if (entry := state.get(parameter)) is not None:
-                    optimizer.state[stand_in] = entry
-        optimizer.state.update({key: value for key, value in state.items() if not isinstance(key, Tensor)})
-        with _fused(optimizer):
+
+    #: Whether the optimizer steps several times, on some of this rank's tensors each time.
+    is_partial = False
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        shard_of: Callable[[Tensor], Shard | None],
+        gradient_of: Callable[[Tensor], Tensor | None],
+    ) -> None:
+        self._optimizer, self._shard_of, self._gradient_of = optimizer, shard_of, gradient_of
+        self._undo = contextlib.ExitStack()
+
+    @staticmethod
+    def of(optimizer: Optimizer) -> "ShardView | None":
+        """The view that the optimizer has now."""
+        return _views.get(id(optimizer))
+
+    def __enter__(self) -> None:
+        optimizer, known = self._optimizer, is_torchs_own(self._optimizer)
+        with contextlib.ExitStack() as undo:
+            stand_ins: dict[Tensor, Tensor] = {}
+            earlier: list[tuple[Tensor, Tensor | None]] = []
+            undo.callback(_set_gradients, earlier)
+            for group in optimizer.param_groups:
+                # In place, because the optimizer may hold on to the list while it calls the closure.
+                shown, parameters = group["params"], list(group["params"])
+                undo.callback(shown.__setitem__, slice(None), parameters)
+                for parameter in parameters:
+                    gradient = self._gradient_of(parameter)
+                    if (gradient is not None or not known) and (shard := self._shard_of(parameter)):
+                        held = parameter.grad if shard.whole else None
+                        one = stand_ins[parameter] = _stand_in(parameter, shard, undo, known=known)
+                        earlier.append((one, held if one is parameter else None))
+                        one.grad = gradient
+                shown[:] = [stand_ins[parameter] for parameter in parameters if parameter in stand_ins]
+            others = {parameter: one for parameter, one in stand_ins.items() if one is not parameter}
+            if others:
+                tables = [optimizer.state] if known else _tables(optimizer)
+                _rekey(tables, others)
+                undo.callback(_rekey, tables, {one: parameter for parameter, one in others.items()})
+            if not known:
+                undo.enter_context(self._zeroing_the_parameters())
+            undo.enter_context(_fused(optimizer))
+            _views[id(optimizer)] = self
+            undo.callback(_views.pop, id(optimizer))
+            self._undo = undo.pop_all()
+
+    def __exit__(self, *exception: object) -> None:
+        self._undo.close()
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        self.__exit__()
+        yield
+        self.__enter__()
+
+    @contextlib.contextmanager
+    def _zeroing_the_parameters(self) -> Iterator[None]:
+        """An optimizer that zeroes the gradients in its step means all of them, not this rank's."""
+        attributes = vars(self._optimizer)
+        replaced, own = attributes.get("zero_grad"), self._optimizer.zero_grad
+
+        def zero_grad(*args: Any, **kwargs: Any) -> None:
+            with self.suspended():
+                own(*args, **kwargs)
+
+        attributes["zero_grad"] = zero_grad
+        try:
             yield
-    finally:
-        stepped, optimizer.state = optimizer.state, state
-        for parameter, stand_in, gradient in swaps:
-            stand_in.grad = gradient
-            if entry := stepped.pop(stand_in, None):
-                state[parameter] = entry
-        state.update({key: value for key, value in stepped.items() if not isinstance(key, Tensor)})
-        for group, parameters in zip(optimizer.param_groups, originals, strict=True):
-            group["params"] = parameters
+        finally:
+            del attributes["zero_grad"]
+            attributes.update({"zero_grad": replaced} if replaced else {})
+
+
+#: `with stepping_on_shards(optimizer, shard_of, gradient_of): step()`
+stepping_on_shards = ShardView
+
+_views: dict[int, ShardView] = {}
+
+
+def _stand_in(parameter: Tensor, shard: Shard, undo: contextlib.ExitStack, *, known: bool) -> Tensor:
+    """The parameter itself where that is possible, since an optimizer may know it by identity."""
+    values = shard.values
+    if shard.whole and not is_dtensor(parameter):
+        if values.dtype == parameter.dtype:
+            return parameter
+        if not known:
+            undo.callback(setattr, parameter, "data", parameter.data)
+            undo.callback(setattr, parameter, "grad", None)
+            parameter.grad, parameter.data = None, values
+            return parameter
+    if not known:
+        vars(values).update({key: value for key, value in vars(parameter).items() if key[0] != "_"})
+        undo.callback(vars(values).clear)
+        undo.callback(values.requires_grad_, False)
+        values.requires_grad_(parameter.requires_grad)
+    return values
+
+
+def _set_gradients(pairs: list[tuple[Tensor, Tensor | None]]) -> None:
+    for tensor, gradient in pairs:
+        tensor.grad = gradient
+
+
+def _tables(optimizer: Optimizer) -> list[Any]:
+    """The dicts and sets in which an optimizer, or one that it wraps, may keep something by parameter."""
+    inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    values = [value for one in (optimizer, *inner) for value in vars(one).values()]
+    return list({id(value): value for value in values if isinstance(value, dict | set)}.values())
+
+
+def _rekey(tables: list[Any], new_keys: dict[Tensor, Tensor]) -> None:
+    by_id = {id(old): new for old, new in new_keys.items()}
+    for table in tables:
+        for key in list(table):
+            if (new := by_id.get(key if type(key) is int else id(key))) is None:
+                continue
+            new_key = id(new) if type(key) is int else new
+            if isinstance(table, set):
+                table.remove(key)
+                table.add(new_key)
+            else:
+                table[new_key] = table.pop(key)
 
 
 @contextlib.contextmanager

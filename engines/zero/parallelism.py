@@ -22,7 +22,7 @@ from shardwise.engines.options import Options
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.gradient import ShardedGradient
 from shardwise.engines.sharding.shards import Shard
-from shardwise.engines.training.update import is_elementwise, parameters_of, stepping_on_shards
+from shardwise.engines.training.update import is_elementwise, is_torchs_own, parameters_of, stepping_on_shards
 
 
 def avoids_packing(options: Options, *, on_gpu: bool) -> bool:
@@ -38,8 +38,12 @@ class ShardedOptimizer(DataParallel):
 
     def __init__(self, name: str, options: Options, world: World) -> None:
         super().__init__(name, options, world)
-        self.whole_gradients = False
         self._whole: set[Tensor] = set()
+
+    @classmethod
+    @override
+    def keeps_whole_gradients(cls, options: Options, world_size: int) -> bool:
+        return False
 
     @property
     @override
@@ -54,6 +58,7 @@ class ShardedOptimizer(DataParallel):
     @override
     def spread(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         place(model, self.world)
+        self.masters.narrow(model)
         # Whole tensors suit every optimizer, so they are the choice for a parameter that has none yet.
         split = {p for optimizer in optimizers if is_elementwise(optimizer) for p in parameters_of(optimizer)}
         split -= {
@@ -85,9 +90,22 @@ class ShardedOptimizer(DataParallel):
                 )
 
     @override
-    def shard(self, tensor: Tensor) -> Shard | None:
+    def weight_shard(self, tensor: Tensor) -> Shard | None:
         bucket = self._bucket(tensor)
-        return super().shard(tensor) if bucket is None else bucket.shard(self.reducer.slots[tensor])
+        return (
+            super().weight_shard(tensor)
+            if bucket is None
+            else bucket.weights.shard(self.reducer.slots[tensor])
+        )
+
+    @override
+    def replica(self, parameter: Tensor) -> Shard | None:
+        return super().weight_shard(parameter)
+
+    @override
+    def take_history(self, parameter: Tensor) -> Tensor | None:
+        bucket = self._bucket(parameter)
+        return None if bucket is None else bucket.weights.take_history(self.reducer.slots[parameter])
 
     @override
     def gradient(self, parameter: Tensor) -> Tensor | None:
@@ -96,15 +114,22 @@ class ShardedOptimizer(DataParallel):
 
     @override
     def update(self, optimizer: Optimizer, step: Callable[[], object]) -> None:
-        with stepping_on_shards(optimizer, self.shard, self.gradient):
+        parameters = parameters_of(optimizer)
+        for bucket in self._buckets(parameters):
+            bucket.weights.extend_history()
+        with stepping_on_shards(optimizer, self.shard, self.stored_gradient):
             super().update(optimizer, step)
-        self.publish([parameter for parameter in parameters_of(optimizer) if parameter.grad is not None])
+        idle = is_torchs_own(optimizer)  # which leave a parameter without a gradient alone
+        self.publish([parameter for parameter in parameters if not idle or parameter.grad is not None])
 
     @override
     def publish(self, parameters: Sequence[Tensor]) -> None:
-        buckets = dict.fromkeys(map(self._bucket, parameters))
-        for finish in [bucket.start_gather() for bucket in buckets if bucket is not None]:
+        super().publish(parameters)
+        for finish in [bucket.weights.start_gather() for bucket in self._buckets(parameters)]:
             finish()
+
+    def _buckets(self, parameters: Sequence[Tensor]) -> list[ShardedBucket]:
+        return list(filter(None, dict.fromkeys(map(self._bucket, parameters))))
 
     def _bucket(self, tensor: Tensor) -> ShardedBucket | None:
         slot = self.reducer.slots.get(tensor)

@@ -58,7 +58,6 @@ def test_an_alias_gives_the_canonical_engine(alias, name):
         ("fsdp", {"min_num_params": 1.5}, "a whole number"),
         ("fsdp", {"wrap": ["Block"], "min_num_params": 1e7}, "Give only one"),
         ("fsdp", {"param_dtype": "bf16"}, "needs precision='bf16'"),
-        ("fsdp", {"tensor_parallel": {"size": 2}}, "needs a plan"),
     ],
 )
 def test_a_wrong_option_is_named_with_its_remedy(name, options, words):

@@ -1,0 +1,370 @@
+"""Verifies, while training runs, that the ranks hold the same weights and optimizer state.
+
+Each step tells the other ranks, on a message that is sent anyway, the optimizer's settings and which tensors
+have been edited since the step before. Edited tensors are then compared by checksum. An edit through `.data`
+moves no version counter, so everything is compared in the first steps, now and then, and before it is saved.
+
+Checksums are summed over the ranks on the device. On a GPU, the sum is read one step later, when it has long
+arrived.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.engines import compat
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.sharding.shards import Shard, is_dtensor, local
+from shardwise.engines.training.binding import Binding
+from shardwise.engines.training.checksums import checksum
+from shardwise.engines.training.prepared import Prepared
+
+FIRST_STEPS = 3
+INTERVAL = 100
+#: How many forward passes before the first step are watched for changes of the weights.
+_WATCHED_FORWARDS = 2
+
+#: What schedulers change. An optimizer may keep other entries that depend on the tensors which it is shown.
+_SETTINGS = ("lr", "momentum", "betas", "weight_decay")
+
+_ACTIVITY = "comparing the ranks' weights"
+_WEIGHT_CAUSE = (
+    "It was probably loaded, initialised or edited on some ranks only, or from data or random numbers that "
+    "differ by rank. Make the same change on every rank, or use engine.load or engine.broadcast."
+)
+_STATE_CAUSE = (
+    "It was probably loaded, reset or edited on some ranks only, or the ranks' gradients were edited "
+    "differently. Make the same change on every rank, or use engine.load."
+)
+_STRANGER_CAUSE = (
+    "It joined the model after prepare, so each rank has its own. Call engine.prepare(model, optimizer) with an "
+    "optimizer that holds it, before its first forward."
+)
+_FORWARD_CAUSE = "Its forward changes it from each rank's own batch. Apply such a change after the step."
+
+
+@dataclasses.dataclass
+class _Subject:
+    """A parameter, or an optimizer's state for it."""
+
+    parameter: Tensor
+    optimizer: Optimizer | None = None
+    edited_here: bool = False
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return id(self.parameter), id(self.optimizer)
+
+
+@dataclasses.dataclass
+class _Report:
+    """What a step tells the other ranks. The masks have a bit for each prepared parameter."""
+
+    #: One rank's, and another's if any differ.
+    settings: list[Any]
+    edited_on_any: int
+    edited_state: bool
+
+    def merge(self, other: "_Report") -> "_Report":
+        others = [one for one in self.settings[1:] + other.settings if one != self.settings[0]]
+        edited = self.edited_on_any | other.edited_on_any
+        return _Report(self.settings[:1] + others[:1], edited, self.edited_state or other.edited_state)
+
+
+class Agreement:
+    """All ranks must call each method together, except `watching_forward`."""
+
+    def __init__(self, parallelism: Parallelism, prepared: Prepared) -> None:
+        self._parallelism, self._prepared = parallelism, prepared
+        self._is_alone = parallelism.world.size == 1
+        self._generation = -1
+        self._parameters: list[Tensor] = []
+        self._counted: list[Tensor] = []
+        self._versions: list[int] = []
+        self._state_versions: dict[Optimizer, tuple[list[int], list[int]]] = {}
+        self._steps = self._forwards = 0
+        self._compared_all_at = -1
+        self._changed_in_forward: dict[Tensor, Tensor] = {}
+        #: What has been warned of, and is compared no more.
+        self._accepted: set[Any] = set()
+        self._waiting: Callable[[], None] | None = None
+
+    def announce(self, binding: Binding) -> Callable[[], None]:
+        """Before an update. Call the result once the gradients are reduced: it raises if the ranks differ."""
+        if self._is_alone:
+            return lambda: None
+        binding.refresh()
+        edited, optimizer = self._edited(), binding.optimizer
+        state = _state_versions(optimizer)
+        is_edited = self._state_versions.setdefault(optimizer, state) != state
+        report = _Report([_settings(binding)], sum(1 << index for index in edited), is_edited)
+        merged = self._parallelism.world.lockstep.carry("edits", report, _Report.merge)
+        return lambda: self._check(binding, merged(), edited)
+
+    def stepped(self, binding: Binding) -> None:
+        if not self._is_alone:
+            self._steps += 1
+            self._versions = self._read_versions()
+            self._state_versions[binding.optimizer] = _state_versions(binding.optimizer)
+
+    def verify(self) -> None:
+        """Compare everything, and wait for the result."""
+        if self._is_alone:
+            return
+        self._parallelism.masters.absorb()
+        self._compare_all(self._edited())
+        self._judge_waiting()
+
+    def verify_newcomers(self, parameters: Sequence[Tensor]) -> None:
+        """Parameters that are about to get rank 0's values must not have gradients from other values."""
+        lockstep = self._parallelism.world.lockstep
+        if not lockstep.same("adopting parameters", [(one.shape, one.requires_grad) for one in parameters]):
+            raise ShardwiseError(
+                "The ranks have added different parameters to an optimizer, or frozen different ones. "
+                "Add the same on every rank."
+            )
+        used = lockstep.any("adopting parameters", [parameter.grad is not None for parameter in parameters])
+        if any(used) and not self._is_alone:
+            self._compare([_Subject(parameter) for parameter in itertools.compress(parameters, used)])
+            self._judge_waiting()
+
+    @property
+    def watches_forward(self) -> bool:
+        return (
+            not self._is_alone
+            and not self._steps
+            and self._forwards < _WATCHED_FORWARDS
+            and not torch.compiler.is_compiling()
+        )
+
+    def watching_forward(self, autocast: AbstractContextManager[Any]) -> AbstractContextManager[None]:
+        """`autocast`, which also notes the weights that change inside it. Their drift gets only a warning."""
+        return _Both(self._watch, autocast)
+
+    @contextlib.contextmanager
+    def _watch(self) -> Iterator[None]:
+        if not self.watches_forward or not torch.is_grad_enabled():
+            yield
+            return
+        self._forwards += 1
+        whole = [p for p in self._prepared.parameters if type(p) is nn.Parameter and not p.is_meta]
+        before = list(map(checksum, whole))
+        yield
+        for parameter, earlier in zip(whole, before, strict=True):
+            changed = checksum(parameter) != earlier
+            self._changed_in_forward[parameter] = changed | self._changed_in_forward.get(parameter, changed)
+
+    def _check(self, binding: Binding, report: _Report, edited: set[int]) -> None:
+        self._judge_waiting()
+        if len(report.settings) > 1:
+            pairs = itertools.zip_longest(*report.settings, fillvalue="nothing more")
+            first, other = next(pair for pair in pairs if pair[0] != pair[1])
+            self._complain(
+                "settings",
+                f"The ranks' optimizers differ: one has {first}, and another {other}. Step schedulers on every "
+                "rank, from values that all share such as engine.mean(loss), and load state on every rank.",
+            )
+        if (self._steps < FIRST_STEPS or not self._steps % INTERVAL) and self._compared_all_at != self._steps:
+            self._compared_all_at = self._steps
+            self._compare_all(edited)
+        elif report.edited_on_any or report.edited_state:
+            places = [at for at in range(len(self._parameters)) if report.edited_on_any >> at & 1]
+            subjects = [_Subject(self._parameters[at], None, at in edited) for at in places]
+            subjects += [_Subject(p, binding.optimizer) for p in binding.parameters if report.edited_state]
+            self._compare(subjects)
+        if self._parallelism.device.type != "cuda":
+            self._judge_waiting()
+
+    def _compare_all(self, edited: set[int]) -> None:
+        prepared = self._prepared
+        subjects = [_Subject(parameter, None, at in edited) for at, parameter in enumerate(self._parameters)]
+        strangers = {
+            name: parameter
+            for model in prepared.models
+            for name, parameter in model.named_parameters()
+            if parameter not in prepared.parameters
+        }
+        if not self._parallelism.world.lockstep.same(_ACTIVITY, (len(subjects), list(strangers))):
+            self._complain("structure", "The ranks' models have gained different parameters since prepare. "
+                           "Change the model alike on every rank.")  # fmt: skip
+            return
+        subjects += map(_Subject, strangers.values())
+        subjects += [
+            _Subject(p, optimizer) for optimizer, one in prepared.bindings.items() for p in one.parameters
+        ]
+        self._compare(subjects)
+
+    @torch.no_grad()
+    def _compare(self, subjects: list[_Subject]) -> None:
+        self._judge_waiting()
+        subjects = [
+            subject
+            for subject in subjects
+            if subject.key not in self._accepted and _has_values(subject.parameter)
+        ]
+        if not subjects:
+            return
+        device = self._parallelism.device
+        nothing = torch.zeros((), dtype=torch.int64, device=device)
+        counts, sums, in_forward = [], [], []
+        for subject in subjects:
+            shard, tensors = self._held(subject)
+            held = 0 if shard is None else shard.values.numel()
+            counts.append([held, held * subject.edited_here, shard is not None and shard.primary])
+            each = [
+                checksum(one).to(device, non_blocking=True) * (2 * at + 1) for at, one in enumerate(tensors)
+            ]
+            sums.append(sum(each, nothing))
+            in_forward.append(
+                self._changed_in_forward.get(subject.parameter, nothing).to(device, torch.int64)
+            )
+        counted, own = torch.tensor(counts, device="cpu").to(device, non_blocking=True), torch.stack(sums)
+        table = torch.column_stack([counted, own, own * counted[:, 2], torch.stack(in_forward)])
+        self._parallelism.world.collectives().sum_(table)
+        arrived = torch.cuda.Event() if table.is_cuda else None
+        table = table.to("cpu", non_blocking=True)
+        if arrived is not None:
+            arrived.record()
+
+        def judge() -> None:
+            if arrived is not None:
+                arrived.synchronize()
+            for subject, row in zip(subjects, table.tolist(), strict=True):
+                self._judge(subject, *row)
+
+        self._waiting = judge
+
+    def _held(self, subject: _Subject) -> tuple[Shard | None, list[Tensor]]:
+        parallelism, parameter = self._parallelism, subject.parameter
+        if subject.optimizer is not None:
+            shard, entry = parallelism.state_shard(parameter), subject.optimizer.state.get(parameter, {})
+            leaves = compat.tree_leaves([entry[name] for name in sorted(entry, key=str)])
+            return shard, [leaf for leaf in leaves if isinstance(leaf, Tensor)] if shard else []
+        if parameter in self._prepared.parameters:
+            shard = parallelism.replica(parameter)
+        else:
+            is_plain = not (is_dtensor(parameter) or parameter.is_meta)
+            shard = Shard(parameter.detach(), parallelism.world.rank == 0) if is_plain else None
+        history = parallelism.take_history(parameter)
+        return shard, [] if shard is None else [shard.values] if history is None else [shard.values, history]
+
+    def _judge_waiting(self) -> None:
+        judge, self._waiting = self._waiting, None
+        if judge is not None:
+            judge()
+
+    def _judge(
+        self,
+        subject: _Subject,
+        held: int,
+        edited: int,
+        pieces: int,
+        total: int,
+        primary: int,
+        in_forward: int,
+    ) -> None:
+        """With k copies of each element, the checksums of all ranks add up to k times those of the primary ones."""
+        parameter = subject.parameter
+        copies = held // parameter.numel() if held else 0
+        is_partly_edited = pieces > 1 and 0 < edited < held
+        if (total - copies * primary) % 2**64 == 0 and not is_partly_edited:
+            return
+        name = self._prepared.describe(parameter)
+        if subject.optimizer is not None:
+            text = f"The ranks' optimizer state for {name} differs. {_STATE_CAUSE}"
+        elif in_forward or self._is_renormalised(parameter):
+            self._accepted |= {(id(parameter), id(optimizer)) for optimizer in self._prepared.bindings}
+            self._complain(
+                subject.key, f"The ranks' copies of {name} differ. {_FORWARD_CAUSE}", accepted=True
+            )
+            return
+        elif is_partly_edited:
+            text = f"Only some ranks have edited their shards of {name}. {_WEIGHT_CAUSE}"
+        else:
+            cause = _WEIGHT_CAUSE if parameter in self._prepared.parameters else _STRANGER_CAUSE
+            text = f"The ranks' copies of {name} differ. {cause}"
+        self._complain(subject.key, text)
+
+    def _complain(self, key: Any, text: str, *, accepted: bool = False) -> None:
+        if not accepted and self._parallelism.options.on_drift == "raise":
+            raise ShardwiseError(f"{text} If the ranks differ on purpose, set on_drift='warn'.")
+        if key not in self._accepted:
+            self._accepted.add(key)
+            warnings.warn(text, stacklevel=1)
+
+    def _is_renormalised(self, parameter: Tensor) -> bool:
+        modules = (module for model in self._prepared.models for module in model.modules())
+        return any(
+            isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            and module.max_norm
+            and module.weight is parameter
+            for module in modules
+        )
+
+    def _edited(self) -> set[int]:
+        """The positions of the parameters whose counters have moved since the last step."""
+        if self._generation != self._prepared.generation:
+            self._generation, self._parameters = self._prepared.generation, list(self._prepared.parameters)
+            # An edit of a DTensor moves its own counter, and a write to its shard moves that of the shard.
+            self._counted = [*self._parameters, *(local(p) for p in self._parameters if is_dtensor(p))]
+            self._versions = self._read_versions()
+        now = self._read_versions()
+        if now == self._versions:
+            return set()
+        places = [
+            *range(len(self._parameters)),
+            *(at for at, p in enumerate(self._parameters) if is_dtensor(p)),
+        ]
+        return {at for at, old, new in zip(places, self._versions, now, strict=True) if old != new}
+
+    def _read_versions(self) -> list[int]:
+        return compat.versions(self._counted)
+
+
+class _Both(contextlib.ContextDecorator):
+    """Can be entered again and again, as torch's autocast can."""
+
+    def __init__(
+        self, outer: Callable[[], AbstractContextManager[Any]], inner: AbstractContextManager[Any]
+    ) -> None:
+        self._outer, self._inner = outer, inner
+        self._entered: list[contextlib.ExitStack] = []
+
+    def __enter__(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._outer())
+            stack.enter_context(self._inner)
+            self._entered.append(stack.pop_all())
+
+    def __exit__(self, *exception: Any) -> None:
+        self._entered.pop().__exit__(*exception)
+
+
+def _has_values(parameter: Tensor) -> bool:
+    return not nn.parameter.is_lazy(parameter) and parameter.numel() > 0
+
+
+def _state_versions(optimizer: Optimizer) -> tuple[list[int], list[int]]:
+    entries = [entry.values() for entry in optimizer.state.values() if isinstance(entry, dict)]
+    tensors = [value for value in itertools.chain.from_iterable(entries) if type(value) is Tensor]
+    return list(map(id, tensors)), compat.versions(tensors)
+
+
+def _settings(binding: Binding) -> list[str]:
+    lines = [f"loaded a state_dict {binding.loads} times"]
+    for index, group in enumerate(binding.optimizer.param_groups):
+        lines.append(f"{len(group['params'])} parameters in group {index}")
+        for name in _SETTINGS:
+            values = group[name] if isinstance(group.get(name), tuple | list) else [group.get(name)]
+            if all(isinstance(value, int | float) for value in values):  # a tensor's value is not read
+                lines.append(f"{name}={', '.join(repr(float(value)) for value in values)} in group {index}")
+    return lines
