@@ -73,4 +73,4 @@ class PipelineParallelFairScaleEngine(_Catalyst21Engine):
     def __init__(self, pipe_kwargs: Mapping[str, Any] | None = None, **arguments: Any) -> None:
         super().__init__(pipe_kwargs=pipe_kwargs, **arguments)
         if self._world_size is None and self._num_node_workers is None and not running_as_rank():
-            self._world_size = getattr(self.core.options, "given_stretches", None)
+            self._world_size = getattr(self.core.options, "given_parts", None)

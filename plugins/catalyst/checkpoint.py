@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,26 @@ from catalyst.utils.torch import unpack_checkpoint
 from torch import nn
 
 from shardwise.engines import Engine, compat
-from shardwise.engines.errors import ConfigError, suggest
-from shardwise.plugins.catalyst.components import stateful, whole_state
+from shardwise.engines.checkpoint import latest
+from shardwise.engines.checkpoint.storage import is_url, locate
+from shardwise.engines.errors import CheckpointError, ConfigError, suggest
+from shardwise.plugins.catalyst.components import members, stateful, whole_state
 from shardwise.plugins.catalyst.optimizer import core_of
+from shardwise.plugins.common.agreement import on_rank_zero
+from shardwise.plugins.common.files import read_whole, write_file, write_whole
+from shardwise.plugins.common.state import live_states
 
 _COUNTERS = ("epoch_step", "batch_step", "sample_step")
+_BEST = "model.best.pth"
 _PATIENCE = ("best_score", "num_no_improvement_epochs")
 
 
 class ShardwiseCheckpointCallback(ICheckpointCallback):
     """After each epoch, saves all that a run needs to go on, under any engine and any number of ranks.
 
-    `logdir/last` is that checkpoint. `resume` is the path of one, or True for `logdir/last` if it exists.
-    With `metric_key`, `logdir/model.best.pth` holds the whole weights of the best epoch.
+    `logdir` is a path or a URL, and `logdir/last` is that checkpoint. `resume` is the path of one, or True
+    for `logdir/last` if it exists. With `metric_key`, `logdir/model.best.pth` holds the whole
+    weights of the best epoch.
     """
 
     def __init__(
@@ -43,14 +50,20 @@ class ShardwiseCheckpointCallback(ICheckpointCallback):
         if load_best_on_end and metric_key is None:
             raise ConfigError("load_best_on_end needs a metric_key that says which epoch is best.")
         self.order = int(CallbackOrder.External) + 1  # the scheduler and early stopping come first
-        self.logdir, self.resume, self.load_best_on_end = Path(logdir), resume, load_best_on_end
+        self.logdir, self.resume, self.load_best_on_end = (
+            logdir if is_url(logdir) else Path(logdir),
+            resume,
+            load_best_on_end,
+        )
         self.loader_key, self.metric_key, self.minimize = loader_key, metric_key, minimize
         self.best_score: float | None = None
+        #: Whether `logdir` had the best weights of an earlier run when this one started.
+        self.has_best = False
         #: Catalyst seeds each epoch anew, which covers every loader without a generator of its own.
         self.generators: dict[str, torch.Generator] = {}
 
     def on_experiment_start(self, runner: Any) -> None:
-        core, last = core_of(runner, self), self.logdir / "last"
+        core, last = core_of(runner, self), self._path("last")
         self.best_score = None
         self.generators = {
             f"{key}/{type(owner).__name__}": owner.generator
@@ -58,7 +71,14 @@ class ShardwiseCheckpointCallback(ICheckpointCallback):
             for owner in (loader, loader.sampler)
             if isinstance(getattr(owner, "generator", None), torch.Generator)
         }
-        exists = core.parallelism.world.lockstep.broadcast("looking for a checkpoint", last.exists())
+
+        def look() -> tuple[bool, bool]:
+            # A first save that was killed has left a folder, and nothing to resume or to lose.
+            return latest(last) is not None, locate(self._path(_BEST)).is_file()
+
+        exists, self.has_best = on_rank_zero(
+            core, look, label="looking for a checkpoint", kind=CheckpointError
+        )
         resume = getattr(runner, "_resume", None) or self.resume
         if not resume and exists:
             raise ConfigError(
@@ -66,22 +86,27 @@ class ShardwiseCheckpointCallback(ICheckpointCallback):
                 "Pass resume=True to continue it, or choose another logdir."
             )
         if resume and (exists or resume is not True):
-            core.load(last if resume is True else resume, **self._objects(runner))
+            with live_states(members(runner.model)):
+                core.load(last if resume is True else resume, **self._objects(runner))
 
     def on_epoch_end(self, runner: Any) -> None:
         core = core_of(runner, self)
         if self.metric_key is not None and self._is_best(score := self._score(runner)):
             self.best_score = score
-            write_whole(core, _weights(core, runner), self.logdir / "model.best.pth")
-        core.save(self.logdir / "last", **self._objects(runner))
+            write_whole(core, _weights(core, runner), self._path(_BEST))
+        with live_states(members(runner.model)):
+            core.save(self._path("last"), **self._objects(runner))
 
     def on_experiment_end(self, runner: Any) -> None:
         if self.load_best_on_end and self.best_score is not None:
-            weights = torch.load(self.logdir / "model.best.pth", map_location="cpu", weights_only=True)
+            weights = read_whole(core_of(runner, self), self._path(_BEST))
             if isinstance(runner.model, nn.Module):
                 compat.uncompiled(runner.model).load_state_dict(weights)
             else:
                 unpack_checkpoint(weights, model=runner.model)
+
+    def _path(self, name: str) -> Path | str:
+        return (locate(self.logdir) / name).given
 
     def _objects(self, runner: Any) -> dict[str, Any]:
         return {**dict(stateful(runner)), "progress": _Progress(runner, self)}
@@ -132,7 +157,7 @@ class _Progress:
         self._runner.experiment_metrics.update(state["metrics"])
         self._runner.epoch_metrics = state["metrics"][self._runner.epoch_step]
         # Another run's best is not in this logdir, so it must not keep this run's from being written.
-        if (self._checkpoint.logdir / "model.best.pth").exists():
+        if self._checkpoint.has_best:
             self._checkpoint.best_score = state["best_score"]
         for key in self._checkpoint.generators.keys() & state["generators"].keys():
             self._checkpoint.generators[key].set_state(state["generators"][key])
@@ -148,33 +173,19 @@ def _numbers(metrics: Any) -> Any:
 
 def save_for_stock(callback: Any, core: Engine, runner: Any, obj: Any, logprefix: str) -> str:
     """In place of `CheckpointCallback._save`, which writes each rank's shard, and the last epoch as the best."""
-    path = Path(f"{logprefix}.pth")
+    path = f"{logprefix}.pth"
     if logprefix.endswith(".best"):
-        _replace(core, path, lambda temporary: shutil.copyfile(callback._storage[0].logpath, temporary))
+        write_file(core, path, lambda draft: shutil.copyfile(callback._storage[0].logpath, draft))
     elif callback.mode == "model":
         write_whole(core, _weights(core, runner), path)
     else:
         states = {f"{name}_state_dict": whole_state(core, one) for name, one in stateful(runner)}
         write_whole(core, {name: getattr(runner, name) for name in _COUNTERS} | states, path)
-    return f"{logprefix}.pth"
+    return path
 
 
 def _weights(core: Engine, runner: Any) -> dict[str, Any]:
     """A state_dict, or for a dict of models what Catalyst's `unpack_checkpoint` reads."""
     if isinstance(runner.model, nn.Module):
-        return core.full_state_dict(runner.model)
-    return {f"model_{key}_state_dict": core.full_state_dict(model) for key, model in runner.model.items()}
-
-
-def write_whole(core: Engine, content: Any, path: Path) -> None:
-    """All ranks must call. Rank 0 writes its `content`, and all return once the file is there."""
-    _replace(core, path, lambda temporary: torch.save(content, temporary))
-
-
-def _replace(core: Engine, path: Path, write: Callable[[Path], object]) -> None:
-    if core.rank == 0:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f".{path.name}.partial")
-        write(temporary)
-        temporary.replace(path)
-    core.parallelism.world.lockstep.exchange(f"writing {path.name}")
+        return whole_state(core, runner.model)
+    return {f"model_{key}_state_dict": whole_state(core, model) for key, model in runner.model.items()}

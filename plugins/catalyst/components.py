@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from shardwise.engines import Engine
 from shardwise.engines.training.update import parameters_of
+from shardwise.plugins.common.state import whole_state_dict
 
 KINDS = ("model", "criterion", "optimizer", "scheduler")
 
@@ -29,7 +30,7 @@ def stateful(runner: Any) -> Iterator[tuple[str, Any]]:
 def whole_state(core: Engine, component: Any) -> dict[str, Any]:
     """All ranks must call. Rank 0 gets the state_dict that the component would have in one plain process."""
     if isinstance(component, nn.Module):
-        return core.full_state_dict(component)
+        return whole_state_dict(core, component)
     if isinstance(component, Optimizer):
         return core.full_optimizer_state_dict(component)
     return component.state_dict()

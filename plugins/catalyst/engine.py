@@ -1,17 +1,18 @@
 """`ShardwiseEngine`: the calls that Catalyst's runners and callbacks make, answered by a shardwise engine."""
 
 import contextlib
+import dataclasses
 import datetime
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate.state import DistributedType  # type: ignore[import-untyped, unused-ignore]
+from catalyst.core.misc import get_original_callback
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -23,15 +24,18 @@ from shardwise.engines import Engine, compat, create_engine
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.launch import launch, running_as_rank
 from shardwise.engines.parallelism import LossFunction
+from shardwise.engines.ranks.environment import local_rank, scheduled_task
 from shardwise.engines.registry import options_class
 from shardwise.plugins.catalyst import stock
-from shardwise.plugins.catalyst.checkpoint import write_whole
 from shardwise.plugins.catalyst.components import members
 from shardwise.plugins.catalyst.experiment import Experiment
-from shardwise.plugins.catalyst.handback import Handback, callers_objects, outline
+from shardwise.plugins.catalyst.handback import Handback, callers_objects, outline, reachable_from
 from shardwise.plugins.catalyst.pipeline import refusal
 from shardwise.plugins.catalyst.prediction import predicted_batches
+from shardwise.plugins.catalyst.trials import is_pruning, serving_trials
+from shardwise.plugins.common.files import write_whole
 from shardwise.plugins.common.overrides import Overrides
+from shardwise.plugins.common.state import made_whole
 
 
 class ShardwiseEngine:
@@ -79,7 +83,7 @@ class ShardwiseEngine:
 
     @property
     def local_process_index(self) -> int:
-        return int(os.environ.get("LOCAL_RANK", self.process_index))
+        return self.process_index if (given := local_rank()) is None else given
 
     @property
     def num_processes(self) -> int:
@@ -117,20 +121,27 @@ class ShardwiseEngine:
             else torch.cuda.device_count()
         )
         size = self._world_size if self._world_size is not None else self._num_node_workers
-        if running_as_rank():
+        # A task of srun that names its workers starts them, as one for each node does in Catalyst.
+        starts_workers = self._num_node_workers is not None and scheduled_task() is not None
+        if running_as_rank() and (dist.is_initialized() or not starts_workers):
             launch(self._run_here, size, fn)
             return
         size = max(gpus, 1) if size is None else size
-        if size == 1:
+        if size == 1 and not starts_workers:
             with self.core:  # it may have made a group of one, which would pass for torchrun's later
                 self._run_here(fn)
             return
         # What an earlier run left behind may hold open files and graphs, which cannot be sent.
         vars(runner).update(loggers={}, callbacks={}, loaders=None, loader=None, batch=None, batch_metrics={})
         known = callers_objects(runner)
-        handback = launch(self._run_spawned, size, fn, known, **self._meeting_point(size, gpus))
+        with serving_trials(
+            [*reachable_from(runner), *map(get_original_callback, stock.given_callbacks(runner))]
+        ):
+            handback = launch(self._run_spawned, size, fn, known, **self._meeting_point(size, gpus))
         if handback is not None:  # the node of rank 0
             handback.apply(runner, known)
+            if handback.pruned is not None:
+                raise handback.pruned
 
     def setup(self, local_rank: int = -1, world_size: int = 1) -> None:
         """`spawn` has set the ranks up already."""
@@ -174,7 +185,7 @@ class ShardwiseEngine:
         return combined.mean(metrics, combined.own_loader_size)
 
     def wait_for_everyone(self) -> None:
-        self.core.parallelism.world.lockstep.exchange("wait_for_everyone")
+        self.core.barrier(label="wait_for_everyone")
 
     @contextlib.contextmanager
     def local_main_process_first(self) -> Iterator[None]:
@@ -187,17 +198,8 @@ class ShardwiseEngine:
 
     def save(self, content: Any, path: str | os.PathLike[str]) -> None:
         """All ranks must call. Rank 0 writes `content` with `torch.save`, with sharded tensors made whole."""
-        if self.core.parallelism.splits_forward and any(
-            getattr(leaf, "is_meta", False) for leaf in compat.tree_leaves(content)
-        ):
-            raise ShardwiseError(
-                f"Under '{self.core.name}' a rank's state_dict lacks the other stages' weights. "
-                "Save engine.core.full_state_dict(model) instead."
-            )
-        whole = compat.tree_map(
-            lambda one: one.full_tensor() if hasattr(one, "full_tensor") else one, content
-        )
-        write_whole(self.core, whole, Path(path))
+        models = self._experiment.models if self._experiment is not None else []
+        write_whole(self.core, made_whole(self.core, nn.ModuleList(models), content), path)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.core.name!r}, precision={self.core.options.precision!r})"
@@ -259,17 +261,23 @@ class ShardwiseEngine:
         with self._attached(fn.__self__) as experiment:
             try:
                 fn(self.local_process_index, self.num_processes)
-            except BaseException:
-                if self.num_processes == 1:  # otherwise it would wait for ranks that may be gone
-                    experiment.release()
+            except BaseException as error:
+                experiment.fail(error)
                 raise
-        experiment.release()
+        experiment.finish()
 
     def _run_spawned(self, fn: Any, known: list[Any]) -> Handback:
-        outlines = list(map(outline, known))
+        outlines, pruned = list(map(outline, known)), None
         with self._attached(fn.__self__) as experiment:
-            fn(self.local_process_index, self.num_processes)
-        return Handback.collect(fn.__self__, self.core, experiment, known, outlines)
+            try:
+                fn(self.local_process_index, self.num_processes)
+            except Exception as error:
+                if not is_pruning(error):
+                    raise
+                pruned = error
+                fn.__self__.close_log()
+        handback = Handback.collect(fn.__self__, self.core, experiment, known, outlines)
+        return dataclasses.replace(handback, pruned=pruned)
 
     def _meeting_point(self, size: int, gpus: int) -> dict[str, Any]:
         here = self._num_node_workers

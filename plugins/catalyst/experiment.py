@@ -1,9 +1,13 @@
 """One run of a runner on one rank: what Catalyst never asks its engine for, added for that run."""
 
 import contextlib
+import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+from catalyst.callbacks.misc import IEpochMetricHandlerCallback
+from catalyst.core.callback import ICheckpointCallback, ISchedulerCallback
 from catalyst.core.misc import get_loader_num_samples, get_original_callback, sort_callbacks_by_order
 from catalyst.utils.misc import set_global_seed
 from torch import nn
@@ -13,7 +17,13 @@ from shardwise.plugins.catalyst import stock
 from shardwise.plugins.catalyst.components import members, prepare_components
 from shardwise.plugins.catalyst.metrics import CombinedMetrics, in_fp32
 from shardwise.plugins.catalyst.pipeline import ForwardBackward
+from shardwise.plugins.common.agreement import any_rank, merged
+from shardwise.plugins.common.failures import Failures
+from shardwise.plugins.common.memory import shortage
 from shardwise.plugins.common.overrides import Overrides
+
+#: The callbacks that decide something by an epoch's metrics.
+_JUDGES = (ICheckpointCallback, ISchedulerCallback, IEpochMetricHandlerCallback)
 
 
 class Experiment:
@@ -30,7 +40,11 @@ class Experiment:
         self._loaders: dict[str, Any] = {}
         self._during_loader = overrides.enter_context(contextlib.ExitStack())
         self._logs_batches = False
-        events = ("on_loader_start", "on_batch_start", "on_batch_end", "on_loader_end", "on_epoch_end")
+        self._failures = Failures(core)
+        # A callback may refer to either, and be copied.
+        overrides.share_among_copies(runner)
+        overrides.share_among_copies(runner.engine)
+        events = ("_run_event", "on_loader_start", "on_batch_start", "on_batch_end", "on_loader_end")
         for name in ("_setup_loaders", "_setup_components", "_setup_callbacks", "handle_batch", *events):
             overrides.around(runner, name, getattr(self, name))
 
@@ -39,6 +53,26 @@ class Experiment:
         for model in self.models:
             self._core.release(model, "cpu")
         self.models.clear()
+
+    def lack_of_memory(self, *, copies: int | None = None) -> str | None:
+        """All ranks must call. As `shortage`."""
+        return shortage(self._core, self.models, members(self.runner.optimizer), copies=copies)
+
+    def finish(self) -> None:
+        """All ranks must call. Release the models, if the nodes can hold them whole."""
+        if (lack := self.lack_of_memory()) is None:
+            self.release()
+        else:
+            warnings.warn(
+                f"{lack} The model stays sharded. Save it with runner.engine.core.save(...).", stacklevel=1
+            )
+
+    def fail(self, error: BaseException) -> None:
+        """Gathering from ranks that have not failed too could hang, so then the engine just ends."""
+        if self._failures.is_shared(error):
+            self.finish()
+        else:
+            self._failures.abandon(error)
 
     def _setup_loaders(self, setup: Callable[[], None]) -> None:
         setup()
@@ -64,11 +98,13 @@ class Experiment:
         for callback in map(get_original_callback, runner.callbacks.values()):
             stock.repair(callback, self._core, self._overrides)
             self.metrics.adapt(callback, self._overrides)
+            if isinstance(callback, _JUDGES) or hasattr(callback, "trial"):
+                self._overrides.before(callback, "on_epoch_end", self._combine_epoch_metrics)
         runner.callbacks = sort_callbacks_by_order(runner.callbacks)
         if self._core.parallelism.splits_forward:
             self.forward_backward.take_over_supervised_runner(self._overrides)
         wanted = any(getattr(logger, "log_batch_metrics", False) for logger in runner.loggers.values())
-        self._logs_batches = self._agree("starting the experiment", wanted)
+        self._logs_batches = any_rank(self._core, wanted, label="starting the experiment")[0]
 
     def on_loader_start(self, handler: Callable[[Any], None], runner: Any) -> None:
         core = self._core
@@ -112,9 +148,22 @@ class Experiment:
             self._combine_before_logging(overrides, runner.loader_metrics, self.metrics.own_loader_size)
             handler(runner)
 
-    def on_epoch_end(self, handler: Callable[[Any], None], runner: Any) -> None:
-        handler(runner)
-        runner.need_early_stop = self._agree("ending an epoch", runner.need_early_stop)
+    def _run_event(self, run: Callable[[str], None], event: str) -> None:
+        run(event)
+        if event not in (
+            "on_batch_start",
+            "on_experiment_end",
+            "on_exception",
+        ):  # a check of the flag follows
+            self.runner.need_early_stop = any_rank(self._core, self.runner.need_early_stop, label=event)[0]
+
+    def _combine_epoch_metrics(self) -> None:
+        """A score that a callback has added on some ranks only, or unlike on each, must lead to one decision."""
+        metrics = self.runner.epoch_metrics
+        tables = {key for key, value in metrics.items() if isinstance(value, dict)}
+        tables = merged(self._core, tables, operator.or_, label="combining the epoch's metrics")
+        for table in (metrics, *(metrics.setdefault(key, {}) for key in sorted(tables, key=str))):
+            table.update(self.metrics.mean(table, 1))
 
     def _combine_before_logging(self, overrides: Overrides, values: dict[str, Any], weight: int) -> None:
         """A runner's own handler adds its numbers and then logs. Early stopping reads the same ones."""
@@ -125,6 +174,3 @@ class Experiment:
             log(*args, **kwargs)
 
         overrides.around(self.runner, "log_metrics", log_metrics)
-
-    def _agree(self, activity: str, flag: bool) -> bool:
-        return self._core.parallelism.world.lockstep.any(activity, [bool(flag)])[0]

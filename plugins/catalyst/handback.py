@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import secrets
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.engines import Engine, compat
-from shardwise.plugins.catalyst.components import KINDS, members, whole_state
+from shardwise.engines.checkpoint.storage import locate
+from shardwise.plugins.catalyst.components import KINDS, members, stateful, whole_state
 from shardwise.plugins.catalyst.experiment import Experiment
+from shardwise.plugins.common.state import live_states
 
 _RESULTS = (
     *("batch_metrics", "loader_metrics", "epoch_metrics", "experiment_metrics"),
@@ -19,13 +22,19 @@ _RESULTS = (
 )
 
 
-def callers_objects(runner: Any) -> list[Any]:
-    """The components that exist before the ranks do. Sent along with the runner, they keep their identity."""
+def reachable_from(runner: Any) -> list[Any]:
+    """Its attributes, and the variables that its `get_` methods refer to."""
     reachable = list(vars(runner).values())
-    for kind in KINDS:
+    for kind in (*KINDS, "callbacks", "loaders"):
         if inspect.ismethod(getter := getattr(runner, f"get_{kind}")):
             names = inspect.getclosurevars(getter)
             reachable += [*names.nonlocals.values(), *names.globals.values()]
+    return reachable
+
+
+def callers_objects(runner: Any) -> list[Any]:
+    """The components that exist before the ranks do. Sent along with the runner, they keep their identity."""
+    reachable = reachable_from(runner)
     found = [one for value in reachable for one in members(value) if not isinstance(one, type)]
     return [
         one
@@ -54,12 +63,20 @@ class Handback:
     #: The model itself, where the caller has none that fits.
     model: Any
     outgrown: list[str]
+    #: What to tell the caller, if the state was too large to bring back.
+    notice: str | None = None
+    #: The exception with which Optuna ended the run.
+    pruned: BaseException | None = None
 
     @classmethod
     def collect(
         cls, runner: Any, core: Engine, experiment: Experiment, known: list[Any], outlines: list[Any]
     ) -> "Handback":
         """All ranks must call. Rank 0's is the one to keep."""
+        results = {name: _on_cpu(getattr(runner, name)) for name in _RESULTS}
+        # Rank 0's copy, its pickle on both sides of the pipe, and the caller's.
+        if (lack := experiment.lack_of_memory(copies=4)) is not None:
+            return cls(results, {}, {}, None, [], f"{lack} {_saved_instead(runner, core)}")
         index = {id(one): position for position, one in enumerate(known)}
         states: dict[int, dict[str, Any]] = {}
         positions, outgrown = {}, []
@@ -68,7 +85,7 @@ class Handback:
             places = {index[id(one)]: one for one in members(component) if id(one) in index}
             whole = {place: whole_state(core, one) for place, one in places.items()}
             fits = core.rank != 0 or all(_fits(whole[place], outlines[place]) for place in places)
-            if not core.parallelism.world.lockstep.broadcast("returning to the caller", fits):
+            if not core.broadcast(fits, label="returning to the caller"):
                 outgrown.append(kind)
                 continue
             states |= whole
@@ -80,16 +97,21 @@ class Handback:
                     else index[id(component)]
                 )
         if "model" not in positions:
+            if (lack := experiment.lack_of_memory()) is not None:
+                return cls(results, {}, {}, None, [], f"{lack} {_saved_instead(runner, core)}")
             experiment.release()
-        results = {name: _on_cpu(getattr(runner, name)) for name in _RESULTS}
         return cls(results, states, positions, None if "model" in positions else runner.model, outgrown)
 
     def apply(self, runner: Any, known: list[Any]) -> None:
-        vars(runner).update(self.results, model=self.model)
+        vars(runner).update(self.results)
+        if self.notice is not None:
+            warnings.warn(self.notice, stacklevel=1)
+            return
+        runner.model = self.model
         for position, state in self.states.items():
             if isinstance(one := known[position], nn.Module):
                 is_meta = any(parameter.is_meta for parameter in one.parameters())
-                compat.uncompiled(one).load_state_dict(state, assign=is_meta)
+                compat.uncompiled(one).load_state_dict(state, strict=False, assign=is_meta)
             else:
                 one.load_state_dict(state)
         for kind, place in self.positions.items():
@@ -101,6 +123,16 @@ class Handback:
                 f"The {kind} gained or lost parameters on the ranks, so yours is left as it was.{where}",
                 stacklevel=1,
             )
+
+
+def _saved_instead(runner: Any, core: Engine) -> str:
+    folder = locate(getattr(runner, "_logdir", None) or ".").absolute()
+    path = core.broadcast(
+        str(folder / f"epoch{runner.epoch_step}-{secrets.token_hex(4)}"), label="saving the result"
+    )
+    with live_states(members(runner.model)):
+        core.save(path, **dict(stateful(runner)))
+    return f"Your model is left as it was, and the trained one is saved in {path}"
 
 
 def _fits(state: dict[str, Any], before: Any) -> bool:

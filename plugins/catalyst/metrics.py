@@ -7,7 +7,6 @@ needs no reduction of its own. Only the criterion, whose inputs can be large, is
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from numbers import Real
 from typing import Any
@@ -19,7 +18,10 @@ from catalyst.metrics import AccumulativeMetric, CMCMetric, IMetric, ReidCMCMetr
 from torch import Tensor
 
 from shardwise.engines import Engine, compat
+from shardwise.engines.data.counting import loss_denominator
 from shardwise.engines.errors import ShardwiseError
+from shardwise.plugins.common.agreement import by_data_rank, sum_over_data_ranks
+from shardwise.plugins.common.logged import Logged, combine
 from shardwise.plugins.common.overrides import Overrides
 
 #: Stock callbacks that read the batch without being a `_MetricCallback`. They import only with extras.
@@ -39,30 +41,30 @@ class CombinedMetrics:
         self._gathered.clear()
         self.own_batch_size = size if self._core.batch_weight else 0
         self.own_loader_size += self.own_batch_size
-        self.batch_size = round(self._sum("starting a batch", self.own_batch_size)[0])
+        self.batch_size = round(
+            sum_over_data_ranks(self._core, self.own_batch_size, label="starting a batch")
+        )
 
     def mean(self, metrics: Mapping[str, Any], weight: int) -> dict[str, Any]:
         """`metrics`, with a weighted mean in place of each number on which the ranks differ."""
-        own = {
-            key: float(value.detach() if isinstance(value, Tensor) else value)
+        numbers = {
+            key: Logged(value.detach() if isinstance(value, Tensor) else float(value), weight)
             for key, value in metrics.items()
             if _is_number(value)
         }
-        shares = self._by_data_rank("combining metrics", (own, weight))
-        combined = dict(metrics)
-        for key in dict.fromkeys(key for values, _ in shares for key in values):
-            terms = [(values[key], count) for values, count in shares if key in values]
-            terms = [term for term in terms if term[1]] or [(value, 1) for value, _ in terms]
-            if len({value for value, _ in terms}) > 1:
-                combined[key] = sum(value * count for value, count in terms) / sum(n for _, n in terms)
-            elif own.get(key) != terms[0][0]:
-                combined[key] = terms[0][0]
-        return combined
+        means = combine(self._core, numbers, label="combining metrics")
+        # A number on which all agree keeps its type.
+        changed = {
+            key: mean
+            for key, mean in means.items()
+            if key not in numbers or isinstance(numbers[key].value, Tensor) or numbers[key].value != mean
+        }
+        return {**metrics, **changed}
 
-    def gradient_factor(self, criterion: Any, targets: Any) -> float:
+    def gradient_factor(self, criterion: Any, targets: Any) -> Tensor:
         """What to multiply this rank's loss by, so that the gradients are those of the combined batch."""
         count = self._count(criterion, targets)
-        return self._factor(criterion, count, self._sum("weighing the loss", count)[0])
+        return self._factor(criterion, count, self._total(count, "weighing the loss"))
 
     def adapt(self, callback: Any, overrides: Overrides) -> None:
         """Make a stock metric callback see what it would see in one process."""
@@ -100,21 +102,35 @@ class CombinedMetrics:
         loss = compute(*args, **kwargs)
         targets = args[1] if len(args) > 1 else kwargs.get("target")
         count = self._count(criterion, targets)
-        value, total = self._sum("combining the loss", loss.item() * count if count else 0.0, count)
-        own = (loss if count else loss.nan_to_num()) * self._factor(criterion, count, total)
-        combined = value if _is_sum(criterion) else value / total if total else math.nan
-        return own - own.detach() + combined
+        own = torch.where(count > 0, loss, loss.nan_to_num())
+        part = torch.where(count > 0, loss.detach() * count, 0)
+        value, total = self._total(torch.stack([part.reshape(()), count]), "combining the loss")
+        own = own * self._factor(criterion, count, total).to(loss.dtype)
+        return own - own.detach() + (value if _is_sum(criterion) else value / total).to(loss.dtype)
 
-    def _count(self, criterion: Any, targets: Any) -> float:
-        if not self.own_batch_size:
-            return 0.0
-        return 1.0 if _is_sum(criterion) else _denominator(criterion, targets, self.own_batch_size)
+    def _count(self, criterion: Any, targets: Any) -> Tensor:
+        """What this rank's loss was divided by. On the device, where nothing waits for it."""
+        count: Tensor | float = self.own_batch_size
+        if not count or _is_sum(criterion):
+            count = min(count, 1)
+        elif isinstance(criterion, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss):
+            count = loss_denominator(criterion, targets, self.own_batch_size)
+        device = self._core.device
+        dtype = torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+        return (
+            count.to(device, dtype)
+            if isinstance(count, Tensor)
+            else torch.full((), count, dtype=dtype, device=device)
+        )
 
-    def _factor(self, criterion: Any, count: float, total: float) -> float:
+    def _total(self, own: Tensor, label: str) -> Tensor:
+        ranks = self._core.data_world_size
+        return own if ranks == 1 else self._core.mean(own * ranks, label=label)
+
+    def _factor(self, criterion: Any, count: Tensor, total: Tensor) -> Tensor:
         """`backward` weighs this rank by its samples, where the loss weighs it by what it counts."""
-        if not count:
-            return 0.0
-        return (1.0 if _is_sum(criterion) else count / total) * self.batch_size / self.own_batch_size
+        share = count if _is_sum(criterion) else torch.where(count > 0, count / total, 0)
+        return share * (self.batch_size / max(self.own_batch_size, 1))
 
     def _run_on_combined_batch(self, on_batch_end: Callable[[Any], None], runner: Any) -> None:
         with Overrides() as overrides:
@@ -123,36 +139,30 @@ class CombinedMetrics:
             on_batch_end(runner)
 
     def _joined(self, key: str, value: Any) -> Any:
-        rows = slice(None if self.own_batch_size else 0)
+        core, label, rows = self._core, f"gathering '{key}'", slice(None if self.own_batch_size else 0)
         if isinstance(value, list):
-            return [entry for part in self._by_data_rank(f"gathering '{key}'", value[rows]) for entry in part]
-        if not isinstance(value, Tensor) or not value.ndim:
+            return [entry for part in by_data_rank(core, value[rows], label=label) for entry in part]
+        if not isinstance(value, Tensor) or not value.ndim or core.data_world_size == 1:
             return value
         own = value[rows]
-        parts = self._by_data_rank(f"gathering '{key}'", own.detach().to("cpu", copy=True))
-        shapes = {tuple(part.shape[1:]) for part in parts if len(part)}
+        told = by_data_rank(core, tuple(own.shape), label=label)
+        shapes = {shape[1:] for shape in told if shape[0]}
         if len(shapes) > 1:
             raise ShardwiseError(
                 f"The samples of batch['{key}'] have shapes {sorted(shapes)} on different ranks, so a metric "
                 "cannot see them as one batch. Pad them to one length, or flatten them in handle_batch."
             )
+        own = own if len(own) else own.reshape(0, *next(iter(shapes), ()))
+        if own.device == core.device and core.device.type in ("cpu", "cuda"):
+            parts = list(core.all_gather(own.detach()).split([shape[0] for shape in told]))
+        else:
+            parts = by_data_rank(core, own.detach().to("cpu", copy=True), label=label)
         if own.requires_grad and self.own_batch_size:
             # The value may be a loss. The engine will weigh it as one rank's share, which it no longer is.
             factor = self.batch_size / self.own_batch_size
             own.register_hook(lambda gradient: gradient * factor)
-        parts[self._core.data_rank] = own if len(own) else own.reshape(0, *next(iter(shapes), ()))
-        return torch.cat(
-            [part.to(value.device) for part in parts if len(part) or part is parts[self._core.data_rank]]
-        )
-
-    def _sum(self, activity: str, *values: float) -> list[float]:
-        rows = self._core.parallelism.world.lockstep.numbers(activity, self._core.data_rank, *values)
-        return [sum(column) for column in zip(*{row[0]: row[1:] for row in rows}.values(), strict=True)]
-
-    def _by_data_rank(self, activity: str, value: Any) -> list[Any]:
-        """One value for each share of the data, which ranks that split one model have in common."""
-        shares = dict(self._core.parallelism.world.lockstep.gather(activity, (self._core.data_rank, value)))
-        return [shares[rank] for rank in sorted(shares)]
+        parts[core.data_rank] = own
+        return torch.cat([part.to(value.device) for part in parts])
 
 
 class _CombinedBatch(MutableMapping[str, Any]):
@@ -206,14 +216,6 @@ def needs_combined_batch(criterion: Any) -> bool:
 
 def _is_sum(criterion: Any) -> bool:
     return getattr(criterion, "reduction", None) == "sum"
-
-
-def _denominator(criterion: Any, targets: Any, samples: int) -> float:
-    """What the criterion's mean divides by, up to a factor that is the same on all ranks."""
-    if not isinstance(criterion, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss) or targets.is_floating_point():
-        return samples
-    counted = targets[targets != criterion.ignore_index]
-    return len(counted) if criterion.weight is None else criterion.weight[counted].sum().item()
 
 
 def _is_number(value: Any) -> bool:

@@ -119,8 +119,10 @@ class ForwardBackward:
         if outputs:  # the last stage
             columns = zip(*map(compat.tree_leaves, outputs), strict=True)
             joined = compat.tree_unflatten(list(map(torch.cat, columns)), compat.tree_flatten(outputs[0])[1])
-        own = core.data_rank, to_device(joined, torch.device("cpu"))
-        shares = core.parallelism.world.lockstep.gather("sharing the model's output", own)
+        own = core.data_rank, joined
+        shares = core.all_gather_object(
+            to_device(own, torch.device("cpu")), label="sharing the model's output"
+        )
         whole = next(one for rank, one in shares if rank == core.data_rank and one is not None)
         return to_device(whole, core.device)
 
@@ -141,7 +143,7 @@ class ForwardBackward:
 class _Loss:
     """A loss function whose gradient is scaled. Its attributes say how the engine weighs microbatches."""
 
-    def __init__(self, loss_fn: Any, factor: float, outputs: list[Any] | None) -> None:
+    def __init__(self, loss_fn: Any, factor: Tensor, outputs: list[Any] | None) -> None:
         self._loss_fn, self._factor, self._outputs = loss_fn, factor, outputs
 
     def __getattr__(self, name: str) -> Any:
@@ -152,8 +154,8 @@ class _Loss:
         if self._outputs is not None:
             self._outputs.append(compat.tree_map(Tensor.detach, output))
         loss = self._loss_fn(output, targets)
-        if self._factor != 1 and getattr(loss, "requires_grad", False):
-            loss.register_hook(functools.partial(torch.mul, other=self._factor))
+        if getattr(loss, "requires_grad", False):
+            loss.register_hook(functools.partial(torch.mul, other=self._factor.to(loss.dtype)))
         return loss
 
 

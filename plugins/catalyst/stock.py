@@ -17,9 +17,11 @@ from catalyst.runners import SupervisedRunner
 from torch.optim.lr_scheduler import LRScheduler
 
 from shardwise.engines import Engine
+from shardwise.engines.checkpoint.storage import is_url
 from shardwise.engines.errors import ConfigError
 from shardwise.plugins.catalyst.checkpoint import ShardwiseCheckpointCallback, save_for_stock
 from shardwise.plugins.catalyst.optimizer import ShardwiseOptimizerCallback
+from shardwise.plugins.catalyst.trials import prune_together
 from shardwise.plugins.common.overrides import Overrides
 
 # These assert that fp16 or several ranks are not in use, one through a name that accelerate has dropped.
@@ -47,6 +49,11 @@ def check(callbacks: Iterable[Any]) -> None:
             raise ConfigError(
                 f"ShardwiseOptimizerCallback backpropagates '{callback.metric_key}' itself. "
                 "Remove the BackwardCallback."
+            )
+        if isinstance(callback, CheckpointCallback) and is_url(callback.logdir):
+            raise ConfigError(
+                f"Catalyst's CheckpointCallback takes {callback.logdir} for a local folder. Use shardwise.plugins."
+                "catalyst.ShardwiseCheckpointCallback, and give train() a local logdir or none."
             )
         if isinstance(callback, CheckpointCallback) and callback._resume_runner is not None:
             warnings.warn(
@@ -81,6 +88,8 @@ def completed(runner: Any, callbacks: Any) -> dict[Any, Any]:
 def repair(callback: Any, core: Engine, overrides: Overrides) -> None:
     if type(callback).on_experiment_start in _NEEDLESS_CHECKS:
         overrides.set(callback, "on_experiment_start", lambda runner: None)
+    if any(base.__name__ == "OptunaPruningCallback" for base in type(callback).__mro__):
+        overrides.around(callback, "on_epoch_end", functools.partial(prune_together, core))
     if getattr(type(callback), "_save", None) is CheckpointCallback._save:
         overrides.set(callback, "_save", functools.partial(save_for_stock, callback, core))
         # Its order ties with the scheduler's, so it may save before the epoch's tick.

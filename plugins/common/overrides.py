@@ -22,6 +22,9 @@ class Overrides(contextlib.ExitStack):
         """`wrapper` gets the method as it was, and then the call's arguments."""
         self.set(instance, name, _Wrapped(wrapper, getattr(instance, name)))
 
+    def before(self, instance: object, name: str, first: Callable[[], object]) -> None:
+        self.around(instance, name, lambda method, *args, **kwargs: (first(), method(*args, **kwargs))[1])
+
     def share_among_copies(self, instance: object) -> None:
         """A deep copy of something that refers to `instance` gets `instance` itself, with its live ranks."""
         self.set(instance, "__deepcopy__", lambda memo: instance)

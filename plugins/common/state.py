@@ -7,7 +7,7 @@ A `state_dict` of the user's may take no arguments, drop or rename keys, and ret
 import collections
 import contextlib
 import copy
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,17 +23,17 @@ from shardwise.plugins.common.overrides import Overrides
 def own_state_dict(model: nn.Module) -> Mapping[str, Any]:
     """What one process would save, with the model's own tensors in place of detached ones."""
     model = compat.uncompiled(model)
-    if all(type(module).state_dict is nn.Module.state_dict for module in model.modules()):
-        state = model.state_dict(keep_vars=True)
-    else:
-        state = model.state_dict()
+    state = model.state_dict() if _has_own_state_dict(model) else model.state_dict(keep_vars=True)
     return _map_tensors(_Tensors(model).original, state)
 
 
 @contextlib.contextmanager
-def live_state(model: nn.Module) -> Iterator[None]:
-    """Inside, the engine can save and load `model` even if its `state_dict` knows no `keep_vars`."""
-    with _showing(model, own_state_dict(model)):
+def live_states(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Inside, the engine can save and load `models` even if a `state_dict` knows no `keep_vars`."""
+    with contextlib.ExitStack() as stack:
+        for model in models:
+            if _has_own_state_dict(model):
+                stack.enter_context(_showing(model, own_state_dict(model)))
         yield
 
 
@@ -44,7 +44,7 @@ def whole_state_dict(engine: Engine, model: nn.Module) -> dict[str, Any]:
         return {}
     plain = collections.OrderedDict((compat.plain_key(key), value) for key, value in state.items())
     vars(plain).update(getattr(state, "__dict__", {}))  # the modules' versions, which loading reads
-    return _map_tensors(lambda tensor: tensor.detach().cpu() if tensor.requires_grad else tensor.cpu(), plain)
+    return _map_tensors(Tensor.cpu, plain)
 
 
 def made_whole(engine: Engine, model: nn.Module, content: Any) -> Any:
@@ -98,6 +98,12 @@ class _Tensors:
 
     def original(self, tensor: Tensor) -> Tensor:
         return tensor if (at := self.position(tensor)) is None else self.own[at]
+
+
+def _has_own_state_dict(model: nn.Module) -> bool:
+    return any(
+        getattr(one.state_dict, "__func__", None) is not nn.Module.state_dict for one in model.modules()
+    )
 
 
 def _memory(tensor: Tensor) -> Hashable:
