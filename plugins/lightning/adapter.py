@@ -1,18 +1,20 @@
-"""What the strategies of Trainer and Fabric share: settling the engine's options, and joining the ranks."""
+"""What the strategies of Trainer and Fabric share: the engine's options, joining the ranks, and every wait."""
 
 import contextlib
 import datetime
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise.engines import Engine, create_engine
-from shardwise.engines.errors import ConfigError, PeerError, ShardwiseError
-from shardwise.plugins.lightning.failures import await_children_at_exit
+from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.plugins.common.agreement import any_rank
+from shardwise.plugins.common.overrides import Overrides
+from shardwise.plugins.lightning.children import await_children_at_exit
 from shardwise.plugins.lightning.hosts import Host
 from shardwise.plugins.lightning.precision import EnginePrecision, adapted_plugin
 
@@ -21,9 +23,15 @@ if TYPE_CHECKING:
 else:
     _Strategy = object
 
+T = TypeVar("T")
+
 
 class Adapter(_Strategy):
-    """Stands between `ShardwiseStrategy` and the host's `DDPStrategy`, whose launchers and collectives it keeps."""
+    """Stands between `ShardwiseStrategy` and the host's `DDPStrategy`, whose launchers it keeps.
+
+    Each of the host's collectives is, or follows, a labelled message of the engine's. Ranks that part ways
+    therefore get an error, where the host's own would hang or mix unrelated values.
+    """
 
     engine: Engine
     checkpoint_format: str
@@ -35,6 +43,8 @@ class Adapter(_Strategy):
         self._host = host
         #: The engine's, once this process is a rank. A parent that spawns ranks must not start an engine.
         self._device: torch.device | None = None
+        #: Whether a run or a model keeps the engine's connections open.
+        self._is_open = False
         if launch["start_method"] == "auto":
             launch["start_method"] = "fork" if host.is_interactive else "popen"
         kept: dict[str, Any] = {
@@ -61,18 +71,9 @@ class Adapter(_Strategy):
     def root_device(self) -> torch.device:
         return self._device or super().root_device
 
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return tensor.unsqueeze(0) if self.world_size == 1 else super().all_gather(tensor, group, sync_grads)
-
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        if self._device is None:
-            return super().distributed_sampler_kwargs
-        return {
-            "num_replicas": self.engine.data_world_size,
-            "rank": self.engine.data_rank,
-            "seed": self._seed,
-        }
+        return super().distributed_sampler_kwargs if self._device is None else dict(self._sharing)
 
     def setup_environment(self) -> None:
         self._device = None
@@ -84,18 +85,80 @@ class Adapter(_Strategy):
             )
         if offered.type not in ("cpu", "cuda"):
             raise ConfigError(f"Engines do not run on '{offered.type}'. Pass accelerator='cpu' or 'cuda'.")
+        engine = self.engine
         if offered.type == "cuda":  # with a gloo group the engine stays off the GPU unasked
-            self.engine.options.device = str(offered)
+            engine.options.device = str(offered)
         super().setup_environment()
         if dist.get_world_size() != self.world_size:
             raise ShardwiseError(
                 f"The process group has {dist.get_world_size()} ranks, but devices times num_nodes is "
                 f"{self.world_size}. Make them equal."
             )
-        await_children_at_exit(self.launcher, self.engine.options.timeout)
+        await_children_at_exit(self.launcher, engine.options.timeout)
+        self._is_open = True
         # Ranks that were seeded apart would each shuffle their own way, and so overlap and miss samples.
-        self._seed = self.broadcast(int(os.environ.get("PL_GLOBAL_SEED", 0)))
-        self._device = self.engine.device
+        seed = engine.broadcast(int(os.environ.get("PL_GLOBAL_SEED", 0)), label="starting a run")
+        self._sharing = {"num_replicas": engine.data_world_size, "rank": engine.data_rank, "seed": seed}
+        self._device = engine.device
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[Engine]:
+        """An engine for all ranks to use together, also between runs. A parent's is a lone one."""
+        if self._device is None or not dist.is_initialized():
+            with create_engine("single", device="cpu") as lone:
+                yield lone
+        elif self._is_open:
+            yield self.engine
+        else:
+            with self.engine, Overrides() as overrides:
+                overrides.set(self, "_is_open", True)
+                yield self.engine
+
+    @property
+    def _is_alone(self) -> bool:
+        return self._device is None or self.world_size == 1
+
+    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
+        self._meet(f"strategy.barrier({name or ''})" if name in _OWN_BARRIERS else "strategy.barrier")
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        if self._is_alone:
+            return obj
+        with self._connected() as engine:
+            return engine.broadcast(obj, src, label="strategy.broadcast (also called by trainer.log_dir)")
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self._is_alone:
+            return bool(decision)
+        with self._connected() as engine:
+            some_do, some_do_not = any_rank(
+                engine, decision, not decision, label="taking a decision together"
+            )
+        return not some_do_not if all else some_do
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if self.world_size == 1:
+            return tensor.unsqueeze(0)
+        self._meet(f"strategy.all_gather of {tensor.dtype} {tuple(tensor.shape)}", group)
+        return super().all_gather(tensor, group, sync_grads)
+
+    def _ready_to_reduce(self, tensor: Tensor, group: Any, reduce_op: Any) -> Tensor:
+        """Lightning rounds the mean of integers down, so those become floats."""
+        is_mean = isinstance(reduce_op, str) and reduce_op.lower() in ("mean", "avg")
+        if is_mean and not (tensor.is_floating_point() or tensor.is_complex()):
+            tensor = tensor.float()
+        self._meet(f"strategy.reduce of {tensor.numel()} {tensor.dtype}", group)
+        return tensor
+
+    def _meet(self, label: str, group: Any = None) -> None:
+        """Not for a group of the user's, which need not have all ranks."""
+        if not self._is_alone and group in (None, dist.group.WORLD):
+            with self._connected() as engine:
+                engine.barrier(label=label)
+
+
+#: Only Lightning's own names tell barriers apart. A user's ranks may meet under different ones.
+_OWN_BARRIERS = frozenset(["pre_setup", "post_setup", "run-stage", "Trainer.save_checkpoint"])
 
 
 class TrainerBase(Adapter):
@@ -103,25 +166,13 @@ class TrainerBase(Adapter):
 
     #: The module that the engine holds.
     _prepared: nn.Module | None = None
-    #: An error that every rank raises at one point, after which they can still act together.
-    _shared_error: BaseException | None = None
-
-    @contextlib.contextmanager
-    def _refusing_together(self) -> Iterator[None]:
-        try:
-            yield
-        except ShardwiseError as error:
-            self._shared_error = None if isinstance(error, PeerError) else error
-            raise
+    #: What this run has changed on Lightning's objects. None between runs.
+    _overrides: Overrides | None = None
 
     @property
     def _trainer(self) -> Any:
         assert self.lightning_module is not None
         return self.lightning_module.trainer
 
-
-def exact_in_a_mean(tensor: Any, reduce_op: Any) -> Any:
-    """Lightning rounds the mean of integers down, also for the sample count by which it divides a metric."""
-    is_mean = isinstance(reduce_op, str) and reduce_op.lower() in ("mean", "avg")
-    is_integer = isinstance(tensor, Tensor) and not (tensor.is_floating_point() or tensor.is_complex())
-    return tensor.float() if is_mean and is_integer else tensor
+    def _start_run(self, overrides: Overrides) -> None:
+        """All ranks call it, once they have connected. `overrides` is closed when the run ends."""

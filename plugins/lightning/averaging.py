@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from shardwise.engines import compat
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.training.averaging import WeightAverage
+from shardwise.plugins.common.state import live_states
 from shardwise.plugins.lightning.adapter import Adapter
 from shardwise.plugins.lightning.folders import InFolder
 from shardwise.plugins.lightning.hosts import trainer_classes
@@ -41,6 +43,10 @@ class ShardedWeightAveraging(_Callback):
         self._average: WeightAverage | None = None
         self._saved: tuple[dict[str, Any], int] | None = None
         self._validating = contextlib.ExitStack()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings. The average is this rank's shard, which is of no use without the run."""
+        return vars(self) | {"_average": None, "_saved": None, "_validating": contextlib.ExitStack()}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if not isinstance(trainer.strategy, Adapter):
@@ -90,7 +96,12 @@ class ShardedWeightAveraging(_Callback):
             if trainer.strategy.checkpoint_format == "sharded":
                 checkpoint["state_dict"] = self._average
             else:
-                checkpoint["state_dict"] = self._average.full_state_dict() or dict(checkpoint["state_dict"])
+                with live_states([pl_module]):
+                    whole = self._average.full_state_dict()
+                checkpoint["state_dict"] = {
+                    key: whole.get(compat.plain_key(key), value)
+                    for key, value in checkpoint["state_dict"].items()
+                }
             checkpoint["averaging_state"] = {"n_averaged": torch.tensor(self._average.count)}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:

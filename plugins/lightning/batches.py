@@ -5,15 +5,18 @@ Leaving the repeats out is not enough: a step is a collective, so a rank with a 
 """
 
 import contextlib
-import copy
 import warnings
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+
+from shardwise.engines import Engine
+from shardwise.engines.data.samplers import is_stock
+from shardwise.plugins.common.agreement import merged
+from shardwise.plugins.lightning import internals
 
 
 class UnrepeatedBatches:
@@ -58,18 +61,15 @@ def without_repeats(loader: object, *, regroup: bool, enabled: Callable[[], bool
     """`loader` with `UnrepeatedBatches`, if its sampler pads."""
     if not isinstance(loader, DataLoader) or not _pads(loader):
         return loader
-    if type(loader.batch_sampler) is not BatchSampler:
+    if not is_stock(loader.batch_sampler, BatchSampler):
         warnings.warn(
             "Some samples count twice in each epoch: the sampler repeats them to give all ranks equally many, "
             "and they cannot be taken out of custom batches. Use batch_size=, or a length that the ranks divide.",
             stacklevel=1,
         )
         return loader
-    batches = UnrepeatedBatches(loader.batch_sampler, regroup=regroup, enabled=enabled)
-    unrepeated = copy.copy(loader)
-    # DataLoader refuses this assignment, and a subclass need not be constructible from its attributes.
-    vars(unrepeated).update(batch_sampler=batches, _iterator=None)
-    return unrepeated
+    batches = UnrepeatedBatches(cast(BatchSampler, loader.batch_sampler), regroup=regroup, enabled=enabled)
+    return internals.with_batch_sampler(loader, batches)
 
 
 def unrepeated_batches(loader: object) -> UnrepeatedBatches | None:
@@ -82,8 +82,8 @@ def _pads(loader: DataLoader) -> bool:
     if not isinstance(sampler, DistributedSampler) or getattr(loader.batch_sampler, "drop_last", False):
         return False
     # A subclass that chooses its own indices may not put its repeats at the end.
-    is_stock = type(sampler) is DistributedSampler or type(sampler).__name__ == "DistributedSamplerWrapper"
-    return is_stock and sampler.total_size > len(cast(Sized, sampler.dataset))
+    is_known = is_stock(sampler, DistributedSampler) or type(sampler).__name__ == "DistributedSamplerWrapper"
+    return is_known and sampler.total_size > len(cast(Sized, sampler.dataset))
 
 
 def metrics_in(module: nn.Module) -> list[Any]:
@@ -116,17 +116,16 @@ def _copied(state: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
     return list(state) if isinstance(state, list) else state.clone()
 
 
-def padded_to_longest(tensor: Tensor, group: Any) -> Tensor:
+def padded_to_longest(tensor: Tensor, engine: Engine) -> Tensor:
     """Repeat rows until every rank has equally many, as `all_gather` needs. All ranks must call."""
     if tensor.ndim == 0:
         return tensor
-    longest = torch.tensor(len(tensor), device=tensor.device)
-    dist.all_reduce(longest, dist.ReduceOp.MAX, group)
-    if len(tensor) in (0, int(longest)):
+    longest = merged(engine, len(tensor), max, label="strategy.all_gather")
+    if len(tensor) in (0, longest):
         return tensor
     warnings.warn(
         "all_gather needs equally many rows on every rank, so its result repeats some samples. "
         "A torchmetrics metric or self.log(sync_dist=True) counts each sample once.",
         stacklevel=1,
     )
-    return tensor[torch.arange(int(longest), device=tensor.device) % len(tensor)]
+    return tensor[torch.arange(longest, device=tensor.device) % len(tensor)]

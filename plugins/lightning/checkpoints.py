@@ -1,82 +1,183 @@
 """The Trainer's checkpoints: by default the ordinary file of one plain device."""
 
+import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.engines.errors import ConfigError
-from shardwise.plugins.lightning.adapter import TrainerBase
+from shardwise.engines import compat
+from shardwise.engines.checkpoint import folder
+from shardwise.engines.errors import CheckpointError, ConfigError
+from shardwise.plugins.common.agreement import any_rank, on_every_rank, on_rank_zero
+from shardwise.plugins.common.overrides import Overrides
+from shardwise.plugins.common.state import made_whole, own_state_dict
+from shardwise.plugins.lightning import internals
 from shardwise.plugins.lightning.folders import (
     InFolder,
     is_folder,
+    last_checkpoint,
+    mark_as_latest,
     named_optimizers,
     open_folder,
+    save_file,
     save_folder,
 )
+from shardwise.plugins.lightning.loaders import SharedLoaders
 from shardwise.plugins.lightning.precision import unwrapped
 
 
-class Checkpointing(TrainerBase):
+class Checkpointing(SharedLoaders):
     """Only rank 0's state is written, but the others' `on_save_checkpoint` expects all the keys too."""
 
     #: Loads weights that had nowhere to go before the module was prepared.
     _load_later: Callable[[], object] | None = None
+    #: The optimizers whose state the engine holds in shards.
+    _bound: Sequence[Optimizer] = ()
+    #: Whether the module was left in shards by an error that only some ranks had.
+    _is_abandoned = False
+    #: In a parent: the entries of a checkpoint that only the spawned ranks had objects for.
+    _handed_back: Mapping[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The next run's ranks have no use for the last one's optimizer state."""
+        return super().__getstate__() | {"_handed_back": {}}
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self._prepared is not None and self.checkpoint_format == "full":
-            return self.engine.full_state_dict(self._prepared) or super().lightning_module_state_dict()
-        return super().lightning_module_state_dict()
+        if self._is_abandoned:
+            raise CheckpointError(
+                "The last run failed on some ranks only, so the others' shards cannot be gathered. "
+                "Resume from a checkpoint that was saved before."
+            )
+        if self._prepared is None or self.checkpoint_format != "full":
+            return super().lightning_module_state_dict()
+        return made_whole(self.engine, self._prepared, own_state_dict(self._prepared))
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        is_bound = self._prepared is not None and (self.keep_sharded or self._trainer.state.fn == "fit")
-        if is_bound and self.checkpoint_format == "full":
-            return self.engine.full_optimizer_state_dict(unwrapped(optimizer)) or optimizer.state_dict()
+        optimizer = unwrapped(optimizer)
+        if self._prepared is not None and self.checkpoint_format == "full" and optimizer in self._bound:
+            return self.engine.full_optimizer_state_dict(optimizer) or optimizer.state_dict()
         return super().optimizer_state(optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if self.checkpoint_format == "full":
-            super().save_checkpoint(checkpoint, filepath, storage_options)
-            return
-        if storage_options is not None:
+        if storage_options is not None and self.checkpoint_format != "full":
             raise ConfigError(
                 "Sharded checkpoints take no storage_options. Remove them, or use checkpoint_format='full'."
             )
-        optimizers = list(map(unwrapped, self.optimizers))
-        # As for a full checkpoint, rank 0's path counts: a name made of a metric may differ between ranks.
-        save_folder(
-            self.engine, self.broadcast(str(filepath)), checkpoint, self._trainer.lightning_module, optimizers
-        )
-        if self._prepared is None:  # after the run, which had closed the engine
-            self.engine.close()
+        module = self._trainer.lightning_module
+        if self._device is None and "optimizer_states" in checkpoint:
+            checkpoint = checkpoint | self._handed_back
+        with self._connected() as engine:
+            checkpoint = self._with_positions(engine, checkpoint)
+            if self.checkpoint_format != "full":
+                # As for a file, rank 0's path counts.
+                path = engine.broadcast(str(filepath), label="saving a checkpoint")
+                save_folder(engine, path, checkpoint, module, self._real_optimizers)
+                return
+            if self._prepared is not None:  # a hook may have added the model's own tensors
+                checkpoint = made_whole(engine, module, checkpoint)
+            save_file(engine, self._host, self.checkpoint_io, checkpoint, filepath, storage_options)
+        if self.is_global_zero and self._writes_plain_files:
+            mark_as_latest(filepath, [one for one in self._model_checkpoints if one.save_last])
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.is_global_zero and self.checkpoint_format != "full" and is_folder(filepath):
+            folder.remove(filepath)
+        else:
+            super().remove_checkpoint(filepath)
+
+    def chosen_checkpoint(self, select: Callable[[], Any], asked: Any) -> Any:
+        """All ranks must call. Rank 0's, unless the user gave a path: nodes may see other files, or other times."""
+        label, saving = "choosing the checkpoint to load", self._model_checkpoints
+        others = len(self._trainer.checkpoint_callbacks) - len(saving)
+        if asked == "last" and self._writes_plain_files and not others:
+            found = on_rank_zero(
+                self.engine, lambda: last_checkpoint(saving), label=label, kind=CheckpointError
+            )
+            if found is not None:
+                return found
+            with Overrides() as overrides:  # for Lightning's warning that there is none
+                for callback in saving:
+                    internals.LAST_CHECKPOINTS.set(overrides, callback, lambda trainer: set())
+                return select()
+        own = on_every_rank(self.engine, select, label=label, kind=CheckpointError)
+        rank_zeros = self.engine.broadcast(own, label=label)
+        return own if own and rank_zeros and asked not in (None, "last", "best", "hpc") else rank_zeros
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        # Likewise, only rank 0's ModelCheckpoint is sure to know the name that "best" was saved under.
-        best = [getattr(callback, "best_model_path", None) for callback in self._trainer.checkpoint_callbacks]
-        rank_zeros = self.broadcast(checkpoint_path)
-        path = rank_zeros if checkpoint_path in best else checkpoint_path
-        if is_folder(path):
-            return open_folder(self.engine, str(path), weights_only)
-        return super().load_checkpoint(path, weights_only)
+        label, load = "loading a checkpoint", super().load_checkpoint
+        if self._overrides is None and not is_folder(checkpoint_path):  # any rank may read a file by itself
+            return load(checkpoint_path, weights_only)
+        with self._connected() as engine:
+            together = functools.partial(on_every_rank, engine, label=label, kind=CheckpointError)
+            is_sharded = together(lambda: is_folder(checkpoint_path))
+            if any_rank(engine, is_sharded, label=label)[0]:
+                checkpoint = open_folder(engine, str(checkpoint_path), weights_only)
+            else:
+                checkpoint = together(lambda: load(checkpoint_path, weights_only))
+            steps = engine.all_gather_object(checkpoint.get("global_step"), label=label)
+        if len(set(steps)) > 1:
+            raise CheckpointError(
+                f"The ranks have read checkpoints of different steps ({', '.join(map(str, steps))}). "
+                "Give all the same path, on a file system that all nodes share."
+            )
+        self._take_own_position(checkpoint)
+        return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         module, state = self._trainer.lightning_module, checkpoint["state_dict"]
+        is_waiting = self._overrides is not None and self._prepared is not module
         if isinstance(state, InFolder):
-            load = functools.partial(state.load_weights, self.engine, module, strict)
-        else:
-            load = functools.partial(super().load_model_state_dict, checkpoint, strict)
-        needs_engine = isinstance(state, InFolder) or any(one.is_meta for one in module.parameters())
-        if needs_engine and self._prepared is not module:
+            if is_waiting:
+                self._load_later = functools.partial(state.load_weights, self.engine, module, strict)
+                return
+            with self._connected() as engine:
+                state.load_weights(engine, module, strict)
+            return
+        checkpoint = {**checkpoint, "state_dict": _under_own_keys(state, module)}
+        load = functools.partial(super().load_model_state_dict, checkpoint, strict)
+        is_meta = any(parameter.is_meta for parameter in module.parameters())
+        # A 16-bit module would round the masters away.
+        if is_waiting and (is_meta or getattr(self.engine.options, "master_weights", False)):
             self._load_later = load
-        else:
+        if not (is_waiting and is_meta):
             load()
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        optimizers, states = list(map(unwrapped, self.optimizers)), checkpoint["optimizer_states"]
+        optimizers, states = self._real_optimizers, checkpoint["optimizer_states"]
         if isinstance(states, InFolder):
-            states.load(self.engine, strict=True, **named_optimizers(optimizers))
+            if optimizers:
+                states.load(self.engine, strict=True, **named_optimizers(optimizers))
             return
         # Lightning would go on to move the state to the device, from which cpu_offload keeps it away.
         for optimizer, state in zip(optimizers, states, strict=False):
             optimizer.load_state_dict(state)
+
+    @property
+    def _real_optimizers(self) -> list[Optimizer]:
+        """Lightning makes up one without groups for a module that has none."""
+        return [optimizer for optimizer in map(unwrapped, self.optimizers) if optimizer.param_groups]
+
+    @property
+    def _model_checkpoints(self) -> list[Any]:
+        kind = self._host.module("callbacks").ModelCheckpoint
+        return [callback for callback in self._trainer.checkpoint_callbacks if isinstance(callback, kind)]
+
+    @property
+    def _writes_plain_files(self) -> bool:
+        return type(self.checkpoint_io) is self._host.module("plugins").TorchCheckpointIO
+
+
+def _under_own_keys(state: Any, module: nn.Module) -> Any:
+    """A compiled part of a model adds to its keys, so a checkpoint loads whichever side was compiled."""
+    names = [name for name, _ in (*module.named_parameters(remove_duplicate=False), *module.named_buffers())]
+    own = {compat.plain_key(name): name for name in names}
+    renamed = {key: own.get(compat.plain_key(key), key) for key in state if isinstance(key, str)}
+    if not isinstance(state, dict) or all(key == name for key, name in renamed.items()):
+        return state
+    changed = copy.copy(state)
+    changed.clear()
+    changed.update((renamed.get(key, key), value) for key, value in state.items())
+    return changed

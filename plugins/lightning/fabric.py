@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines.errors import CheckpointError, ConfigError, ShardwiseError
-from shardwise.plugins.lightning.adapter import Adapter, exact_in_a_mean
-from shardwise.plugins.lightning.folders import is_folder
+from shardwise.plugins.common.state import live_states, made_whole, whole_state_dict
+from shardwise.plugins.lightning.adapter import Adapter
+from shardwise.plugins.lightning.folders import is_folder, save_file
 from shardwise.plugins.lightning.hosts import Host
 from shardwise.plugins.lightning.precision import FabricPrecision
 
@@ -32,6 +33,10 @@ class FabricAdapter(_Adapter):
     @precision.setter
     def precision(self, plugin: Any) -> None:
         self._precision = self._adapt_precision(plugin, FabricPrecision)
+
+    def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+        """Never empty: all ranks start from rank 0's weights, and nothing later would initialise those."""
+        return super().module_init_context(empty_init=False)
 
     def module_to_device(self, module: nn.Module) -> None:
         if not any(parameter.is_meta for parameter in module.parameters()):  # the engine creates those
@@ -81,21 +86,26 @@ class FabricAdapter(_Adapter):
         self.engine.clip_grad_value(optimizer, clip_val)
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self.world_size == 1:  # the engine's device may be one that gloo cannot read
+        # A lone rank's device may be one that gloo cannot read.
+        if self._is_alone or not isinstance(tensor, Tensor):
             return tensor
-        return super().all_reduce(exact_in_a_mean(tensor, reduce_op), group, reduce_op)
+        return super().all_reduce(self._ready_to_reduce(tensor, group, reduce_op), group, reduce_op)
 
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
         if self.checkpoint_format == "full":
-            super().save_checkpoint(path, state, storage_options, filter)
+            whole = self._convert_stateful_objects_in_state(state, filter=filter or {})
+            for module in self._modules:  # such as a state_dict that the loop has taken itself
+                whole = made_whole(self.engine, module, whole)
+            save_file(self.engine, self._host, self.checkpoint_io, whole, path, storage_options)
         elif filter:
             raise ConfigError(
                 "A sharded checkpoint holds whole objects. Remove filter, or use checkpoint_format='full'."
             )
         else:
-            self.engine.save(path, **state)
+            with live_states(self._modules):
+                self.engine.save(path, **state)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None
@@ -105,7 +115,8 @@ class FabricAdapter(_Adapter):
         if isinstance(state, nn.Module | Optimizer):
             state = {"model" if isinstance(state, nn.Module) else "optimizer": state}
         objects = {name: value for name, value in (state or {}).items() if hasattr(value, "load_state_dict")}
-        values = self.engine.load(path, strict=strict, restore_rng=False, **objects) or {}
+        with live_states(self._modules):
+            values = self.engine.load(path, strict=strict, restore_rng=False, **objects) or {}
         for name in (state or {}).keys() - objects.keys():
             if name in values:
                 state[name] = values.pop(name)
@@ -116,7 +127,7 @@ class FabricAdapter(_Adapter):
         return values
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        return self.engine.full_state_dict(module)
+        return whole_state_dict(self.engine, module)
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return self.engine.full_optimizer_state_dict(optimizer)

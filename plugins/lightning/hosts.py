@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import importlib
 import importlib.util
-import inspect
 from types import ModuleType
 from typing import Any
 
 from shardwise.engines.errors import ConfigError
+from shardwise.plugins.lightning import internals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +24,12 @@ class Host:
     @property
     def is_interactive(self) -> bool:
         """Whether Lightning takes this process for a notebook, in which it only allows forking."""
-        connector = "connector" if self.is_fabric else "trainer.connectors.accelerator_connector"
-        return self.module(connector)._IS_INTERACTIVE
+        return self.private(
+            internals.FABRIC_IS_INTERACTIVE if self.is_fabric else internals.TRAINER_IS_INTERACTIVE
+        )
+
+    def private(self, seam: internals.Seam) -> Any:
+        return seam.of(self.module(seam.root))
 
     def module(self, name: str) -> ModuleType:
         return importlib.import_module(f"{self.package}.{name}")
@@ -57,34 +61,26 @@ def host_of(accelerator: object) -> Host:
     )
 
 
-def requested_precision() -> str | None:
-    """The `precision=` given to the Trainer or Fabric that is being built, if any.
-
-    Lightning hands a strategy only the plugin that it made of this argument. By then an explicit 32 looks
-    like no choice at all, and 16-mixed on a CPU looks like bf16-mixed, so conflicts could not be told.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_qualname in ("_AcceleratorConnector.__init__", "_Connector.__init__"):
-            given = frame.f_locals["precision"]
-            aliases = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
-            return None if given is None else aliases.get(str(given), given)
-        frame = frame.f_back
-    return None
+def recompose(instance: object, *bases: type) -> None:
+    """Give `instance` a class with these bases and its present name, which is made at first use and pickles."""
+    instance.__class__ = _composed(bases, type(instance).__name__, type(instance).__module__)
 
 
-def recompose(instance: object, *bases: type, name: str) -> None:
-    """Make `instance` an instance of a class with these bases, which is made at first use and pickles."""
-    instance.__class__ = _composed(bases, name)
+def with_mixin(instance: object, mixin: type) -> Any:
+    """A shallow copy of `instance` whose class also inherits from `mixin`, under the same name."""
+    kind = type(instance)
+    mixed = _blank((mixin, kind), kind.__name__, kind.__module__)
+    vars(mixed).update(vars(instance))
+    return mixed
 
 
 @functools.cache
-def _composed(bases: tuple[type, ...], name: str) -> type:
+def _composed(bases: tuple[type, ...], name: str, module: str) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (bases, name), self.__getstate__()
+        return _blank, (bases, name, module), self.__getstate__()
 
-    return type(name, bases, {"__module__": bases[0].__module__, "__reduce_ex__": reduce})
+    return type(name, bases, {"__module__": module, "__reduce_ex__": reduce})
 
 
-def _blank(bases: tuple[type, ...], name: str) -> object:
-    return object.__new__(_composed(bases, name))
+def _blank(bases: tuple[type, ...], name: str, module: str) -> object:
+    return object.__new__(_composed(bases, name, module))

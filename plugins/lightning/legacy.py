@@ -1,11 +1,12 @@
 """The names under which Lightning 1.9 offered fairscale, with their old arguments."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from shardwise.configs.fairscale import RULES, WITHOUT_EFFECT
 from shardwise.engines.errors import ConfigError
 from shardwise.plugins.lightning.hosts import trainer_classes
 from shardwise.plugins.lightning.precision import MixedPrecisionRequest
@@ -38,31 +39,6 @@ _FULLY_SHARDED = (
     ),
     *("compute_dtype", "bucket_cap_mb", "min_num_params", "state_dict_to_cpu"),
 )
-_DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-
-_RENAMED: dict[str, Callable[[Any], dict[str, Any]]] = {
-    "bucket_cap_mb": lambda size: {"bucket_mb": size} if size > 0 else {},
-    "reduce_buffer_size": lambda elements: {"bucket_mb": elements * 4 / 2**20} if elements > 0 else {},
-    "reduce_fp16": lambda on: {"reduce_dtype": "fp16"} if on else {},
-    "fp32_reduce_scatter": lambda on: {"reduce_dtype": "fp32"} if on else {},
-    "reshard_after_forward": lambda on: {} if on else {"sharding": "grad_op"},
-    "compute_dtype": lambda dtype: {"precision": _DTYPE_NAMES.get(dtype, dtype)},
-}
-
-#: Each argument that changes nothing now, and why.
-_WITHOUT_EFFECT = {
-    "flatten_parameters": "parameters keep their shapes",
-    "move_grads_to_cpu": "gradients go where cpu_offload puts their shards",
-    "state_dict_to_cpu": "checkpoints are always gathered on the CPU",
-    "auto_refresh_trainable": "changes of requires_grad are always followed",
-    "warn_on_trainable_params_changed": "changes of requires_grad are always followed",
-    "broadcast_buffers": "buffers always follow rank 0",
-    "sync_models_at_startup": "every rank always starts from rank 0's weights",
-    "gradient_as_bucket_view": "the engine lays out its own buckets",
-    "static_graph": "the engine does not record the graph",
-    **dict.fromkeys(_COMMUNICATION, "the engine reduces gradients itself; see its option reduce_dtype"),
-    "model_averaging_period": "gradients are averaged at every step",
-}
 _warned: set[str] = set()
 
 
@@ -80,11 +56,11 @@ class _OldStrategy(ShardwiseStrategy):
         plugins = {key: old.pop(key, None) for key in ("accelerator", *_PLUGINS)}
         options = dict(self._defaults)
         for key, value in old.items():
-            if key not in _WITHOUT_EFFECT:
-                options |= _RENAMED[key](value) if key in _RENAMED else {key: value}
+            if key not in WITHOUT_EFFECT:
+                options |= RULES[key](value, key) if key in RULES else {key: value}
             elif key not in _warned:
                 _warned.add(key)
-                warnings.warn(f"'{key}' has no effect: {_WITHOUT_EFFECT[key]}. Remove it.", stacklevel=2)
+                warnings.warn(f"'{key}' has no effect: {WITHOUT_EFFECT[key]}. Remove it.", stacklevel=2)
         super().__init__(self._engine_name, **options)
         # Where the Trainer looks for them. It hands them back through the setters.
         vars(self).update(

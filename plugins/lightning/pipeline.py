@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from shardwise.engines import Engine
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.parallelism import LossFunction
+from shardwise.plugins.lightning import internals
 
 _HOOK = """\
     def configure_pipeline(self):
@@ -45,11 +46,11 @@ class SplitStep:
                 "Rearrange it in on_after_batch_transfer."
             )
         trainer = module.trainer
-        loop, accumulated = trainer.fit_loop.epoch_loop, trainer.accumulate_grad_batches
+        index, accumulated = trainer.fit_loop.batch_idx, trainer.accumulate_grad_batches
         # Lightning would zero the gradients after the step's forward, which here has made them already.
-        if loop.batch_idx % accumulated == 0:
-            loop.automatic_optimization._on_before_zero_grad(trainer.optimizers[0])
-            loop.automatic_optimization._optimizer_zero_grad(loop.batch_idx, trainer.optimizers[0])
+        if index % accumulated == 0:
+            internals.BEFORE_ZERO_GRAD.of(trainer)(trainer.optimizers[0])
+            internals.ZERO_GRAD.of(trainer)(index, trainer.optimizers[0])
         parallelism = engine.parallelism
         factor = parallelism.loss_factor
         parallelism.loss_factor *= weight / accumulated

@@ -1,6 +1,5 @@
 """Lightning's own precision plugin keeps converting tensors. The engine scales, clips and steps."""
 
-import copy
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,8 @@ from torch.optim import Optimizer
 from shardwise.engines import Engine
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.options import ScalerOptions
-from shardwise.plugins.lightning.hosts import Host, recompose, requested_precision
+from shardwise.plugins.lightning.hosts import Host, with_mixin
+from shardwise.plugins.lightning.internals import requested_precision
 
 if TYPE_CHECKING:
     from lightning.pytorch.plugins import Precision as _Precision
@@ -23,6 +23,8 @@ else:
 _ENGINE_PRECISIONS = {"16-mixed": "fp16", "bf16-mixed": "bf16"} | dict.fromkeys(
     ("32-true", "64-true", "bf16-true", "16-true"), "fp32"
 )
+#: With `master_weights` it is the engine that converts them.
+_WITH_MASTERS = {"bf16-true": "bf16", "16-true": "fp16"}
 _MIXED = {"fp16": "16-mixed", "bf16": "bf16-mixed"}
 
 
@@ -124,8 +126,7 @@ def adapted_plugin(
         options["scaler"] = scaler
     wanted = _MIXED.get(precision, plugin.precision)
     is_usable = plugin.precision == wanted and not isinstance(plugin, MixedPrecisionRequest)
-    plugin = copy.copy(plugin) if is_usable else plugins.MixedPrecision(wanted, "cpu")
-    recompose(plugin, mixin, type(plugin), name=type(plugin).__name__)
+    plugin = with_mixin(plugin if is_usable else plugins.MixedPrecision(wanted, "cpu"), mixin)
     plugin._strategy, plugin.scaler = strategy, None
     return plugin, options
 

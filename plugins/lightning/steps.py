@@ -7,106 +7,129 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
-from shardwise.engines import compat
+from shardwise.engines.data.shares import weights_of
 from shardwise.engines.errors import ShardwiseError
-from shardwise.plugins.lightning.adapter import TrainerBase
+from shardwise.plugins.common.agreement import any_rank, by_data_rank
+from shardwise.plugins.common.overrides import Overrides
+from shardwise.plugins.lightning import internals
 from shardwise.plugins.lightning.batches import (
     padded_to_longest,
     uncounted,
     unrepeated_batches,
-    without_repeats,
 )
+from shardwise.plugins.lightning.decisions import Decisions
+from shardwise.plugins.lightning.loaders import SharedLoaders
+from shardwise.plugins.lightning.streams import Stream, is_stateful
 
 
-class EvenSteps(TrainerBase):
-    """The data side of the Trainer's strategy."""
+class EvenSteps(SharedLoaders):
+    """The steps of the Trainer's strategy."""
 
     #: Whether this rank lacks weights, so that its forward needs the other ranks to run theirs.
     _shards_weights = False
-    #: Whether a loader of this run gives ranks batches of different sizes.
-    _ragged = False
     _ends_epoch = False
     _weight = 1.0
+    #: None outside a run, and for a lone rank.
+    _decisions: Decisions | None = None
 
-    def process_dataloader(self, dataloader: object) -> object:
-        trainer = self._trainer
-        if trainer.predicting or not trainer._accelerator_connector.use_distributed_sampler:
-            return dataloader
-        if trainer.training:
-            processed = without_repeats(dataloader, regroup=False, enabled=lambda: self._can_weigh(processed))
-        else:
-            processed = without_repeats(dataloader, regroup=True)
-        self._ragged |= processed is not dataloader
-        return processed
+    def _start_run(self, overrides: Overrides) -> None:
+        super()._start_run(overrides)
+        overrides.callback(vars(self).update, _weight=1.0, _ends_epoch=False)
+        if self.world_size > 1:
+            decisions = Decisions(self.engine, self._trainer, self._host, overrides, self._batch_weight)
+            overrides.set(self, "_decisions", decisions)
 
-    def _can_weigh(self, loader: Any) -> bool:
-        """One weight fits only a loss over one loader's batch, and BatchNorm cannot train on one sample."""
-        normalises = any(isinstance(module, compat.BatchNorm) for module in self._trainer.model.modules())
-        return self._trainer.train_dataloader is loader and not (
-            normalises and loader.batch_sampler.leaves_one
-        )
+    def _batch_weight(self) -> float:
+        return self._weight * self.engine.batch_weight
+
+    def _meet_decisions(self) -> None:
+        if self._decisions is not None:
+            self._decisions.meet()
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if self._ragged and (self._ends_epoch or not self._trainer.training):
-            tensor = padded_to_longest(tensor, group)
-        return super().all_gather(tensor, group, sync_grads)
+        is_of_all = not self._is_alone and group in (None, dist.group.WORLD)
+        if not (is_of_all and self._ragged and (self._ends_epoch or not self._trainer.training)):
+            return super().all_gather(tensor, group, sync_grads)
+        with self._connected() as engine:
+            return super().all_gather(padded_to_longest(tensor, engine), group, sync_grads)
 
     def weighted(self, loss: Tensor) -> Tensor:
         """This rank's loss as its share of the combined batch's."""
         return loss if self._weight == 1 else loss * self._weight
 
     def on_train_start(self) -> None:
+        super().on_train_start()
         self._epoch, self._drawn = -1, 0
-        counts = self._each_ranks("starting to train", self._trainer.num_training_batches)
-        with self._refusing_together():
-            if len(set(counts)) > 1:
-                raise ShardwiseError(
-                    f"The ranks have {', '.join(f'{count:g}' for count in counts)} training batches, and all "
-                    "must step together. Set limit_train_batches to the smallest, or return "
-                    "self.trainer.strategy.engine.prepare_loader(loader, shard=False) from train_dataloader()."
-                )
+        counts = self.engine.all_gather_object(self._trainer.num_training_batches, label="starting to train")
+        if len(set(counts)) > 1:
+            raise ShardwiseError(
+                f"The ranks have {', '.join(f'{count:g}' for count in counts)} training batches, and all "
+                "must step together. Set limit_train_batches to the smallest, or return "
+                "self.trainer.strategy.engine.prepare_loader(loader, shard=False) from train_dataloader()."
+            )
+        self._meet_decisions()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        trainer = self._trainer
-        # Not batch_idx: after resuming within an epoch, that goes on while the loader starts again.
-        self._drawn = self._drawn + 1 if self._epoch == trainer.current_epoch else 1
-        self._epoch = trainer.current_epoch
-        batches = getattr(trainer.train_dataloader, "batch_sampler", None)
+        trainer, loader = self._trainer, self._trainer.train_dataloader
+        # After resuming within an epoch, batch_idx goes on, while a loader without state starts again.
+        restarted = self._drawn + 1 if self._epoch == trainer.current_epoch else 1
+        self._drawn, self._epoch = batch_idx + 1 if is_stateful(loader) else restarted, trainer.current_epoch
+        batches = None if isinstance(loader, Stream) else getattr(loader, "batch_sampler", None)
         self._ends_epoch = self._ragged and batches is not None and self._drawn == len(batches)
-        unrepeated = unrepeated_batches(trainer.train_dataloader) if self._ends_epoch else None
+        unrepeated = unrepeated_batches(loader) if self._ends_epoch else None
         self._weight = 1.0 if unrepeated is None else unrepeated.last_weight
-        if trainer.fit_loop._data_fetcher.length is None:
-            self._end_with_the_shortest_stream()
+        streams = self._training_streams()
+        if self.world_size > 1 and (streams or internals.TRAINING_FETCHER.of(trainer).length is None):
+            self._compare_streams(streams)
 
-    def _end_with_the_shortest_stream(self) -> None:
-        progress = self._trainer.fit_loop.epoch_loop.batch_progress
-        if any(self._each_ranks("drawing a batch", progress.is_last_batch)) and not progress.is_last_batch:
+    def _compare_streams(self, streams: list[Stream]) -> None:
+        trainer = self._trainer
+        progress, loader = internals.BATCH_PROGRESS.of(trainer), trainer.train_dataloader
+        has_batch = internals.draws_for_the_step(internals.TRAINING_FETCHER.of(trainer))
+        samples = loader.in_hand.samples if has_batch and isinstance(loader, Stream) else None
+        own = progress.is_last_batch, samples, tuple(one.in_hand.mark for one in streams if has_batch)
+        ends, sizes, marks = zip(*by_data_rank(self.engine, own, label="drawing a batch"), strict=True)
+        if len(set(marks)) > 1:
+            raise ShardwiseError(
+                "The ranks' streams began with the same batches, which were therefore dealt out, and now differ. "
+                "If each rank reads its own data, pass use_distributed_sampler=False to the Trainer."
+            )
+        if any(ends) and not progress.is_last_batch:
             progress.is_last_batch = True
             warnings.warn(
                 "Another rank's data ran out, which ends the epoch. The rest is skipped.", stacklevel=1
             )
+        sizes = tuple(size != 0 for size in sizes) if None in sizes else sizes
+        self._weight, self._ends_epoch = weights_of(sizes)[self.engine.data_rank], len(set(sizes)) > 1
 
     def on_validation_start(self) -> None:
-        loop = self._trainer._active_loop
         self._steps: collections.Counter[int] = collections.Counter()
-        counts = self._each_ranks("starting to evaluate", sum(loop.max_batches))
-        self._may_run_out = self._shards_weights and (len(set(counts)) > 1 or math.inf in counts)
+        own = tuple(internals.ACTIVE_LOOP.of(self._trainer).max_batches)
+        counts = self.engine.all_gather_object(own, label="starting to evaluate")
+        is_uneven = len(set(counts)) > 1 or math.inf in own
+        self._may_run_out = self._shards_weights and self.world_size > 1 and is_uneven
 
     on_test_start = on_predict_start = on_validation_start
 
+    def on_validation_end(self) -> None:
+        self._meet_decisions()
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         # A manual step runs backward and the optimizer, neither of which can happen inside a forward.
-        if not self._trainer.lightning_module.automatic_optimization:
-            return super().training_step(*args, **kwargs)
-        return self._as_forward(super().training_step, *args, **kwargs)
+        is_automatic = self._trainer.lightning_module.automatic_optimization
+        with self._uncounted() if not self._weight else contextlib.nullcontext():
+            if not is_automatic:
+                return super().training_step(*args, **kwargs)
+            return self._as_forward(super().training_step, *args, **kwargs)
 
     def _as_forward(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run the step inside the module's forward hooks, which gather the weights outside its blocks."""
-        module = self._trainer.lightning_module
         if not self._shards_weights:
             return step(*args, **kwargs)
+        module = self._trainer.lightning_module
         own = {"forward": vars(module)["forward"]} if "forward" in vars(module) else {}
 
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -133,21 +156,41 @@ class EvenSteps(TrainerBase):
         return self._evaluate(super().predict_step, *args, **kwargs)
 
     def _evaluate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        module, loop = self._trainer.lightning_module, self._trainer._active_loop
-        logged = {} if loop._results is None else loop._results
-        index = getattr(logged, "dataloader_idx", None) or 0
+        loop, is_logging = internals.ACTIVE_LOOP.of(self._trainer), not self._trainer.predicting
+        index = (internals.ACTIVE_RESULTS.of(self._trainer).dataloader_idx or 0) if is_logging else 0
         self._steps[index] += 1
-        loaders = loop._combined_loader
-        batches = unrepeated_batches(loaders.flattened[index]) if loaders._mode == "sequential" else None
-        is_filler = batches is not None and batches.ends_on_filler and self._steps[index] == len(batches)
-        with uncounted(module, logged) if is_filler else contextlib.nullcontext():
-            output = self._as_forward(step, *args, **kwargs)
+        is_sequential = is_logging and internals.LOADER_MODE.of(loop) == "sequential"
+        is_filler = is_sequential and _is_filler(
+            internals.LOADERS.of(loop).flattened[index], self._steps[index] - 1
+        )
+
+        def run(*, counts: bool) -> Any:
+            with Overrides() as overrides:
+                overrides.set(self, "_weight", float(counts))
+                with contextlib.nullcontext() if counts else self._uncounted():
+                    output = self._as_forward(step, *args, **kwargs)
+                if is_logging:
+                    self._meet_decisions()
+            return output
+
+        output, fetcher = run(counts=not is_filler), internals.FETCHER.of(loop)
+        # The ranks combine what they have logged for one loader before they start on the next.
+        is_done = fetcher.done or (is_sequential and self._steps[index] == loop.max_batches[index])
+        is_done |= is_sequential and any(later != index for _, _, later in internals.fetched_ahead(fetcher))
         # A rank that has run out repeats its last step for as long as the others need its shards.
-        done = loop._data_fetcher.done
-        while self._may_run_out and not all(self._each_ranks("evaluating", done)) and done:
-            with uncounted(module, logged):
-                self._as_forward(step, *args, **kwargs)
+        while self._may_run_out and any_rank(self.engine, not is_done, label="evaluating")[0] and is_done:
+            if is_logging:
+                self._meet_decisions()  # as the others do at the end of their batch
+            run(counts=False)
         return output
 
-    def _each_ranks(self, activity: str, value: float) -> list[float]:
-        return [row[0] for row in self.engine.parallelism.world.lockstep.numbers(activity, value)]
+    def _uncounted(self) -> contextlib.AbstractContextManager[None]:
+        results = None if self._trainer.predicting else internals.ACTIVE_RESULTS.of(self._trainer)
+        return uncounted(self._trainer.lightning_module, {} if results is None else results)
+
+
+def _is_filler(loader: Any, position: int) -> bool:
+    if isinstance(loader, Stream):
+        return loader.filler_at == position
+    batches = unrepeated_batches(loader)
+    return batches is not None and batches.ends_on_filler and position == len(batches) - 1

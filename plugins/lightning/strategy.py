@@ -79,9 +79,7 @@ class ShardwiseStrategy(_Strategy):
         host = host_of(accelerator)
         if "_host" not in vars(self):
             adapter = FabricAdapter if host.is_fabric else TrainerAdapter
-            recompose(
-                self, type(self), adapter, host.module("strategies").DDPStrategy, name=type(self).__name__
-            )
+            recompose(self, type(self), adapter, host.module("strategies").DDPStrategy)
             self._join(host, **self._launch)
         elif host != self._host:
             raise ConfigError(

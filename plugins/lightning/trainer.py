@@ -1,8 +1,10 @@
 """The engine behind a Trainer's run: preparing the module, and letting go of it at the end."""
 
 import contextlib
-import uuid
+import secrets
+import warnings
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,15 +12,20 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwise.engines.checkpoint.storage import locate
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.sharding.shards import is_dtensor
-from shardwise.plugins.lightning.adapter import exact_in_a_mean
+from shardwise.plugins.common.failures import Failures
+from shardwise.plugins.common.memory import shortage
+from shardwise.plugins.common.overrides import Overrides
+from shardwise.plugins.lightning import internals
 from shardwise.plugins.lightning.batches import metrics_in
 from shardwise.plugins.lightning.checkpoints import Checkpointing
-from shardwise.plugins.lightning.failures import note_first_failure
-from shardwise.plugins.lightning.hosts import Host
+from shardwise.plugins.lightning.handback import Handback, finders
+from shardwise.plugins.lightning.hosts import Host, with_mixin
+from shardwise.plugins.lightning.launcher import Launcher
 from shardwise.plugins.lightning.pipeline import SplitStep
-from shardwise.plugins.lightning.precision import TrainerPrecision, unwrapped
+from shardwise.plugins.lightning.precision import TrainerPrecision
 from shardwise.plugins.lightning.steps import EvenSteps
 
 
@@ -26,7 +33,11 @@ class TrainerAdapter(EvenSteps, Checkpointing):
     def _join(self, host: Host, **launch: Any) -> None:
         super()._join(host, **launch)
         self._split_step: SplitStep | None = None
-        self._run, self._failed = "", False
+        self._failures: Failures | None = None
+        #: What a spawned rank has to tell its parent.
+        self._notice: str | None = None
+        #: An error after which the other ranks may be anywhere, so that gathering from them could hang.
+        self._lone_error: BaseException | None = None
 
     @property
     def precision_plugin(self) -> Any:
@@ -39,6 +50,7 @@ class TrainerAdapter(EvenSteps, Checkpointing):
     def _configure_launcher(self) -> None:
         """The last call that a new Trainer makes, by when it has set `_layer_sync`."""
         super()._configure_launcher()
+        self._launcher = with_mixin(self.launcher, Launcher)
         if type(self._layer_sync) is self._host.module("plugins").TorchSyncBatchNorm:
             if self._given_options.get("sync_bn") is False:
                 raise ConfigError(
@@ -46,7 +58,7 @@ class TrainerAdapter(EvenSteps, Checkpointing):
                 )
             self._choose(sync_bn=True)
             self._layer_sync = None
-        if self.keep_sharded and self._start_method != "popen":
+        if self.keep_sharded and self.spawns_ranks:
             raise ConfigError(
                 f"With start_method='{self._start_method}' the ranks end with the run, and their shards with them. "
                 "Remove keep_sharded, or use start_method='popen'."
@@ -54,9 +66,46 @@ class TrainerAdapter(EvenSteps, Checkpointing):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        self._run, self._failed, self._load_later = self.broadcast(uuid.uuid4().hex), False, None
-        if self.world_size == 1:  # Lightning would shuffle a lone rank's ordered loader
-            self._trainer._accelerator_connector.use_distributed_sampler = False
+        self._end_run()  # of one that Lightning did not tear down
+        self._lone_error, self._load_later, self._is_abandoned = None, None, False
+        self._overrides = overrides = Overrides()
+        overrides.set(self, "_failures", Failures(self.engine))
+        # A callback may refer to either, and be copied.
+        overrides.share_among_copies(self)
+        overrides.share_among_copies(self._trainer)
+        self._start_run(overrides)
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:  # type: ignore[override]
+        """Never empty: all ranks start from rank 0's weights, and nothing later would initialise those."""
+        return super().tensor_init_context(empty_init=False)
+
+    @property
+    def spawns_ranks(self) -> bool:
+        """Whether the ranks end with each run."""
+        return self._start_method != "popen"
+
+    @property
+    def tuner_exit(self) -> type[Exception]:
+        return self._host.private(internals.TUNER_EXIT)
+
+    def hand_back(self, parents_outline: list[str], is_search: bool) -> Handback:
+        """On a spawned rank, after its run. All ranks must call."""
+        trainer, handback = self._trainer, Handback(notice=self._notice)
+        if self._prepared is not None:  # Lightning goes on to send the parent whatever this returns
+            vars(self._prepared)["state_dict"] = dict
+        elif trainer.state.fn == "fit" and not is_search:
+            handback = Handback.of_fit(trainer, parents_outline)
+            with self._connected() as engine:
+                handback.entries = self._with_positions(engine, handback.entries or {})
+        handback.rates = [finder.optimal_lr for finder in finders(trainer, self._host)]
+        return handback
+
+    def take_back(self, trainer: Any, handback: Handback) -> None:
+        """In the parent of that rank."""
+        trainer.lightning_module.trainer = trainer
+        handback.apply(trainer, self._host)
+        if handback.entries is not None:
+            self._handed_back = handback.entries
 
     def setup(self, trainer: Any) -> None:
         module, fitting = trainer.lightning_module, trainer.state.fn == "fit"
@@ -77,18 +126,18 @@ class TrainerAdapter(EvenSteps, Checkpointing):
             if self._prepared is module:  # the engine would keep the last run's state alive
                 for optimizer in set(earlier) - set(self.optimizers):
                     optimizer.state.clear()
-        # Lightning makes up an optimizer without groups for a module that has none.
-        self._prepare(module, [unwrapped(one) for one in self.optimizers if fitting and one.param_groups])
-        self._prepared = module
+        self._prepare(module, self._real_optimizers if fitting else [])
+        self._prepared, self._bound = module, self._real_optimizers if fitting else self._bound
         self._shards_weights = self._split_step is not None or any(map(is_dtensor, module.parameters()))
-        with self._refusing_together():
-            if fitting:
-                for callback in trainer.callbacks:
-                    self._refuse_unfit_callback(callback)
-                self._prepare_schedulers(trainer)
-            load, self._load_later = self._load_later, None
-            if load is not None:
-                load()
+        if fitting:
+            for callback in trainer.callbacks:
+                self._refuse_unfit_callback(callback)
+            for config in self.lr_scheduler_configs:
+                if config.interval == "step" and self.engine.scaler is not None:
+                    self.engine.prepare_scheduler(config.scheduler)
+        load, self._load_later = self._load_later, None
+        if load is not None:
+            load()
         self.setup_precision_plugin()
 
     def _prepare(self, module: nn.Module, optimizers: list[Optimizer]) -> None:
@@ -97,7 +146,8 @@ class TrainerAdapter(EvenSteps, Checkpointing):
             for part in module.children():  # such as a loss with class weights
                 if self._split_step.layers not in list(part.modules()):
                     part.to(self.root_device)
-            self._trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward = True
+            assert self._overrides is not None
+            internals.SKIPS_BACKWARD.set(self._overrides, self._trainer, True)
         self.engine.prepare(module if self._split_step is None else self._split_step.layers, *optimizers)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -117,17 +167,6 @@ class TrainerAdapter(EvenSteps, Checkpointing):
             raise ShardwiseError(
                 f"{name} replaces parameters, which '{self.engine.name}' has sharded. Use 'shardwise_sharded_ddp'."
             )
-
-    def _prepare_schedulers(self, trainer: Any) -> None:
-        for config in self.lr_scheduler_configs:
-            if config.interval == "step" and self.engine.scaler is not None:
-                self.engine.prepare_scheduler(config.scheduler)
-        # A plateau that each rank judged by its own metric would give each its own learning rate.
-        trainer.fit_loop.epoch_loop._get_monitor_value = self._shared_metric
-
-    def _shared_metric(self, name: str) -> Any:
-        value = self._trainer.callback_metrics.get(name)
-        return None if value is None else self.reduce(value.to(self.root_device, copy=True))
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -149,38 +188,68 @@ class TrainerAdapter(EvenSteps, Checkpointing):
         return self.root_device.type in ("cpu", "cuda")
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self.world_size == 1:  # the engine's device may be one that gloo cannot read
+        # A lone rank's device may be one that gloo cannot read.
+        if self._is_alone or not torch.is_tensor(tensor):
             return tensor
-        reduced = super().reduce(exact_in_a_mean(tensor, reduce_op), group, reduce_op)
+        reduced = super().reduce(self._ready_to_reduce(tensor, group, reduce_op), group, reduce_op)
         copies = self.world_size // self.distributed_sampler_kwargs["num_replicas"]
         # Ranks that split one model see the same samples, which a logged sum must count once.
-        is_sum = (
-            reduce_op == "sum" and group is None and torch.is_tensor(reduced) and reduced.is_floating_point()
-        )
+        is_sum = reduce_op == "sum" and group is None and reduced.is_floating_point()
         return reduced.div_(copies) if copies > 1 and is_sum else reduced
 
     def on_exception(self, exception: BaseException) -> None:
-        self._failed, self._shared_error = exception is not self._shared_error, None
-        if self._run:
-            note_first_failure(exception, self._run)
+        if self._failures is not None and not self._failures.is_shared(exception):
+            self._lone_error = exception
 
     def teardown(self) -> None:
-        self._weight, self._ends_epoch = 1.0, False
-        # After a failure the other ranks may be anywhere, and gathering from them could hang.
-        if not self.keep_sharded and not (self._failed and self.world_size > 1):
+        error, self._lone_error = self._lone_error, None
+        if error is not None and self._failures is not None:
+            self._failures.abandon(error)
+            self._is_abandoned, self._prepared, self._is_open = self._prepared is not None, None, False
+        elif not self.keep_sharded and self._fits_in_memory():
             self._release()
-        if self._prepared is None:
+        self._end_run()
+        if self._prepared is None and self._is_open:
+            self._is_open = False
+            self.engine.close()
+        if self._prepared is None and not self._is_abandoned:
             super().teardown()
             return
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             assert part is not None
             part.teardown()
 
+    def _fits_in_memory(self) -> bool:
+        """If the whole model does not, it stays sharded, and ranks that end with the run save it."""
+        trainer = None if self._prepared is None else self._trainer
+        if (
+            trainer is None
+            or (lack := shortage(self.engine, [trainer.lightning_module], self._bound)) is None
+        ):
+            return True
+        if not self.spawns_ranks:
+            warnings.warn(
+                f"{lack} The model stays sharded, as with keep_sharded=True, and only this Trainer can use it.",
+                stacklevel=1,
+            )
+        elif trainer.state.fn == "fit":
+            name = f"step={trainer.global_step}-{secrets.token_hex(4)}.ckpt"
+            path = self.broadcast(str(locate(trainer.default_root_dir) / name))
+            with Overrides() as overrides:
+                overrides.set(self, "checkpoint_format", "sharded")
+                trainer.save_checkpoint(path)
+            self._notice = f"{lack} Your module is left as it was, and the trained one is saved in {path}"
+        return False
+
+    def _end_run(self) -> None:
+        overrides, self._overrides = self._overrides, None
+        if overrides is not None:
+            overrides.close()
+
     def _release(self) -> None:
         if self._prepared is not None:
-            module, self._prepared = self._prepared, None
+            module, self._prepared, self._bound = self._prepared, None, ()
             self.engine.release(module, torch.device("cpu"))
-            self.engine.close()
 
 
 def _has_other_ranks() -> bool:

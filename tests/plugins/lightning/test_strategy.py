@@ -18,7 +18,7 @@ from shardwise.plugins.lightning import (
     DDPSpawnShardedStrategy,
     ShardedNativeMixedPrecisionPlugin,
     ShardwiseStrategy,
-    hosts,
+    internals,
     legacy,
 )
 from tests.plugins.lightning.scene import Task, assert_as_one_device, on_ranks, play, pool_environment
@@ -130,7 +130,7 @@ def test_conflicting_precisions_are_refused(package, host, own):
 
 
 def test_requested_precision_is_none_outside_a_constructor():
-    assert hosts.requested_precision() is None
+    assert internals.requested_precision() is None
 
 
 @pytest.mark.parametrize(

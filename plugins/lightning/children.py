@@ -1,39 +1,15 @@
-"""Makes a failed job say why, and exit non-zero, whichever rank failed and however late."""
+"""Makes a job exit non-zero, however late one of the ranks that Lightning started fails."""
 
 import atexit
-import contextlib
 import os
 import subprocess
 import sys
-import threading
 import time
-import traceback
 from typing import Any
 
 import torch.distributed as dist
 
-from shardwise.engines.compat.distributed import default_store
-
-_GRACE_SECONDS = 3.0
 _awaited: set[int] = set()
-
-
-def note_first_failure(exception: BaseException, run: str) -> None:
-    """Add another rank's earlier error to this rank's, which would only say that a connection closed."""
-    if not dist.is_initialized() or dist.get_world_size() == 1 or not isinstance(exception, Exception):
-        return
-    own = f"Rank {dist.get_rank()} failed first:\n{''.join(traceback.format_exception(exception)).rstrip()}"
-
-    def compare() -> None:
-        with contextlib.suppress(RuntimeError):
-            first = default_store().compare_set(f"shardwise/failure/{run}", "", own).decode()
-            if first.splitlines()[-1] != own.splitlines()[-1]:
-                exception.add_note(f"\n{first}")
-
-    # In a thread, because the store never answers if its host is a stalled rank.
-    thread = threading.Thread(target=compare, daemon=True)
-    thread.start()
-    thread.join(_GRACE_SECONDS)
 
 
 def await_children_at_exit(launcher: Any, timeout: float) -> None:

@@ -1,0 +1,154 @@
+"""Every private name of Lightning that the adapter uses, because no public seam does the same.
+
+Each has a test, and the package allows only the versions of Lightning on which those have run.
+"""
+
+import copy
+import dataclasses
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from shardwise.plugins.common.overrides import Overrides
+
+
+@dataclasses.dataclass(frozen=True)
+class Seam:
+    """An attribute, by its path from an object of the kind `root`."""
+
+    root: str
+    path: str
+
+    def of(self, root: Any) -> Any:
+        return operator.attrgetter(self.path)(root)
+
+    def put(self, root: Any, value: Any) -> None:
+        setattr(*self._owner(root), value)
+
+    def set(self, overrides: Overrides, root: Any, value: Any) -> None:
+        overrides.set(*self._owner(root), value)
+
+    def around(self, overrides: Overrides, root: Any, wrapper: Callable[..., Any]) -> None:
+        overrides.around(*self._owner(root), wrapper)
+
+    def _owner(self, root: Any) -> tuple[Any, str]:
+        path, _, name = self.path.rpartition(".")
+        return operator.attrgetter(path)(root) if path else root, name
+
+
+_EPOCH = "fit_loop.epoch_loop"
+
+# The points in a run that all ranks pass, and at which Lightning calls no hook of the strategy.
+FIT = Seam("trainer", "fit_loop.run")
+EPOCH_START = Seam("trainer", f"{_EPOCH}.on_run_start")
+AUTOMATIC_STEP = Seam("trainer", f"{_EPOCH}.automatic_optimization.run")
+MANUAL_STEP = Seam("trainer", f"{_EPOCH}.manual_optimization.run")
+BATCH_END = Seam("trainer", "_logger_connector.on_batch_end")
+BATCHES_DONE = Seam("trainer", "_logger_connector.epoch_end_reached")
+EPOCH_END = Seam("trainer", "_logger_connector.on_epoch_end")
+
+# What Lightning decides on each rank alone.
+VALIDATION_IS_DUE = Seam("trainer", f"{_EPOCH}._should_check_val_fx")
+VALIDATION_PERIOD = Seam("trainer", "_val_check_time_interval")
+PLATEAU_METRIC = Seam("trainer", f"{_EPOCH}._get_monitor_value")
+SELECT_CHECKPOINT = Seam("trainer", "_checkpoint_connector._select_ckpt_path")
+RESTORE_CHECKPOINT = Seam("trainer", "_checkpoint_connector._restore_modules_and_callbacks")
+CHECKPOINT_METRICS = Seam("checkpoint", "_monitor_candidates")
+LAST_CHECKPOINTS = Seam("checkpoint", "_find_last_checkpoints")
+STOPPING_CHECK = Seam("stopping", "_run_early_stopping_check")
+LOGGER_VERSION = Seam("logger", "_version")
+
+# Signals, whose handlers communicate from wherever they interrupt.
+SIGTERM_BROADCAST = Seam("trainer", f"{_EPOCH}._broadcast_sigterm_tensor")
+SIGTERM_HANDLER = Seam("trainer", "_signal_connector._sigterm_notifier_fn")
+SIGTERM_RECEIVED = Seam("trainer", "_signal_connector.received_sigterm")
+REQUEUE_HANDLER = Seam("trainer", "_signal_connector._slurm_sigusr_handler_fn")
+
+# Data.
+ADDS_SAMPLER = Seam("trainer", "_accelerator_connector.use_distributed_sampler")
+TRAINING_FETCHER = Seam("trainer", "fit_loop._data_fetcher")
+TRAINING_LOADERS = Seam("trainer", "fit_loop._combined_loader")
+LOAD_POSITIONS = Seam("trainer", "fit_loop._load_combined_loader_states")
+SAVED_POSITIONS = Seam("trainer", "fit_loop._combined_loader_states_to_load")
+BATCH_PROGRESS = Seam("trainer", f"{_EPOCH}.batch_progress")
+ACTIVE_LOOP = Seam("trainer", "_active_loop")
+FETCHER = Seam("loop", "_data_fetcher")
+LOADERS = Seam("loop", "_combined_loader")
+LOADER_MODE = Seam("loop", "_combined_loader._mode")
+WRAPPED_SAMPLER = Seam("sampler", "dataset._sampler")
+
+# A pipeline's step, whose forward has run backward already.
+SKIPS_BACKWARD = Seam("trainer", f"{_EPOCH}.automatic_optimization._skip_backward")
+BEFORE_ZERO_GRAD = Seam("trainer", f"{_EPOCH}.automatic_optimization._on_before_zero_grad")
+ZERO_GRAD = Seam("trainer", f"{_EPOCH}.automatic_optimization._optimizer_zero_grad")
+
+# What `self.log` keeps.
+ACTIVE_RESULTS = Seam("trainer", "_results")
+ALL_RESULTS = tuple(
+    Seam("trainer", f"{loop}._results")
+    for loop in (_EPOCH, f"{_EPOCH}.val_loop", "validate_loop", "test_loop")
+)
+STEP_VALUE = Seam("entry", "_forward_cache")
+EPOCH_VALUE = Seam("entry", "_computed")
+
+# Ranks that end with the run.
+HAS_FITTED = Seam("launcher", "_already_fit")
+FINDER_SETS_RATE = Seam("finder", "_update_attr")
+FINDER_RATE_NAME = Seam("finder", "_attr_name")
+TEARDOWN = Seam("trainer", "_teardown")
+
+# By the module in which each lies.
+NEW_ENTRY = Seam("trainer.connectors.logger_connector.result", "_ResultMetric")
+TUNER_EXIT = Seam("utilities.exceptions", "_TunerExitException")
+RATE_RECORDER = Seam("tuner.lr_finder", "_LRCallback")
+RATE_ATTRIBUTE = Seam("tuner.lr_finder", "_determine_lr_attr_name")
+TRAINER_IS_INTERACTIVE = Seam("trainer.connectors.accelerator_connector", "_IS_INTERACTIVE")
+FABRIC_IS_INTERACTIVE = Seam("connector", "_IS_INTERACTIVE")
+
+
+def fetched_ahead(fetcher: Any) -> list[tuple[Any, int, int]]:
+    """What Lightning has drawn from loaders without a length and not yet run: (batch, index, loader's index)."""
+    return getattr(fetcher, "batches", [])
+
+
+def logged_entries(trainer: Any) -> Iterator[tuple[str, Any]]:
+    """What the running loop has logged since its last reset, for the loader that it is at."""
+    results = None if trainer.state.fn is None or trainer.predicting else ACTIVE_RESULTS.of(trainer)
+    return iter(()) if results is None else results.valid_items()
+
+
+def draws_for_the_step(fetcher: Any) -> bool:
+    """Not for a step that takes `dataloader_iter`, which draws its batches itself."""
+    return hasattr(fetcher, "batches")
+
+
+def with_batch_sampler(loader: DataLoader[Any], batches: Any) -> DataLoader[Any]:
+    """DataLoader refuses this assignment, and a subclass need not be constructible from its attributes."""
+    changed = copy.copy(loader)
+    vars(changed)["batch_sampler"] = batches
+    forget_workers(changed)
+    return changed
+
+
+def forget_workers(loader: DataLoader[Any]) -> None:
+    """Its next iteration starts new workers, even if they are persistent."""
+    vars(loader)["_iterator"] = None
+
+
+def requested_precision() -> str | None:
+    """The `precision=` given to the Trainer or Fabric that is being built, if any.
+
+    Lightning hands a strategy only the plugin that it made of this argument. By then an explicit 32 looks
+    like no choice at all, and 16-mixed on a CPU looks like bf16-mixed, so conflicts could not be told.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_qualname in ("_AcceleratorConnector.__init__", "_Connector.__init__"):
+            given = frame.f_locals["precision"]
+            aliases = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+            return None if given is None else aliases.get(str(given), given)
+        frame = frame.f_back
+    return None
