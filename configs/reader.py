@@ -30,6 +30,9 @@ _FLOAT = re.compile(
     r"[-+]?(([0-9][0-9_]*\.[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9][0-9_]*[eE][-+]?[0-9]+"
     r"|\.(inf|Inf|INF))$|\.(nan|NaN|NAN)$"
 )
+_STRING_OR_COMMENT = re.compile(
+    r"""("(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?)|(?<![^\s,{])(?://.*|/\*(?s:.*?)(?:\*/|\Z))"""
+)
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
 
 
@@ -140,6 +143,8 @@ def _read_text(path: Path, label: str, limit: int) -> str:
         )
     # Files joined with cat keep their byte order marks, and DOS editors end with Ctrl-Z.
     text = re.sub(r"\r+\n|\r", "\n", str(match).replace("\ufeff", "")).rstrip("\x1a")
+    if re.match(r'\s*(//|/\*|\{\s*["/])', text):  # DeepSpeed allows comments in its JSON
+        text = _STRING_OR_COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
     if text.lstrip().startswith("{"):  # JSON escapes an emoji as two halves, which YAML refuses
         text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
     return re.sub(r"(?m)^( *[\w.-]+:)\u00a0", r"\1 ", text)  # pasted from a web page

@@ -4,9 +4,11 @@ import contextlib
 import io
 
 import pytest
+import torch
 
 from shardwise.cli import main
 from shardwise.engines import registry
+from tests.cli import task
 from tests.cli.reference import TASK
 from tests.test_testing import Sums
 
@@ -49,17 +51,28 @@ def test_dropout_fails_until_the_suggested_flag_is_added(ranks):
     assert ranks(2).run(check, *words, "--eval")[0][0] == 0
 
 
-@pytest.mark.parametrize(("engine", "expected"), [("oss", 0), ("fsdp", 1)])
-def test_a_refusal_fails_only_for_an_engine_that_was_asked_for(ranks, tmp_path, engine, expected):
-    with open(TASK) as file:
-        lines = [line for line in file if not line.startswith("optimizer")]
-    (tmp_path / "a.yaml").write_text(
-        "".join(lines) + "optimizer: {_target_: torch.optim.Adafactor, lr: '${rate}'}"
-    )
+def overlapping():
+    model = task.net()
+    model[2][0].weight = torch.nn.Parameter(model[1][0].weight.data)
+    return model
+
+
+@pytest.mark.parametrize(("engine", "expected"), [("ddp", 0), ("fsdp", 1)])
+def test_a_refusal_fails_only_for_an_engine_that_was_asked_for(ranks, engine, expected):
+    words = TASK, f"model._target_={__name__}.overlapping", f"engine.name={engine}", "--steps", "1"
+    (status, output), _ = ranks(2).run(check, *words)
+    assert (status, results(output)["fsdp"], results(output)["ddp"]) == (expected, "refused", "ok")
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_master_weights_are_held_against_a_plain_loop_with_an_fp32_copy(ranks, precision):
+    small = "gpt", "model.width=16", "model.blocks=2", "model.context=8", "batch_size=4", "--steps", "2"
     (status, output), _ = ranks(2).run(
-        check, str(tmp_path / "a.yaml"), f"engine.name={engine}", "--steps", "1"
+        check, *small, f"engine.precision={precision}", "engine.master_weights=true"
     )
-    assert (status, results(output)["fsdp"], results(output)["oss"]) == (expected, "refused", "ok")
+    assert status == 0, output
+    weights = [float(line.split()[2]) for line in output.split("\n\n")[1].splitlines()[1:]]
+    assert max(weights) < 1e-6, "the reference rounds its updates"
 
 
 @pytest.mark.parametrize(

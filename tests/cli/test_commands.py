@@ -103,9 +103,11 @@ def test_export_of_nothing_fails(refusal):
 
 
 def test_a_variable_may_keep_the_name_of_a_later_key(tmp_path):
-    (tmp_path / "more.yaml").write_text("pretrained: 8\nmodel: {width: '${pretrained}'}")
+    (tmp_path / "more.yaml").write_text(
+        "pretrained: mine.pt\nloss_weight: 0.5\nmodel: {width: '${pretrained}'}\nclip_norm: ${loss_weight}"
+    )
     recipe = read_recipe([TASK, "more.yaml"])
-    assert (recipe.pretrained, recipe.model["width"]) == (None, 8)
+    assert (recipe.pretrained, recipe.model["width"], recipe.clip_norm) == (None, "mine.pt", 0.5)
 
 
 def test_a_deepspeed_file_gives_train_its_engine(tmp_path):

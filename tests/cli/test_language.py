@@ -136,9 +136,9 @@ def test_a_step_that_is_not_logged_reads_no_value_of_the_model(ranks, tmp_path):
         with ValueReads() as seen:
             quiet = "validation=null", "log_every=99", "clip_norm=1", "microbatch_size=3"
             train(JOB, f"steps={steps}", *quiet, f"output={tmp_path / str(steps)}")
-        return len([read for read in seen.ours if "cli" in Path(read.file).parts])
+        return [read for read in seen.ours if Path(read.file).parent.name == "cli"]
 
-    assert ranks(2).run(reads, 2) == ranks(2).run(reads, 4) != [0, 0]
+    assert ranks(2).run(reads, 2) == ranks(2).run(reads, 4) != [[], []]
 
 
 def test_check_weighs_tokens_as_train_does(ranks):

@@ -22,6 +22,13 @@ from shardwise.engines.options import Checked, Options, alternatives, option, op
 
 PAGE = Path(__file__).parents[2] / "docs" / "yaml.md"
 TABLE = re.compile(r"(?<=<!-- options -->\n).*(?=<!-- /options -->)", re.DOTALL)
+#: The engines that have an option of all engines, and refuse it or do nothing with it.
+NOT_ACTED_ON = {
+    **dict.fromkeys(("find_unused_parameters", "transport", "on_drift"), ("single", "xla_fsdp")),
+    **dict.fromkeys(("scaler", "compile", "device", "master_weights"), ("xla_fsdp",)),
+    **dict.fromkeys(("bucket_mb", "reduce_dtype"), ("single", "xla_fsdp")),
+    **dict.fromkeys(("sync_bn", "timeout"), ("single",)),
+}
 
 
 def _takes(annotation):
@@ -61,9 +68,9 @@ def option_table():
     lines = ["| option | engines | takes | default | meaning |", "|---|---|---|---|---|"]
     lines.append(f"| `name` | all | {names} | | The engine. Aliases are in brackets. |")
     for (key, *rest), engines in owners.items():
-        lines.append(
-            f"| {key} | {'all' if len(engines) == len(classes) else ', '.join(engines)} | {' | '.join(rest)} |"
-        )
+        idle = ", ".join(f"`{name}`" for name in NOT_ACTED_ON.get(key.strip("`").partition(".")[0], ()))
+        acting = ", ".join(engines) if len(engines) < len(classes) else f"not {idle}" if idle else "all"
+        lines.append(f"| {key} | {acting} | {' | '.join(rest)} |")
     return "\n".join(lines) + "\n"
 
 

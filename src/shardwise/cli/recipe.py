@@ -159,7 +159,7 @@ def read_recipe(sources: Sequence[Any], overrides: Sequence[str] = ()) -> Recipe
         if cause.startswith("Missing mandatory"):
             cause = f"it has no value yet. Add {error.full_key}=..."
         raise ConfigError(f"{error.full_key}: {cause}") from None
-    values = _known_keys(resolved, variables=set(re.findall(r"\$\{\W*([\w-]+)", OmegaConf.to_yaml(config))))
+    values = _known_keys(resolved, OmegaConf.to_container(config))
     folders = [
         Path(source).resolve().parent
         for source in sources
@@ -191,23 +191,29 @@ def seed_everything(*numbers: int) -> None:
     random.seed(seed)
 
 
-def _known_keys(config: dict[Any, Any], variables: set[str]) -> dict[str, Any]:
+def _known_keys(config: dict[Any, Any], unresolved: Any) -> dict[str, Any]:
     """The recipe's own keys. Any other must be there for an interpolation to refer to."""
-    known = option_types(Recipe)
+    known, variables = option_types(Recipe), _referred_to(unresolved)
     values: dict[str, Any] = {}
     for key, value in config.items():
         if fold(key) in values:
             raise ConfigError(f"Key '{fold(key)}' is given in two spellings, one of them '{key}'. Keep one.")
-        if key in variables and not _fits(fold(key), value):
-            continue
-        if fold(key) in known:
+        if fold(key) in known and not (key in variables and _is_older_variable(key, value, unresolved)):
             values[fold(key)] = value
         elif key not in variables:
             raise ConfigError(f"Unknown key '{key}'. {suggest(key, known)}")
     return values
 
 
-def _fits(key: str, value: Any) -> bool:
-    """Older configs may have a variable of their own by the name of a later key, such as `pretrained: true`."""
-    kinds = {"pretrained": str, "lora": dict, "validation": dict, "collate": dict, "export": bool}
-    return isinstance(value, kinds.get(key, object))
+def _referred_to(unresolved: Any) -> set[str]:
+    return set(re.findall(r"\$\{\W*([\w-]+)", str(unresolved)))
+
+
+def _is_older_variable(key: str, value: Any, unresolved: Any) -> bool:
+    """A config from before a key existed may have a variable of that name, such as `loss_weight: 0.5`."""
+    if key in ("pretrained", "lora") and key in _referred_to(unresolved.get("model")):
+        return True
+    if inner := {"validation": "data", "collate": "_target_"}.get(key):
+        return not (isinstance(value, dict) and inner in map(fold, value))
+    kinds = {"pretrained": str, "lora": dict, "loss_weight": str, "export": bool, "tensorboard": bool}
+    return not isinstance(value, kinds.get(key, object))

@@ -72,6 +72,7 @@ def compare(
         task,
         batches=_checked(task.batches, world_size),
         precision=precision,
+        master_weights=made[0].options.master_weights,
         tolerance=tolerance or TOLERANCES[precision],
     )
     return launch(_on_rank, world_size, task, made)
@@ -84,8 +85,9 @@ def _engines(names: Sequence[str], options: Mapping[str, Any]) -> list[Engine]:
     for key in options:
         if not any(key in keys for keys in known.values()):
             registry.check_option_name(next(iter(known)), key)
+    fixed = {"device": "cpu", "on_drift": "warn"}  # a check goes on, to say where the ranks first parted
     return [
-        create_engine(name, **({key: options[key] for key in options if key in keys} | {"device": "cpu"}))
+        create_engine(name, **({key: options[key] for key in options if key in keys} | fixed))
         for name, keys in known.items()
     ]
 
@@ -195,9 +197,12 @@ def _whole_gradients(engine: Engine, model: nn.Module, optimizer: Optimizer) -> 
     gradients = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            own = parallelism.gradient(parameter)
+            own = parallelism.stored_gradient(parameter)
             whole = parallelism.assemble(
-                parameter, own if own is None else own.to_dense(), "checking a gradient"
+                parameter,
+                own if own is None else own.to_dense(),
+                "checking a gradient",
+                parallelism.stored_dtype(parameter),
             )
             gradients[name] = whole if parameter in unscaled else whole / engine.loss_scale
     return gradients

@@ -1,13 +1,16 @@
 """One plain process, which takes each step beside an engine and notes where they part."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.masters import stay_wide
+from shardwise.engines.precision import DTYPES
 from shardwise.testing.outcome import Mismatch, Outcome
 from shardwise.testing.task import Batch, Task, gradients_of, norm, relative_errors, share
 
@@ -22,13 +25,20 @@ class Reference:
     def __init__(self, task: Task, outcome: Outcome) -> None:
         self._task, self._outcome, self._step = task, outcome, 0
         self._model, self._optimizer = task.build()
+        wide = stay_wide(self._model)
+        #: They are the fp32 masters, except during forward and backward.
+        self._masters = [p for p in self._model.parameters() if p.dtype in DTYPES.values() and p not in wide]
+        self._masters *= task.master_weights
+        for parameter in self._masters:
+            parameter.data = parameter.data.float()
         self._before = self._state()
 
     def backward(self, batch: Batch, loss_scale: float) -> None:
         self._step += 1
         self._before = self._state()
         self._model.zero_grad()
-        loss = self._task.backward(self._model, share(batch, 0, 1), loss_scale)
+        with self._in_16_bits():
+            loss = self._task.backward(self._model, share(batch, 0, 1), loss_scale)
         if not torch.isfinite(torch.tensor(loss)):
             raise ShardwiseError(
                 f"The loss is {loss} at step {self._step} in one plain process, so there is nothing to compare. "
@@ -88,6 +98,21 @@ class Reference:
             if outcome.mismatch is None and not norm(error) <= allowed:
                 kind: Literal["weight", "buffer"] = "weight" if name in parameters else "buffer"
                 outcome.mismatch = Mismatch(self._step, kind, name, f"is off by up to {largest:.1e}")
+
+    @contextlib.contextmanager
+    def _in_16_bits(self) -> Iterator[None]:
+        dtype, exact = DTYPES[self._task.precision], [parameter.data for parameter in self._masters]
+        for parameter in self._masters:
+            parameter.data = parameter.data.to(dtype)
+        with contextlib.ExitStack() as hooks:
+            for module in self._model.modules() if self._masters else ():
+                if isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None:
+                    # The CPU's kernels refuse an input that is wider than the weight.
+                    hooks.enter_context(module.register_forward_pre_hook(lambda _, args: args[0].to(dtype)))
+            yield
+        for parameter, values in zip(self._masters, exact, strict=True):
+            gradient, parameter.grad, parameter.data = parameter.grad, None, values
+            parameter.grad = None if gradient is None else gradient.float()
 
     def _state(self) -> dict[str, Tensor]:
         return {

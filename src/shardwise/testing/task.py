@@ -42,6 +42,7 @@ class Task:
     training: bool = True
     precision: str = "fp32"
     tolerance: float = TOLERANCES["fp32"]
+    master_weights: bool = False
     #: What the loss of a batch is a mean over, if not its samples.
     weight: Callable[[Batch], float | Tensor] | None = None
 
