@@ -1,0 +1,128 @@
+"""Makes the ranks' losses add up to that of one process with the combined batch.
+
+A loss is either a sum that is divided by Trainer's `num_items_in_batch`, or a mean over the batch, and nothing
+says which: BERT takes that argument and ignores it. So each rank's loss is multiplied by its share `w` of the
+batch's targets, which is right for a mean, and is given `w` times the ranks' mean count, which cancels for a
+sum. All of this stays on the device.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines import Engine
+from shardwise.plugins.common.overrides import Overrides
+from shardwise.plugins.transformers.loader import Share
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Trainer
+else:
+    _Trainer = object
+
+
+class _Microbatch(NamedTuple):
+    batch: Any
+    share: Share
+    weight: Tensor
+
+
+class Weighting(_Trainer):
+    """The part of the mixin that weighs the losses of training and evaluation."""
+
+    engine: Engine
+    _trained_share = Share()
+
+    def loss_weight(self, inputs: Any) -> Tensor | float | None:
+        """What the loss of this batch is a mean over: its labels that are not -100, or if None, its samples.
+
+        Override it for a loss that is another mean. A loss that divides by `num_items_in_batch` needs nothing.
+        """
+        if (items := self._get_num_items_in_batch([inputs], self.args.device)) is not None:
+            return items
+        if not isinstance(inputs, Mapping) or not isinstance(labels := inputs.get("labels"), Tensor):
+            return None
+        return (labels[..., 1:] if self._loss_shifts_labels else labels).ne(-100).sum()
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Any]:
+        shares: list[Share] = []
+
+        def noting_shares() -> Iterator[Any]:
+            for batch in epoch_iterator:
+                shares.append(self.accelerator.share)
+                yield batch
+
+        with self._counting_alone():
+            batches, items = super().get_batch_samples(noting_shares(), num_batches, device)
+            if not batches:
+                return batches, items
+            counts = [self._count(batch, share) for batch, share in zip(batches, shares, strict=True)]
+            real = [batch for batch, share in zip(batches, shares, strict=True) if share.weight]
+            if items is not None and len(real) < len(batches):
+                items = self._get_num_items_in_batch(real, device) if real else 0
+        own = torch.stack([*counts, self._on_device(0 if items is None else items)])
+        mean = self.engine.mean(own, label="counting a step's targets")
+        weights = torch.where(mean > 0, own / mean, 1.0)
+        self._microbatches = list(map(_Microbatch, batches, shares, weights))
+        return batches, None if items is None else mean[-1]
+
+    def _weigh_steps(self) -> None:
+        """On the instance, so that the weights surround a subclass's own steps too."""
+        self._microbatches: list[_Microbatch] = []
+        for name, around in (("training_step", self._train_on), ("prediction_step", self._predict_on)):
+            step = getattr(self, name)
+            vars(self)[name] = functools.update_wrapper(functools.partial(around, step), step)
+
+    def _train_on(
+        self, step: Callable[..., Tensor], model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
+        if not self._microbatches:  # not drawn by get_batch_samples
+            return step(model, inputs, num_items_in_batch)
+        batch, share, weight = self._microbatches.pop(0)
+        self._trained_share, counts = share, weight > 0
+        if num_items_in_batch is not None:
+            num_items_in_batch = num_items_in_batch * torch.where(counts, weight, 1.0)
+        # The engine applies the share's own weight, which goes by samples.
+        factor = weight / (share.weight or 1.0)
+        with (
+            self._counting_alone(),
+            self.engine.use_batch(batch),
+            self.accelerator.working_on(share, factor),
+        ):
+            loss = step(model, inputs, num_items_in_batch)
+        return torch.where(counts, loss * weight, 0.0)  # a mean over nothing is NaN
+
+    def _predict_on(
+        self, step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self._counting_alone():
+            count = self._count(inputs, self.accelerator.share)
+            loss, *rest = step(model, inputs, *args, **kwargs)
+        if loss is not None and self.engine.data_world_size > 1:
+            own = torch.stack([torch.where(count > 0, loss.float() * count, 0.0), count])
+            total, count = self.engine.mean(own, label="an evaluation's loss")
+            loss = total / count
+        return loss, *rest
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        with self.accelerator.working_on(self._trained_share, 1.0):  # so that a filler's do not count
+            super()._track_num_input_tokens(inputs)
+
+    def _count(self, batch: Any, share: Share) -> Tensor:
+        count = self.loss_weight(batch) if share.weight else 0
+        return self._on_device(share.weight if count is None else count)
+
+    def _on_device(self, count: Tensor | float) -> Tensor:
+        if isinstance(count, Tensor):
+            return count.to(self.engine.device, torch.float32).reshape(())
+        return torch.full((), count, dtype=torch.float32, device=self.engine.device)
+
+    def _counting_alone(self) -> Overrides:
+        """Otherwise Trainer sums the count over the ranks, and multiplies any loss by their number."""
+        overrides = Overrides()
+        overrides.set(self.args, "average_tokens_across_devices", False)
+        return overrides

@@ -1,0 +1,225 @@
+"""Trainer's checkpoints resume under any engine and number of ranks, and a kill during a save loses none."""
+
+import functools
+import itertools
+import json
+import os
+import pathlib
+import shutil
+
+import pytest
+import torch
+
+from shardwise import CheckpointError
+from tests.engines.pretrained.models import (
+    VOCABULARY,
+    assert_same_state,
+    auto_class,
+    build,
+    engine_of,
+    transformers,
+)
+from tests.plugins.transformers.tuning import Stream, assert_same, collate, make, outcome, rows, tune
+
+EACH_STEP = {"save_strategy": "steps", "save_steps": 1}
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "data"),
+    [
+        (("fsdp", 2), ("sharded_ddp", 3), rows(31)),
+        (("oss", 3), ("fsdp", 2), Stream()),
+        ((None, 1), ("fsdp", 3), rows(31)),  # a stock Trainer's checkpoint
+    ],
+    ids=["samples", "stream", "stock"],
+)
+def test_a_run_resumes_within_and_after_an_epoch_on_other_ranks(ranks, tmp_path, first, second, data):
+    run = functools.partial(tune, folder=tmp_path, train_dataset=data, args=EACH_STEP | {"max_steps": 5})
+    expected = ranks(first[1]).run(run, first[0])[0] if first[0] else run(None)
+    for step in (4, 3, 2):
+        resumed = ranks(second[1]).run(run, second[0], resume=str(tmp_path / f"checkpoint-{step}"))
+        assert_same(resumed[0], expected)
+    assert_same_state(
+        auto_class("llama").from_pretrained(tmp_path / "checkpoint-5").state_dict(), resumed[0][0]
+    )
+
+
+class Tempered(torch.nn.Module):
+    """No model of transformers. Its weights are tied, and `fsdp` leaves its 0-dim parameter whole."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.head = torch.nn.Embedding(VOCABULARY, 8), torch.nn.Linear(8, VOCABULARY)
+        self.head.weight, self.scale = self.embedding.weight, torch.nn.Parameter(torch.tensor(0.1))
+
+    def forward(self, input_ids, labels):
+        logits = self.head(self.embedding(input_ids)) * self.scale
+        return {"loss": torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())}
+
+
+def test_any_module_that_was_prepared_early_resumes_under_another_engine(ranks, tmp_path):
+    def batch(samples):
+        return {key: value for key, value in collate(samples).items() if key != "attention_mask"}
+
+    def job(name, resume=None):
+        engine = engine_of(name)
+        return tune(
+            engine,
+            tmp_path,
+            lambda: engine.prepare(Tempered()),
+            args=EACH_STEP,
+            data_collator=batch,
+            resume=resume,
+        )
+
+    expected = ranks(2).run(job, "fsdp")[0]
+    assert_same(ranks(3).run(job, "ddp", tmp_path / "checkpoint-1")[0], expected)
+
+
+def noisy(samples):
+    batch = collate(samples)
+    return batch | {"labels": batch["labels"].where(torch.rand(batch["labels"].shape) < 0.8, -100)}
+
+
+def test_dropout_a_random_collator_and_adam_resume_bit_for_bit(ranks, tmp_path):
+    run = functools.partial(
+        tune,
+        "fsdp",
+        tmp_path,
+        functools.partial(build, "gpt2", resid_pdrop=0.2),
+        args=EACH_STEP | {"learning_rate": 0.01, "train_sampling_strategy": "group_by_length"},
+        data_collator=noisy,
+        optimizer_cls_and_kwargs=None,
+    )
+    expected = ranks(2).run(run)[0]
+    for step in (3, 2):
+        assert_same(ranks(2).run(run, resume=tmp_path / f"checkpoint-{step}")[0], expected, 0)
+
+
+def test_another_combined_batch_goes_on_at_the_same_sample(tmp_path):
+    def seen_with(size, resume=None):
+        seen = []
+        args = EACH_STEP | {"per_device_train_batch_size": size, "num_train_epochs": 1}
+        data = [
+            row | {"input_ids": [number + 3, *row["input_ids"][1:]]} for number, row in enumerate(rows(19))
+        ]
+
+        def noting(samples):
+            seen.extend(sample["input_ids"][0] for sample in samples)
+            return collate(samples)
+
+        tune("single", tmp_path, args=args, train_dataset=data, data_collator=noting, resume=resume)
+        return seen
+
+    order = seen_with(3)
+    with pytest.warns(UserWarning, match="took 6 samples a step and now takes 4"):
+        assert seen_with(2, tmp_path / "checkpoint-2") == order[12:]
+
+
+def test_an_adapter_resumes_from_a_checkpoint_without_the_base_weights(ranks, tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def model():
+        return peft.get_peft_model(build("llama"), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+
+    run = functools.partial(tune, folder=tmp_path, model=model, args=EACH_STEP)
+    expected = ranks(2).run(run, "fsdp")[0]
+    assert_same(ranks(3).run(run, "ddp", resume=tmp_path / "checkpoint-1")[0], expected)
+    assert not any(b"embed_tokens" in file.read_bytes() for file in (tmp_path / "checkpoint-1").iterdir())
+    loaded = peft.PeftModel.from_pretrained(build("llama"), tmp_path / "checkpoint-4")
+    assert_same_state(loaded.state_dict(), expected[0], 2e-6)
+
+
+@pytest.mark.parametrize("only_model", [False, True])
+def test_the_best_model_outlives_the_limit_and_is_loaded_at_the_end(ranks, tmp_path, only_model):
+    def job(engine):
+        scores = iter([1, 5, 2, 3])
+        args = EACH_STEP | {
+            "eval_strategy": "steps",
+            "load_best_model_at_end": True,
+            "metric_for_best_model": "score",
+            "save_total_limit": 2,
+            "save_only_model": only_model,
+        }
+        folder = tmp_path / str(engine)
+        trainer = make(
+            engine, folder, args=args, eval_dataset=rows(5), compute_metrics=lambda _: {"score": next(scores)}
+        )
+        trainer.train()
+        assert trainer.state.best_model_checkpoint == str(folder / "checkpoint-2")
+        trainer.save_model(str(folder / "out"))
+        return outcome(trainer)
+
+    expected = job(None)
+    assert_same(ranks(2).run(job, "fsdp")[0], expected)
+    assert names(tmp_path / "fsdp") == ["checkpoint-2", "checkpoint-4", "out"]
+    assert names(tmp_path / "fsdp/out") == names(tmp_path / "None/out")
+    assert_same_state(
+        auto_class("llama").from_pretrained(tmp_path / "fsdp/out").state_dict(), expected[0], 2e-6
+    )
+    state = json.loads((tmp_path / "fsdp/checkpoint-2/trainer_state.json").read_text())
+    assert state["best_model_checkpoint"] == str(tmp_path / "fsdp/checkpoint-2")
+
+
+def test_the_order_is_that_of_saving_by_neither_number_nor_clock(tmp_path):
+    tune("single", tmp_path, args=EACH_STEP | {"save_steps": 2})
+    tune("single", tmp_path, args=EACH_STEP | {"max_steps": 1, "save_total_limit": 2})
+    os.utime(tmp_path / "checkpoint-1", (0, 0))
+    assert names(tmp_path) == ["checkpoint-1", "checkpoint-4"]
+    trainer = make("single", tmp_path, args={"max_steps": 2})
+    assert trainer.train(resume_from_checkpoint=True).global_step == 2
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    expected = tune("single", tmp_path, args=EACH_STEP)
+    (tmp_path / "checkpoint-4/shardwise.jsonl").unlink()
+    (tmp_path / "checkpoint-9").mkdir()
+    with pytest.warns(UserWarning, match="checkpoint-4, checkpoint-9 .*unfinished or damaged"):
+        assert_same(tune("single", tmp_path, resume=True), expected, 0)
+    for number in (4, 9):
+        with pytest.raises(CheckpointError, match=f"checkpoint-{number}.*unfinished"):
+            tune("single", tmp_path, resume=tmp_path / f"checkpoint-{number}")
+    with pytest.raises(ValueError, match="No valid checkpoint"):
+        tune("single", tmp_path / "empty", resume=True)
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["the same step again", "the next step"])
+def test_a_kill_at_any_rename_leaves_a_checkpoint_to_resume_from(tmp_path, monkeypatch, step):
+    """Each state of the folder is copied as a kill would leave it: with no `finally` having run."""
+    args = EACH_STEP | {"max_steps": 2, "save_total_limit": 1}
+    expected, run, states = tune("single", tmp_path / "whole", args=args), tmp_path / "run", []
+    count = itertools.count()
+
+    def copying(method):
+        def call(*args, **kwargs):
+            states.append(shutil.copytree(run, tmp_path / str(next(count))))
+            return method(*args, **kwargs)
+
+        return call
+
+    class SaveAndStop(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            control.should_training_stop = state.global_step == step
+            if state.global_step == 1:
+                for method in ("replace", "rename"):
+                    monkeypatch.setattr(os, method, copying(getattr(os, method)))
+                if step == 1:
+                    trainer._save_checkpoint(trainer.model, None)
+
+    trainer = make("single", run, args=args, callbacks=[SaveAndStop])
+    trainer.train()
+    monkeypatch.undo()
+    assert len(states) >= 4
+    for state in states:
+        if last := transformers.trainer_utils.get_last_checkpoint(state):
+            assert pathlib.Path(last, "shardwise.jsonl").is_file()
+        trainer = make("single", state, args=args)
+        trainer.train(resume_from_checkpoint=True)
+        assert_same(outcome(trainer), expected, 0)
+        assert "checkpoint-2" in names(state)
+        assert all(name.startswith("checkpoint-") for name in names(state))
