@@ -5,6 +5,7 @@
 
 import operator
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -81,6 +82,10 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 def without_subclass_overrides() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
+
+
+# Autograd compares strides before it adds to a gradient. Those of a `storageless` one mean nothing.
+warnings.filterwarnings("ignore", r"grad and param do not obey.*\ngrad.sizes.*, strides\(\) = \[[0, ]+\]")
 
 
 def storageless(subclass: Any, like: Tensor) -> Any:

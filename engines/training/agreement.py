@@ -280,9 +280,11 @@ class Agreement:
             return
         name = self._prepared.describe(parameter)
         if subject.optimizer is not None:
+            if _Subject(parameter).key in self._accepted:  # weight decay passes the difference on
+                self._accepted.add(subject.key)
+                return
             text = f"The ranks' optimizer state for {name} differs. {_STATE_CAUSE}"
         elif in_forward or self._is_renormalised(parameter):
-            self._accepted |= {(id(parameter), id(optimizer)) for optimizer in self._prepared.bindings}
             self._complain(
                 subject.key, f"The ranks' copies of {name} differ. {_FORWARD_CAUSE}", accepted=True
             )

@@ -17,7 +17,7 @@ from shardwise.engines.modules.replaced import current
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.training.shard_state import SHARD_KEY, loaded_shard, mark, only_a_shard, unmarked
 from shardwise.engines.training.state import full_optimizer_state_dict, local_state
-from shardwise.engines.training.update import parameters_of
+from shardwise.engines.training.update import parameters_of, rekey
 
 __all__ = ["SHARD_KEY", "Binding", "shard_name"]
 
@@ -77,13 +77,11 @@ class Binding:
         return self.parameters
 
     def follow_replacements(self) -> None:
-        state = self.optimizer.state
-        for group in self.optimizer.param_groups:
-            for position, old in enumerate(group["params"]):
-                if (new := current(old)) is not old:
-                    group["params"][position] = new
-                    if old in state:
-                        state[new] = state.pop(old)
+        successors = {old: new for old in parameters_of(self.optimizer) if (new := current(old)) is not old}
+        if successors:
+            rekey(self.optimizer, successors)
+            for group in self.optimizer.param_groups:
+                group["params"][:] = map(current, group["params"])
 
     def shard_state(self, parameters: set[Tensor]) -> None:
         """Cut whole state that predates sharding: Adagrad's, or that of an optimizer that has stepped."""

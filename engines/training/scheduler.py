@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.training.binding import Binding
 
-_PATCHED = ("step", "state_dict")
+_PATCHED = ("step", "state_dict", "__getstate__")
 
 
 def follow_steps(scheduler: Any, bind: Callable[[Optimizer], Binding]) -> None:
@@ -29,37 +29,29 @@ def follow_steps(scheduler: Any, bind: Callable[[Optimizer], Binding]) -> None:
         attributes.update(replaced)
 
     attributes["step"] = _Step(scheduler.step, binding)
-    if hasattr(scheduler, "state_dict"):
-        attributes["state_dict"] = _StateDict(scheduler.state_dict)
+    for name in ("state_dict", "__getstate__"):
+        if hasattr(scheduler, name):
+            attributes[name] = _State(getattr(scheduler, name))
     binding.on_undo.callback(undo)
 
 
-class _Method:
-    """Stands in an instance's `__dict__`. In a copy or a pickle it turns back into the class's method."""
-
-    def __init__(self, method: Any) -> None:
-        self.__wrapped__ = method
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.__wrapped__.__reduce__()
-
-
-class _Step(_Method):
+class _Step:
     def __init__(self, method: Any, binding: Binding) -> None:
-        super().__init__(method)
-        self._binding = weakref.ref(binding)
+        self.__wrapped__, self._binding = method, weakref.ref(binding)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         binding = self._binding()
         return None if binding is not None and binding.skipped else self.__wrapped__(*args, **kwargs)
 
 
-class _StateDict(_Method):
-    """A scheduler's state_dict is everything in its `__dict__`."""
+class _State:
+    """A scheduler's state is everything in its `__dict__`, where these methods stand too."""
+
+    def __init__(self, method: Any) -> None:
+        self.__wrapped__ = method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = self.__wrapped__(*args, **kwargs)
-        for name in _PATCHED:
-            if isinstance(state.get(name), _Method):
-                del state[name]
-        return state
+        if not isinstance(state, dict):
+            return state
+        return {key: value for key, value in state.items() if not isinstance(value, _Step | _State)}

@@ -113,17 +113,17 @@ class ShardView:
         yield
         self.__enter__()
 
+    def _zero(self, zero_grad: Callable[[], None]) -> None:
+        with self.suspended():
+            zero_grad()
+
     @contextlib.contextmanager
     def _zeroing_the_parameters(self) -> Iterator[None]:
         """An optimizer that zeroes the gradients in its step means all of them, not this rank's."""
         attributes = vars(self._optimizer)
         replaced, own = attributes.get("zero_grad"), self._optimizer.zero_grad
 
-        def zero_grad(*args: Any, **kwargs: Any) -> None:
-            with self.suspended():
-                own(*args, **kwargs)
-
-        attributes["zero_grad"] = zero_grad
+        attributes["zero_grad"] = lambda *args, **kwargs: self._zero(lambda: own(*args, **kwargs))
         try:
             yield
         finally:
@@ -147,13 +147,21 @@ def _stand_in(parameter: Tensor, shard: Shard, undo: contextlib.ExitStack, *, kn
             undo.callback(setattr, parameter, "data", parameter.data)
             undo.callback(setattr, parameter, "grad", None)
             parameter.grad, parameter.data = None, values
+            undo.callback(_keep_in, values, parameter)
             return parameter
     if not known:
         vars(values).update({key: value for key, value in vars(parameter).items() if key[0] != "_"})
         undo.callback(vars(values).clear)
+        undo.callback(_keep_in, values.data, values)
         undo.callback(values.requires_grad_, False)
         values.requires_grad_(parameter.requires_grad)
     return values
+
+
+def _keep_in(memory: Tensor, stand_in: Tensor) -> None:
+    """An optimizer that assigns `parameter.data` has moved only the stand-in."""
+    if stand_in.data_ptr() != memory.data_ptr():
+        stand_in.data = memory.copy_(stand_in.data)
 
 
 def _set_gradients(pairs: list[tuple[Tensor, Tensor | None]]) -> None:
@@ -166,6 +174,11 @@ def _tables(optimizer: Optimizer) -> list[Any]:
     inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
     values = [value for one in (optimizer, *inner) for value in vars(one).values()]
     return list({id(value): value for value in values if isinstance(value, dict | set)}.values())
+
+
+def rekey(optimizer: Optimizer, new_keys: dict[Tensor, Tensor]) -> None:
+    """File all that the optimizer keeps under some parameters under others."""
+    _rekey(_tables(optimizer), new_keys)
 
 
 def _rekey(tables: list[Any], new_keys: dict[Tensor, Tensor]) -> None:

@@ -1,0 +1,247 @@
+"""Runs an optimizer that needs whole tensors, such as Muon, on weights that are sharded.
+
+Each tensor has one owner, which holds its state. A step takes several rounds. In each, the owners receive the
+weights and gradients of a few tensors, the optimizer steps on those, and the new weights go back to their shards.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardwise.engines.collectives import Collectives
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.replaced import current
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.sharding.shards import Shard, as_bytes
+from shardwise.engines.training.update import ShardView, is_elementwise, is_torchs_own, parameters_of
+
+#: A round may hold this share of an owner's elements, even if that is several tensors.
+_ROUND_SHARE = 16
+
+
+def assign_owners(sizes: Sequence[int], loads: list[int]) -> list[int]:
+    """The owner of each tensor: largest first, each to the rank that has least. `loads` is updated."""
+    owners = [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += sizes[index]
+    return owners
+
+
+def round_capacity(sizes: Sequence[int], ranks: int) -> int:
+    """The most elements that an owner holds in one round."""
+    return max(*sizes, sum(sizes) // (ranks * _ROUND_SHARE), 0)
+
+
+class Owners:
+    """`lengths` says how many elements of a sharded parameter each of `ranks` has, in order, or None for others.
+
+    State lives on `home`, and `primary` says whether this group of ranks counts in checkpoints.
+    """
+
+    def __init__(
+        self,
+        parallelism: Parallelism,
+        ranks: Collectives,
+        lengths: Callable[[Tensor], Sequence[int] | None],
+        *,
+        home: torch.device,
+        primary: bool,
+    ) -> None:
+        self._parallelism, self._ranks, self._lengths = parallelism, ranks, lengths
+        self._home, self._primary = home, primary
+        self._owners: dict[Tensor, int] = {}
+        self._split: set[Tensor] = set()
+        self._loads = [0] * ranks.size
+
+    def __contains__(self, parameter: Tensor) -> bool:
+        return parameter in self._owners
+
+    def bind(self, optimizer: Optimizer) -> None:
+        """Give owners to the sharded parameters of an optimizer that needs whole tensors."""
+        held = dict.fromkeys(map(current, parameters_of(optimizer)))
+        new = [p for p in held if p not in self and self._lengths(p) is not None]
+        if is_elementwise(optimizer):
+            self._split.update(new)
+            return
+        if not self._split.isdisjoint(new):
+            raise ShardwiseError(
+                f"{type(optimizer).__name__} needs whole tensors, but '{self._parallelism.name}' has already split "
+                "their state for an elementwise optimizer. Pass all optimizers at once: prepare(model, first, second)."
+            )
+        self._owners.update(zip(new, assign_owners([p.numel() for p in new], self._loads), strict=True))
+
+    def remove(self, parameter: Tensor) -> None:
+        self._split.discard(parameter)
+        if parameter in self._owners:
+            self._loads[self._owners.pop(parameter)] -= parameter.numel()
+
+    def state_shard(self, parameter: Tensor) -> Shard | None:
+        """The whole layout on the owner. Its values take no memory."""
+        if self._owners[parameter] != self._ranks.rank:
+            return None
+        one = torch.empty((), dtype=self._parallelism.stored_dtype(parameter), device=self._home)
+        return Shard(one.expand(parameter.shape), self._primary)
+
+    def step(self, optimizer: Optimizer, step: Callable[[], object]) -> None:
+        """All ranks must call. Parameters that have no owner are shown as shards, in the first round."""
+        owned = [p for p in parameters_of(optimizer) if p in self and (p.requires_grad or p.grad is not None)]
+        if not owned:
+            with ShardView(optimizer, self._unowned_shard, self._parallelism.stored_gradient):
+                step()
+            return
+        counters = _Counters(optimizer)
+        for number, tensors in enumerate(self._rounds(owned)):
+            if number:
+                counters.rewind()
+            view = _Round(self, optimizer, tensors, None if number else counters)
+            with view:
+                step()
+            view.send_back()
+        view.zero_grad()
+
+    def _unowned_shard(self, parameter: Tensor) -> Shard | None:
+        return None if parameter in self else self._parallelism.shard(parameter)
+
+    def _rounds(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+        """Like sizes share a round, so that the owners wait little for each other."""
+        capacity = round_capacity([parameter.numel() for parameter in parameters], self._ranks.size)
+        rounds: list[list[Tensor]] = []
+        reached = [(0, 0)] * self._ranks.size
+        for parameter in sorted(parameters, key=lambda parameter: -parameter.numel()):
+            owner = self._owners[parameter]
+            number, held = reached[owner]
+            if held + parameter.numel() > capacity:
+                number, held = number + 1, 0
+            reached[owner] = number, held + parameter.numel()
+            rounds += [[] for _ in range(number + 1 - len(rounds))]
+            rounds[number].append(parameter)
+        return rounds
+
+    def _move(
+        self, shards: dict[Tensor, Tensor | None], wholes: dict[Tensor, Tensor], *, inwards: bool
+    ) -> None:
+        """Between this rank's `shards` of a round's tensors and the `wholes` that it owns, in one all-to-all."""
+        ranks = self._ranks
+        at_shards: list[list[Tensor]] = [[] for _ in range(ranks.size)]
+        at_owner: list[list[Tensor]] = [[] for _ in range(ranks.size)]
+        for parameter, values in shards.items():
+            if values is not None:
+                at_shards[self._owners[parameter]].append(values)
+            if parameter in wholes:
+                pieces = wholes[parameter].view(-1).split(list(self._lengths(parameter) or ()))
+                for rank, piece in enumerate(pieces):
+                    at_owner[rank].append(piece)
+        sources, targets = (at_shards, at_owner) if inwards else (at_owner, at_shards)
+        sent, received = ([sum(one.nbytes for one in row) for row in side] for side in (sources, targets))
+        outgoing = torch.empty(sum(sent), dtype=torch.uint8, device=ranks.device)
+        for piece, values in _beside(outgoing, sources):
+            piece.copy_(values)
+        incoming = outgoing
+        if ranks.size > 1:
+            incoming = torch.empty(sum(received), dtype=torch.uint8, device=ranks.device)
+            with self._parallelism.world.waiting("moving tensors to and from their owners"):
+                dist.all_to_all_single(incoming, outgoing, received, sent, group=ranks.group)
+        for piece, values in _beside(incoming, targets):
+            values.copy_(piece)
+
+
+def _beside(flat: Tensor, rows: list[list[Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """The bytes of each contiguous tensor, with its piece of `flat`."""
+    tensors = [as_bytes(tensor) for row in rows for tensor in row if tensor.numel()]
+    return list(zip(flat.split([len(one) for one in tensors]) if tensors else (), tensors, strict=True))
+
+
+class _Round(ShardView):
+    """Receives on each entry, since a closure may have made new gradients in between."""
+
+    is_partial = True
+
+    def __init__(
+        self, owners: Owners, optimizer: Optimizer, tensors: list[Tensor], counters: "_Counters | None"
+    ) -> None:
+        super().__init__(optimizer, self._shard, self._gradient)
+        self._owners, self._tensors, self._counters = owners, tensors, counters
+        #: The optimizer's own call, if it made one, which must wait for the last round.
+        self.zero_grad: Callable[[], None] = lambda: None
+        self._shards: dict[Tensor, Tensor | None] = {}
+        self._weights: dict[Tensor, Tensor] = {}
+        self._gradients: dict[Tensor, Tensor] = {}
+
+    @torch.no_grad()
+    def __enter__(self) -> None:
+        parallelism = self._owners._parallelism
+        self._weights, self._gradients = {}, {}
+        gradients = {p: one for p in self._tensors if (one := parallelism.stored_gradient(p)) is not None}
+        shown = gradients if is_torchs_own(self._optimizer) else self._tensors
+        self._shards = {p: shard.values if (shard := parallelism.shard(p)) else None for p in shown}
+        self._weights = self._receive(self._shards)
+        self._gradients = self._receive(dict(gradients))
+        if self._counters is not None:
+            self._counters.note_groups()
+        super().__enter__()
+
+    @torch.no_grad()
+    def send_back(self) -> None:
+        # An optimizer may have assigned `parameter.data`, in any layout.
+        weights = {parameter: whole.contiguous() for parameter, whole in self._weights.items()}
+        self._weights, self._gradients = {}, {}
+        self._owners._move(self._shards, weights, inwards=False)
+
+    def _zero(self, zero_grad: Callable[[], None]) -> None:
+        self.zero_grad = zero_grad
+
+    def _receive(self, shards: dict[Tensor, Tensor | None]) -> dict[Tensor, Tensor]:
+        layouts = {parameter: self._owners.state_shard(parameter) for parameter in shards}
+        wholes = {p: torch.empty_like(layout.values).contiguous() for p, layout in layouts.items() if layout}
+        self._owners._move(shards, wholes, inwards=True)
+        return wholes
+
+    def _shard(self, parameter: Tensor) -> Shard | None:
+        if parameter in self._weights:
+            return Shard(self._weights[parameter], primary=True)
+        return None if self._counters is None else self._owners._unowned_shard(parameter)
+
+    def _gradient(self, parameter: Tensor) -> Tensor | None:
+        if parameter in self._owners or self._counters is None:
+            return self._gradients.get(parameter)
+        return self._owners._parallelism.stored_gradient(parameter)
+
+
+class _Counters:
+    """What a step changes outside the parameters' state, such as a group's step count. Each round starts from it."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._attributes = _scalars(vars(optimizer))
+        self._state = copy.deepcopy(
+            {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
+        )
+        self._groups: list[tuple[set[str], dict[str, Any]]] = []
+
+    def note_groups(self) -> None:
+        self._groups = [(set(group), _scalars(group)) for group in self._optimizer.param_groups]
+
+    def rewind(self) -> None:
+        optimizer = self._optimizer
+        vars(optimizer).update(_scalars(self._attributes))
+        for key in [key for key in optimizer.state if isinstance(key, str)]:
+            del optimizer.state[key]
+        optimizer.state.update(copy.deepcopy(self._state))
+        for group, (keys, scalars) in zip(optimizer.param_groups, self._groups, strict=True):
+            for key in group.keys() - keys:
+                del group[key]
+            group.update(_scalars(scalars))
+
+
+def _scalars(table: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value.clone() if isinstance(value, Tensor) else value
+        for key, value in table.items()
+        if isinstance(value, int | float) or (type(value) is Tensor and not value.ndim)
+    }
