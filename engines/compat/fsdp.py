@@ -38,6 +38,10 @@ def stop_watching(tensor: Tensor) -> bool:
     return unwritten
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def accumulation_hooks(tensor: Any) -> Hooks:
     """The live table of `register_post_accumulate_grad_hook`, which its hooks' handles refer to."""
     return tensor._post_accumulate_grad_hooks or collections.OrderedDict()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,7 +17,8 @@ from shardwise.engines.fsdp.member import Member
 from shardwise.engines.fsdp.unit import Unit
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.on_demand import Gathered
-from shardwise.engines.sharding.shards import as_bytes, copy_changes
+from shardwise.engines.sharding.shards import copy_changes
+from shardwise.engines.training.checksums import checksum
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,20 +29,21 @@ class Access:
     unit: Unit
     collectives: UnitCollectives
     parallelism: Parallelism
-    #: The dtype of the shard while it is trained.
-    trained_dtype: torch.dtype
+    #: While a meta model is initialised, which must draw the numbers that it would without master weights.
+    is_initialising: bool = True
     is_released: bool = False
 
     def gathered(self, padded: Tensor, *, differentiable: bool) -> Gathered:
-        read = functools.partial(self.read, padded)
+        read = functools.partial(
+            self.read, padded, self.member.original_dtype if self.is_initialising else None
+        )
         whole = _Read.apply(self.member.whole, self.member, read) if differentiable else read()
         return Gathered(whole, functools.partial(self.write, padded), self.agree_on_edit)
 
     def read(self, padded: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         member, activity = self.member, f"reading '{self.member.name}'"
         if member.split is not None:
-            whole = self.parallelism.assemble(member.parameter, member.unpadded(padded), activity)
-            return whole.to(dtype or member.parameter.dtype)
+            return self.parallelism.assemble(member.parameter, member.unpadded(padded), activity, dtype)
         if padded is member.padded and dtype is None and not self.is_released:
             return self.collectives.read(self.unit, member)
         self.parallelism.world.lockstep.barrier(activity)
@@ -51,7 +54,8 @@ class Access:
         """Needs no other rank. Unless `exactly`, a master keeps its value where its rounding is written."""
         member = self.member
         whole = member.own_slice(whole.detach())
-        (Tensor.copy_ if exactly else copy_changes)(member.unpadded(padded), whole[member.rows])
+        is_rounded = whole.dtype == member.parameter.dtype and not exactly
+        (copy_changes if is_rounded else Tensor.copy_)(member.unpadded(padded), whole[member.rows])
         if padded is member.padded and self.unit.is_fetched:
             self.unit.finish_gather()
             member.memory.copy_(whole)
@@ -64,11 +68,17 @@ class Access:
     def agree_on_edit(self, whole: Tensor | None) -> None:
         """Each rank keeps its own rows of what it wrote, so different values would leave a patchwork."""
         name, lockstep = self.member.name, self.parallelism.world.lockstep
-        if lockstep.size > 1 and not lockstep.same(f"writing to '{name}'", _checksum(whole)):
-            raise ShardwiseError(
-                f"The ranks wrote different values to '{name}', of which each holds a shard. Write the same on "
-                "all: seed them alike, or pass the values through engine.broadcast."
-            )
+        if lockstep.size == 1 or lockstep.same(
+            f"writing to '{name}'", whole is None or checksum(whole).item()
+        ):
+            return
+        text = (
+            f"The ranks wrote different values to '{name}', of which each holds a shard. Write the same on all: "
+            "seed them alike, or pass the values through engine.broadcast."
+        )
+        if self.parallelism.options.on_drift == "raise":
+            raise ShardwiseError(f"{text} If the ranks differ on purpose, set on_drift='warn'.")
+        warnings.warn(text, stacklevel=1)
 
     def follow_hooks(self) -> None:
         """Call it when the parameter may have got a hook."""
@@ -96,7 +106,10 @@ def before_loading(
                 f"assign=True would put a whole tensor in place of the sharded '{access.member.name}', and no "
                 "optimizer would train it. Leave that argument out."
             )
-        access.agree_on_edit(values if type(values) in (Tensor, nn.Parameter) else None)
+        is_whole = type(values) in (Tensor, nn.Parameter) and values.shape == parameter.shape
+        access.agree_on_edit(values if is_whole else None)
+        if is_whole and access.member.padded.dtype != parameter.dtype:  # no bit of the old master stays
+            access.write(access.member.padded, values, exactly=True)
 
 
 class _Read(torch.autograd.Function):
@@ -110,11 +123,3 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.member.as_own(gradient), None, None
-
-
-def _checksum(whole: Tensor | None) -> int:
-    if whole is None:
-        return 0
-    raw = as_bytes(whole)
-    words = torch.int32 if not (raw.numel() % 4 or raw.storage_offset() % 4) else torch.uint8
-    return int(raw.view(words).sum(dtype=torch.int32))

@@ -13,6 +13,8 @@ from shardwise.engines import compat
 from shardwise.engines.collectives import Collectives
 from shardwise.engines.compat import fsdp as internals
 from shardwise.engines.compat.hooks import gradient_hooks
+from shardwise.engines.fsdp.options import FullyShardedOptions
+from shardwise.engines.precision import DTYPES
 from shardwise.engines.sharding.gradient import GradientPieces, ShardedGradient
 from shardwise.engines.sharding.on_demand import Gathered
 from shardwise.engines.sharding.shards import Box, Shard, is_dtensor, local
@@ -28,10 +30,15 @@ class Member:
     gather_gradient: Callable[[GradientPieces], Gathered]
 
     def __init__(
-        self, name: str, original: Tensor, ranks: Collectives, *, primary: bool, dtype: torch.dtype
+        self, name: str, original: Tensor, ranks: Collectives, options: FullyShardedOptions, *, primary: bool
     ) -> None:
-        """`dtype` is that of forward. `hold` gives it its values."""
-        self.name, self.dtype, self.original_dtype, self._primary = name, dtype, original.dtype, primary
+        """Takes this rank's rows of `original`."""
+        self.name, self.original_dtype, self._primary = name, original.dtype, primary
+        shown = options.shown_dtype(original.dtype)
+        #: That of forward.
+        self.dtype = dtype = DTYPES[options.param_dtype] if options.param_dtype else shown
+        is_master = options.master_weights and shown.itemsize == 2
+        self._trained_dtype = torch.float32 if is_master else original.dtype
         self.shape, self.trainable = local(original).shape, original.requires_grad
         rows = -(-self.shape[0] // ranks.size)
         #: The elements that each rank holds, with padding.
@@ -53,13 +60,29 @@ class Member:
         #: Those of `register_post_accumulate_grad_hook`, which wait for the reduction.
         self.accumulation_hooks = internals.accumulation_hooks(original)
         self._runs_hooks = False
+        # A frozen weight needs a master only to keep the bits that narrowing would drop.
+        stored = original.dtype if original.dtype == shown and not self.trainable else self._trained_dtype
+        home = torch.device("cpu") if options.cpu_offload else ranks.device
+        self.hold(torch.zeros(self.length, dtype=stored, device=home, pin_memory=home != ranks.device))
+        self.values.copy_(local(original).detach()[self.rows])
 
     def hold(self, padded: Tensor) -> None:
         """Make this flat tensor the shard."""
-        self.padded, self.values = padded, self.unpadded(padded)
+        # Through `data`: the check that ranks agree takes a new version of `values` for an edit by the user.
+        self.padded, self.values = padded, self.unpadded(padded).data
         offsets = (self._corner[0] + self.rows.start, *self._corner[1:])
         boxes = functools.partial(_box_at, offsets)
         self.shard = Shard(self.values, self._primary, boxes) if self.values.numel() else None
+
+    def copy_of_shard(self, padded: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        with compat.outside_inference_mode():
+            return torch.empty_like(padded, dtype=dtype, pin_memory=padded.is_pinned()).copy_(padded)
+
+    def follow_thaw(self) -> None:
+        """Make a master of a 16-bit shard that is no longer frozen."""
+        if self.trainable and self.padded.dtype != self._trained_dtype:
+            self.hold(self.copy_of_shard(self.padded, self._trained_dtype))
+            internals.set_local(self.parameter, self.values)
 
     def unpadded(self, flat: Tensor, start: int = 0) -> Tensor:
         """This rank's rows, which lie in `flat` from `start` on."""
@@ -104,7 +127,8 @@ class Member:
         """What the gradient consists of, after making a `ShardedGradient` of a missing or assigned one."""
         gradient = self.gradient
         if type(gradient) is not ShardedGradient:
-            assigned = None if gradient is None else self.own_slice(gradient.to_dense())
+            self.follow_thaw()
+            assigned = None if gradient is None else self.own_slice(gradient.to_dense()).to(self.padded.dtype)
             with compat.without_subclass_overrides():
                 gradient = ShardedGradient(
                     self.parameter, GradientPieces(self.gather_gradient, None, assigned)

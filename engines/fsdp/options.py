@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import Literal
 
+import torch
 from torch import nn
 
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.options import ModuleClasses, Options, option
+from shardwise.engines.precision import DTYPES
 from shardwise.engines.tensor_parallel.layers import ComposableOptions
 
 
@@ -47,6 +49,17 @@ class FullyShardedOptions(WrapOptions, ComposableOptions):
     param_dtype: Literal["bf16", "fp16"] | None = option(
         None, "Gather parameters in this dtype, which must equal precision. Their own if null."
     )
+
+    @property
+    def wire_dtype(self) -> torch.dtype | None:
+        """What a unit's gradients travel in, if not in the dtype of forward."""
+        if self.reduce_dtype:
+            return DTYPES[self.reduce_dtype]
+        return torch.float32 if self.param_dtype and not self.master_weights else None
+
+    def shown_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype that a sharded parameter has for the user, if it arrives in `dtype`."""
+        return DTYPES[self.precision] if self.master_weights and dtype in DTYPES.values() else dtype
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -39,3 +39,18 @@ def entry_nodes(tensors: list[Tensor], first: int) -> dict[int, Any]:
             if node is not None and (number := internals.node_number(node)) >= first:
                 nodes[number] = node
     return nodes
+
+
+def with_inner_nodes(nodes: dict[int, Any], first: int, last: int) -> dict[int, Any]:
+    """Also all from node `first` to `last` that these lead to."""
+    found, unvisited = dict(nodes), list(nodes.values())
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
+            if (
+                node is not None
+                and first <= (number := internals.node_number(node)) <= last
+                and number not in found
+            ):
+                found[number] = node
+                unvisited.append(node)
+    return found

@@ -116,6 +116,8 @@ class Reduction:
     def __init__(self, pack: Pack, members: list[Member], *, contributes: bool) -> None:
         traffic = pack.traffic
         self._members, self._copies, ranks = members, traffic.copies, traffic.shards
+        for member in members:
+            member.follow_thaw()
         wire_dtype, stored = traffic.reduce_dtype or members[0].dtype, members[0].padded.dtype
         rows = []
         for member in members:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,24 +21,23 @@ from shardwise.engines.ddp.parallelism import DataParallel
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.fsdp.access import Access, before_loading
 from shardwise.engines.fsdp.collectives import UnitCollectives
+from shardwise.engines.fsdp.forward import Forward
 from shardwise.engines.fsdp.hooks import ModuleHook
 from shardwise.engines.fsdp.member import Member
 from shardwise.engines.fsdp.options import FullyShardedOptions
 from shardwise.engines.fsdp.packs import Traffic
 from shardwise.engines.fsdp.parameter import ShardedParameter, marks_of
-from shardwise.engines.fsdp.runner import Runner
 from shardwise.engines.fsdp.unit import Unit
 from shardwise.engines.fsdp.wrapping import UnitPlan, plan_units
 from shardwise.engines.modules.blocks import require_classes
 from shardwise.engines.modules.checks import refuse_overlapping_parameters
 from shardwise.engines.modules.placement import materialise, start_from_rank_zero
 from shardwise.engines.modules.replaced import current, replace
-from shardwise.engines.precision import DTYPES
 from shardwise.engines.ranks.grid import mesh_dim
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.gradient import gatherer
 from shardwise.engines.sharding.on_demand import expire_views
-from shardwise.engines.sharding.shards import Shard, is_dtensor, local
+from shardwise.engines.sharding.shards import Shard, is_dtensor
 from shardwise.engines.training.update import parameters_of, require_elementwise, stepping_on_shards
 
 
@@ -54,7 +54,7 @@ class FullySharded(DataParallel):
         self._shard_size = self._choose_shard_size()
         self._shards_anything = dist.is_initialized() and options.sharding != "none"
         self._shards_anything &= self._shard_size > 1 or self.data_size == 1
-        self.whole_gradients &= not self._shards_anything
+        self.whole_gradients = not self._shards_anything and self.tensor_parallel is None
         # A bucket must not travel at a moment that differs between ranks, among the units' collectives.
         self.overlaps = not self._shards_anything
         if options.gradient_divide_factor is not None:
@@ -63,6 +63,13 @@ class FullySharded(DataParallel):
         self._accesses: dict[Tensor, Access] = {}
         #: The units of each root, which comes first.
         self._trees: list[list[Unit]] = []
+
+    @classmethod
+    @override
+    def keeps_whole_gradients(cls, options: Any, world_size: int) -> bool:
+        has_group = world_size > 1 or dist.is_initialized() or options.cpu_offload
+        shards = has_group and options.sharding != "none" and not options.shard_size == 1 < world_size
+        return not shards and super().keeps_whole_gradients(options, world_size)
 
     @override
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
@@ -91,11 +98,14 @@ class FullySharded(DataParallel):
                 units[module] = self._shard_unit(plans[module], names)
         whole = [parameter for parameter in model.parameters() if parameter not in self._accesses]
         start_from_rank_zero([*whole, *model.buffers()], self.world)
+        self.masters.narrow(model, whole)
         self.reducer.add(whole)
+        for access in self._accesses.values():
+            access.is_initialising = False
         for root in (module for module, plan in plans.items() if plan.is_root):
             # A module that two roots share is a unit of the first.
             self._trees.append([units.pop(module) for module in root.modules() if module in units])
-            self._runner.add(self._trees[-1])
+            self._forward.add(self._trees[-1])
         for module in model.modules():
             if any(parameter in self._accesses for parameter in module.parameters(recurse=False)):
                 module.register_load_state_dict_pre_hook(ModuleHook(before_loading, self._accesses))
@@ -106,7 +116,7 @@ class FullySharded(DataParallel):
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
         modules = set(model.modules())
         for tree in [tree for tree in self._trees if tree[0].module in modules]:
-            self._runner.free(tree)
+            self._forward.free(tree)
             for member in (member for unit in tree for member in unit.members):
                 access = self._accesses[member.parameter]
                 whole = access.read(member.padded, member.original_dtype).to(device)
@@ -115,7 +125,7 @@ class FullySharded(DataParallel):
                 replace(member.parameter, successor)
                 access.is_released = True
                 del self._accesses[member.parameter]
-            self._runner.remove(tree)
+            self._forward.remove(tree)
             self._trees.remove(tree)
         for module in model.modules():
             internals.unmark(module)
@@ -136,26 +146,50 @@ class FullySharded(DataParallel):
             with super().backward_pass():
                 yield
             return
-        with super().backward_pass(), self._runner.backward():
+        with super().backward_pass(), self._forward.backward.of_the_engine():
             yield
-        self._runner.run_accumulation_hooks()
+        self._forward.backward.run_accumulation_hooks()
+
+    @property
+    @override
+    def backward_is_collective(self) -> bool:
+        return bool(self._trees) or super().backward_is_collective
+
+    @override
+    def backward_failed(self) -> None:
+        super().backward_failed()
+        if self._trees:
+            self._forward.backward.abandon()
 
     @override
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        with super().no_sync(), self._runner.no_sync() if self._trees else contextlib.nullcontext():
+        with super().no_sync(), self._forward.backward.no_sync() if self._trees else contextlib.nullcontext():
             yield
+
+    def before_own_collective(self) -> None:
+        if self._trees:
+            self._collectives.turns.meet()
 
     @override
     def finish_reduction(self, activity: str) -> None:
         if self._trees:
-            self._runner.flush()
+            self._forward.backward.flush(activity)
         super().finish_reduction(activity)  # whose message shows that all ranks have reduced the same
 
     @override
     def shard(self, tensor: Tensor) -> Shard | None:
-        access = self._accesses.get(tensor)
-        return super().shard(tensor) if access is None else access.member.shard
+        if (access := self._accesses.get(tensor)) is None:
+            return super().shard(tensor)
+        access.member.follow_thaw()
+        return access.member.shard
+
+    @override
+    def stored_dtype(self, tensor: Tensor) -> torch.dtype:
+        if (access := self._accesses.get(tensor)) is None:
+            return super().stored_dtype(tensor)
+        access.member.follow_thaw()
+        return access.member.padded.dtype
 
     @override
     def gradient(self, parameter: Tensor) -> Tensor | None:
@@ -173,31 +207,33 @@ class FullySharded(DataParallel):
         if not self._shards_anything:
             super().update(optimizer, step)
             return
-        with stepping_on_shards(optimizer, self.shard, self.gradient):
+        if self._trees:
+            self._forward.drift.before_update()
+        with stepping_on_shards(optimizer, self.shard, self.stored_gradient):
             step()
         self.publish(parameters_of(optimizer))
 
     @override
     def publish(self, parameters: Sequence[Tensor]) -> None:
+        super().publish(parameters)
         if units := dict.fromkeys(access.unit for access in map(self._accesses.get, parameters) if access):
             expire_views()
-            self._runner.free(units)
+            self._forward.free(units)
 
     @functools.cached_property
-    def _runner(self) -> Runner:
-        return Runner(self._collectives, self.options, self.reducer.slots)
+    def _forward(self) -> Forward:
+        return Forward(self._collectives, self.options, self.world, self.reducer.slots)
 
     @functools.cached_property
     def _collectives(self) -> UnitCollectives:
         options = self.options
-        dtype = options.reduce_dtype or (options.param_dtype and "fp32")
         shards, copies = self.replicas, None
         if self._shard_size != self.data_size:
             size, groups = self._shard_size, self.replica_groups()
             within = [ranks[start : start + size] for ranks in groups for start in range(0, len(ranks), size)]
             across = [ranks[offset::size] for ranks in groups for offset in range(size)]
             shards, copies = self.world.collectives(within), self.world.collectives(across)
-        traffic = Traffic(shards, copies, DTYPES[dtype] if dtype else None)
+        traffic = Traffic(shards, copies, options.wire_dtype)
         any_order = options.find_unused_parameters and self.data_size > 1
         return UnitCollectives(traffic, self.world.lockstep, any_order=any_order)
 
@@ -226,13 +262,13 @@ class FullySharded(DataParallel):
             if not original.is_contiguous():
                 original.data = original.data.contiguous()
         start_from_rank_zero(originals, self.world)
-        members = list(map(self._shard_parameter, (names[p] for p in plan.parameters), originals))
+        members = list(map(self._make_member, (names[p] for p in plan.parameters), originals))
         unit = Unit(plan.name, plan.module, members, self._collectives.traffic, is_root=plan.is_root)
         for member, original in zip(members, originals, strict=True):
-            access = Access(member, unit, self._collectives, self, member.padded.dtype)
+            access = Access(member, unit, self._collectives, self)
             placements = internals.rows_of(original) if is_dtensor(original) else [RowsOf(0)]
             mesh = self._mesh if is_dtensor(original) else self._row_mesh
-            layout = internals.layout(mesh, placements, original, original.dtype)
+            layout = internals.layout(mesh, placements, original, self.options.shown_dtype(original.dtype))
             member.parameter = parameter = ShardedParameter.make(access, layout)
             member.gather_gradient = gatherer(self.gather_gradient, parameter)
             self._accesses[parameter] = access
@@ -245,16 +281,9 @@ class FullySharded(DataParallel):
             vars(member.whole).update(marks_of(member.parameter))
         return unit
 
-    def _shard_parameter(self, name: str, original: Tensor) -> Member:
-        options = self.options
+    def _make_member(self, name: str, original: Tensor) -> Member:
         primary = self.data_rank < self._shard_size and self.leads_tensor_group(original)
-        dtype = DTYPES[options.param_dtype] if options.param_dtype else original.dtype
-        member = Member(name, original, self._collectives.traffic.shards, primary=primary, dtype=dtype)
-        home = torch.device("cpu") if options.cpu_offload else self.device
-        pinned = options.cpu_offload and self.device.type == "cuda"
-        member.hold(torch.zeros(member.length, dtype=original.dtype, device=home, pin_memory=pinned))
-        member.values.copy_(local(original)[member.rows])
-        return member
+        return Member(name, original, self._collectives.traffic.shards, self.options, primary=primary)
 
     @functools.cached_property
     def _row_mesh(self) -> DeviceMesh:
@@ -263,7 +292,10 @@ class FullySharded(DataParallel):
     def _choose_shard_size(self) -> int:
         if self.options.sharding != "hybrid":
             return self.data_size
-        size = self.options.shard_size or max(self.world.local_size // self.grid.size("tensor"), 1)
+        if (size := self.options.shard_size) is None:
+            # Counting takes a message, which would make the first use of the engine wait for all ranks.
+            on_node = int(os.environ.get("LOCAL_WORLD_SIZE") or self.world.local_size)
+            size = max(on_node // self.grid.size("tensor"), 1)
         if self.data_size % size:
             raise ConfigError(
                 f"shard_size={size} does not divide the {self.data_size} data-parallel ranks. Choose one that does."

@@ -119,11 +119,12 @@ class ShardedParameter(DTensor, GatheredOnDemand):
         )
 
     def _hold(self, padded: Tensor) -> None:
+        member = self._access.member
         if self._aliased is None:
-            self._access.member.hold(padded)
+            member.hold(padded)
         else:
             self._aliased = padded
-        internals.set_local(self, self._access.member.unpadded(padded))
+        internals.set_local(self, member.values if self._aliased is None else member.unpadded(padded))
 
     def _assign(self, values: Tensor) -> None:
         """`self.data = values`, after which the aliases that were taken before keep the old values."""
@@ -149,9 +150,7 @@ class ShardedParameter(DTensor, GatheredOnDemand):
             else call_on_whole(Tensor.clone, (values,), None).detach()
         )
         access.agree_on_edit(whole)
-        with compat.outside_inference_mode():
-            padded = torch.empty_like(self._padded, pin_memory=self._padded.is_pinned()).copy_(self._padded)
-            self._hold(padded)
+        self._hold(padded := member.copy_of_shard(self._padded))
         access.write(padded, whole)
 
     def _set_trainable(self, trainable: bool) -> None:
@@ -164,8 +163,6 @@ class ShardedParameter(DTensor, GatheredOnDemand):
                 )
             return
         member.trainable = member.whole.requires_grad = self.requires_grad = trainable
-        if trainable and member.padded.dtype != self._access.trained_dtype:
-            self._hold(member.padded.to(self._access.trained_dtype))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -230,7 +227,7 @@ class ShardedParameter(DTensor, GatheredOnDemand):
         if name == "copy_" and type(args[1]) is Tensor and args[1].shape == self.shape:
             expire_views()
             access.agree_on_edit(args[1])
-            access.write(self._padded, args[1].detach(), exactly=True)  # load_state_dict needs no gather
+            access.write(self._padded, args[1])  # load_state_dict needs no gather
             return self
         return NotImplemented
 

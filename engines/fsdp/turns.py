@@ -12,6 +12,7 @@ import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
+from shardwise.engines import compat
 from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.fsdp.unit import Unit
 
@@ -93,6 +94,9 @@ class SameOrder:
     def after_backward(self) -> None:
         pass
 
+    def meet(self) -> None:
+        """Before a collective that a layer makes by itself, in forward or backward."""
+
 
 class AnyOrder(SameOrder):
     """`serve` carries out another rank's request, and `settle` finishes what that has left running."""
@@ -119,6 +123,9 @@ class AnyOrder(SameOrder):
 
     def after_backward(self) -> None:
         self._wait(Phase.AFTER_BACKWARD)
+
+    def meet(self) -> None:
+        self._wait(Phase.AFTER_BACKWARD if compat.in_backward() else Phase.AFTER_FORWARD)
 
     def _wait(self, phase: Phase) -> None:
         self._ask(Request(int(phase), 0, int(Action.WAIT)))

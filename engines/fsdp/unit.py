@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.collectives import Finish
+from shardwise.engines.compat.fsdp import forward_hooks
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.fsdp.hooks import ModuleHook
 from shardwise.engines.fsdp.member import Member
 from shardwise.engines.fsdp.packs import Reduction, Traffic, make_packs
 
@@ -33,6 +35,7 @@ class Unit:
         self.is_kept = False
         #: By name, what its modules held in place of their sharded parameters when it was last entered.
         self.replaced: dict[str, Tensor | None] = {}
+        self._inner = [inner for inner in module.modules() if inner is not module]
         self._users = 0
         self._arriving: list[Finish] = []
         self._places: list[tuple[dict[str, Any], str, Member]] = []
@@ -53,6 +56,11 @@ class Unit:
     @property
     def is_arriving(self) -> bool:
         return bool(self._arriving)
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether hooks see tensors in its middle, from which a loss may start that skips its outputs."""
+        return any(not isinstance(hook, ModuleHook) for inner in self._inner for hook in forward_hooks(inner))
 
     def start_gather(self) -> None:
         self.is_fetched = True

@@ -14,6 +14,7 @@ from shardwise.engines.modules.blocks import (
     modules_of_classes,
     repeated_blocks,
 )
+from shardwise.engines.modules.masters import stay_wide
 
 # Where ranks may differ, each unit costs messages, and a small one costs little memory in the enclosing unit.
 _SMALLEST_OPTIONAL_UNIT = 1_000_000
@@ -56,12 +57,14 @@ def plan_units(model: nn.Module, options: FullyShardedOptions) -> dict[nn.Module
             plans.setdefault(module, UnitPlan(names[module], module, is_root=False))
 
     enclosing: dict[nn.Parameter, list[nn.Module]] = {}
+    wide = stay_wide(model) if options.master_weights else set()
 
     def visit(module: nn.Module, units: list[nn.Module]) -> None:
         units = [*units, module] if module in plans else units
         # BatchNorm refuses 16-bit weights beside its fp32 statistics.
-        usable = [] if options.param_dtype and isinstance(module, compat.BatchNorm) else units
+        is_wide = options.param_dtype and isinstance(module, compat.BatchNorm)
         for parameter in module.parameters(recurse=False):
+            usable = [] if is_wide or parameter in wide else units
             enclosing[parameter] = [unit for unit in enclosing.get(parameter, usable) if unit in usable]
         for child in module.children():
             visit(child, units)
@@ -73,9 +76,9 @@ def plan_units(model: nn.Module, options: FullyShardedOptions) -> dict[nn.Module
     for plan in plans.values():
         sizes: collections.Counter[object] = collections.Counter()
         for parameter in plan.parameters:
-            sizes[parameter.dtype] += parameter.nbytes
+            sizes[options.shown_dtype(parameter.dtype)] += parameter.nbytes
         commonest = max(sizes, key=sizes.__getitem__, default=None)
-        plan.parameters = [parameter for parameter in plan.parameters if parameter.dtype == commonest]
+        plan.parameters = [p for p in plan.parameters if options.shown_dtype(p.dtype) == commonest]
     return {module: plan for module, plan in plans.items() if plan.parameters or plan.is_root}
 
 

@@ -1,0 +1,6 @@
+from tests.engines.conformance.conftest import (  # noqa: F401
+    cluster,
+    pytest_collection_modifyitems,
+    pytest_configure,
+    several,
+)
