@@ -63,7 +63,8 @@ class Member:
         # A frozen weight needs a master only to keep the bits that narrowing would drop.
         stored = original.dtype if original.dtype == shown and not self.trainable else self._trained_dtype
         home = torch.device("cpu") if options.cpu_offload else ranks.device
-        self.hold(torch.zeros(self.length, dtype=stored, device=home, pin_memory=home != ranks.device))
+        pinned = options.cpu_offload and ranks.device.type == "cuda"
+        self.hold(torch.zeros(self.length, dtype=stored, device=home, pin_memory=pinned))
         self.values.copy_(local(original).detach()[self.rows])
 
     def hold(self, padded: Tensor) -> None:

@@ -38,7 +38,8 @@ from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.gradient import gatherer
 from shardwise.engines.sharding.on_demand import expire_views
 from shardwise.engines.sharding.shards import Shard, is_dtensor
-from shardwise.engines.training.update import parameters_of, require_elementwise, stepping_on_shards
+from shardwise.engines.training.owners import Owners
+from shardwise.engines.training.update import is_elementwise, parameters_of
 
 
 class FullySharded(DataParallel):
@@ -78,8 +79,6 @@ class FullySharded(DataParallel):
             require_classes([model, *earlier], self.options.wrap, "wrap")
         if self._shards_anything:
             refuse_overlapping_parameters(model, self.name)
-            for optimizer in optimizers:
-                require_elementwise(optimizer, f"'{self.name}'")
 
     @override
     def spread(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -111,6 +110,8 @@ class FullySharded(DataParallel):
                 module.register_load_state_dict_pre_hook(ModuleHook(before_loading, self._accesses))
             if not self.options.find_unused_parameters:
                 internals.mark_as_sharded(module)
+        for optimizer in sorted(optimizers, key=is_elementwise):  # a parameter of both kinds gets an owner
+            self._owners.bind(optimizer)
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
@@ -125,6 +126,7 @@ class FullySharded(DataParallel):
                 replace(member.parameter, successor)
                 access.is_released = True
                 del self._accesses[member.parameter]
+                self._owners.remove(member.parameter)
             self._forward.remove(tree)
             self._trees.remove(tree)
         for module in model.modules():
@@ -135,9 +137,12 @@ class FullySharded(DataParallel):
 
     @override
     def bind(self, optimizer: Optimizer) -> None:
-        super().bind(optimizer)
-        if any(parameter in self._accesses for parameter in parameters_of(optimizer)):
-            require_elementwise(optimizer, f"'{self.name}'")
+        # Under tensor parallelism no rank of a tensor group has the whole of a split layer.
+        accesses = filter(None, map(self._accesses.get, parameters_of(optimizer)))
+        if not self._trees or any(access.member.split is not None for access in accesses):
+            super().bind(optimizer)
+        if self._trees:
+            self._owners.bind(optimizer)
 
     @override
     @contextlib.contextmanager
@@ -192,6 +197,11 @@ class FullySharded(DataParallel):
         return access.member.padded.dtype
 
     @override
+    def state_shard(self, parameter: Tensor) -> Shard | None:
+        is_owned = parameter in self._accesses and parameter in self._owners
+        return self._owners.state_shard(parameter) if is_owned else self.shard(parameter)
+
+    @override
     def gradient(self, parameter: Tensor) -> Tensor | None:
         if (access := self._accesses.get(parameter)) is None:
             return super().gradient(parameter)
@@ -209,8 +219,7 @@ class FullySharded(DataParallel):
             return
         if self._trees:
             self._forward.drift.before_update()
-        with stepping_on_shards(optimizer, self.shard, self.stored_gradient):
-            step()
+        self._owners.step(optimizer, step)
         self.publish(parameters_of(optimizer))
 
     @override
@@ -219,6 +228,20 @@ class FullySharded(DataParallel):
         if units := dict.fromkeys(access.unit for access in map(self._accesses.get, parameters) if access):
             expire_views()
             self._forward.free(units)
+
+    @functools.cached_property
+    def _owners(self) -> Owners:
+        ranks = self._collectives.traffic.shards
+
+        def lengths(parameter: Tensor) -> list[int] | None:
+            if (access := self._accesses.get(parameter)) is None or access.member.split is not None:
+                return None
+            each, total = access.member.length, parameter.numel()
+            return [max(min(each, total - rank * each), 0) for rank in range(ranks.size)]
+
+        home = torch.device("cpu") if self.options.cpu_offload else self.device
+        primary = self.data_rank < self._shard_size and self.grid.index("tensor") == 0
+        return Owners(self, ranks, lengths, home=home, primary=primary)
 
     @functools.cached_property
     def _forward(self) -> Forward:
