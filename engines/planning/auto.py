@@ -68,7 +68,8 @@ class Auto(Parallelism):
         self._early_parameters += parameters
 
     @override
-    def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+    def select(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """The plan leaves out every engine that would refuse, so nothing fails once the choice is made."""
         own = set(model.parameters())
         known = dict.fromkeys([*self._early_optimizers, *optimizers])
         loose = [parameter for parameter in self._early_parameters if parameter not in own]
@@ -76,13 +77,14 @@ class Auto(Parallelism):
         name = self._choose(model, [one for one in known if not own.isdisjoint(parameters_of(one))], shared)
 
         chosen = registry.parallelism_class(name)
-        world = self.world
+        world, around_reduction = self.world, self.around_reduction
         vars(self).clear()
         self.__class__ = chosen  # type: ignore[assignment]
         chosen.__init__(self, name, registry.build_options(name, shared), world)
+        self.around_reduction = around_reduction
         if loose:
             self.adopt(loose)
-        self.check(model, earlier, optimizers)
+        self.check(model, [], optimizers)
 
     def _choose(self, model: nn.Module, optimizers: list[Optimizer], shared: dict[str, Any]) -> str:
         """From figures that all ranks share, so all choose alike and all refuse together."""
@@ -95,6 +97,8 @@ class Auto(Parallelism):
         planned = plan(model, optimizers, world_size=world.size, **shared)
         planned.memory_bytes = memory - reserve
         planned = world.lockstep.broadcast("choosing an engine", planned)
+        if not planned.estimates:
+            raise ShardwiseError(f"No engine can train this model: {_needs(planned)}.")
         smallest = min(planned.estimates, key=lambda name: planned[name].peak_bytes)
         if planned[smallest].peak_bytes > memory:
             raise ShardwiseError(

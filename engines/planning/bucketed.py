@@ -53,6 +53,7 @@ class Buckets:
         overlap: bool = True,
     ) -> None:
         self._ledger, self._ranks, self._stage, self._overlap = ledger, ranks, stage, overlap
+        self._setting = setting
         self._in_transit = collections.deque([0] * setting.buffers_in_flight)
         buckets = _lay_out(parameters, setting, ranks, stage)
         self._trainable = [bucket for bucket in buckets if bucket.trainable]
@@ -61,7 +62,10 @@ class Buckets:
         totals = list(map(sum, loads)) or [0]
         self._rank = totals.index(max(totals))
 
-        ledger.add("parameters", dense_bytes(p for p in parameters if not stage or p not in self._homes))
+        ledger.add(
+            "parameters", setting.weight_bytes(p for p in parameters if not stage or p not in self._homes)
+        )
+        ledger.add("optimizer", setting.master_bytes({p: self.owned(p) for p in self._homes}))
         for bucket in buckets if stage else ():
             ledger.add("parameters", bucket.numel * bucket.dtype.itemsize)
         pooled = []
@@ -73,7 +77,7 @@ class Buckets:
                 [] if in_place else [0 if bucket.unpacked else bucket.numel * bucket.wire_dtype.itemsize]
             )
         ledger.add("buffers", pool_bytes(pooled, setting.buffers_in_flight))
-        if stage and setting.over_sockets:
+        if setting.over_sockets:
             arrivals = [
                 b.layout.sizes[self._rank] * b.wire_dtype.itemsize * (ranks - 1) for b in self._trainable
             ]
@@ -100,7 +104,8 @@ class Buckets:
         for bucket in self._trainable:
             self._pack(bucket)
             if bucket.arrived:
-                self._ledger.send(bucket.numel * bucket.wire_dtype.itemsize, self._ranks)
+                reductions = self._setting.microbatches if self._stage == 2 else 1
+                self._ledger.send(reductions * bucket.numel * bucket.wire_dtype.itemsize, self._ranks)
                 back = bucket.dtype if self._stage else bucket.wire_dtype
                 self._ledger.send(bucket.numel * back.itemsize, self._ranks)
         self._ledger.add("buffers", -sum(self._in_transit))
@@ -113,34 +118,47 @@ class Buckets:
 
 
 def estimate_bucketed(setting: Setting, *, stage: Stage) -> Estimate:
-    ledger, model = Ledger(), setting.model
+    ledger, model = setting.ledger(), setting.model
     ledger.add("parameters", dense_bytes(model.buffers()))
     buckets = Buckets(list(model.parameters()), setting, ledger, ranks=setting.world_size, stage=stage)
     used = [event.subject for event in setting.timeline if event.kind == "gradient" and event.nbytes]
     owned = {parameter: buckets.owned(parameter) for parameter in used}
     ledger.add("optimizer", setting.costs.state(owned, on_shards=stage > 0))
+    summed = {parameter: parameter.numel() for parameter in used} if stage < 2 else owned
+    sums = hold_wide_sums(setting, ledger, summed)
     for kind, nbytes, subject in setting.timeline:
         if kind == "activations" or kind == "buffers":
             ledger.add(kind, nbytes)
         elif kind == "gradient" and nbytes:
             buckets.on_gradient(subject, nbytes)
     buckets.finish()
+    ledger.add("buffers", setting.master_bytes(owned) - sums)
     ledger.briefly(setting.costs.temporaries(owned, on_shards=stage > 0))
     return ledger.estimate()
 
 
 def estimate_single(setting: Setting) -> Estimate:
-    ledger, model = Ledger(), setting.model
-    ledger.add("parameters", dense_bytes([*model.parameters(), *model.buffers()]))
+    ledger, model = setting.ledger(), setting.model
+    ledger.add("parameters", setting.weight_bytes([*model.parameters(), *model.buffers()]))
+    ledger.add("optimizer", setting.master_bytes({p: p.numel() for p in model.parameters()}))
     owned = {event.subject: event.subject.numel() for event in setting.timeline if event.kind == "gradient"}
     ledger.add("optimizer", setting.costs.state(owned, on_shards=False))
+    sums = hold_wide_sums(setting, ledger, owned)
     for kind, nbytes, _ in setting.timeline:
         if kind == "activations" or kind == "buffers":
             ledger.add(kind, nbytes)
         elif kind == "gradient":
             ledger.add("gradients", nbytes)
+    ledger.add("buffers", setting.master_bytes(owned) - sums)
     ledger.briefly(setting.costs.temporaries(owned, on_shards=False))
     return ledger.estimate()
+
+
+def hold_wide_sums(setting: Setting, ledger: Ledger, summed: dict[Tensor, int]) -> int:
+    """Beside master weights, microbatches add up in fp32. A single one is widened only for the update."""
+    nbytes = setting.master_bytes(summed) if setting.microbatches > 1 else 0
+    ledger.add("buffers", nbytes)
+    return nbytes
 
 
 def pool_bytes(requests: Sequence[int], capacity: int) -> int:
@@ -157,21 +175,24 @@ def _lay_out(parameters: Sequence[Tensor], setting: Setting, ranks: int, stage: 
     parameters = [p for p in reversed(parameters) if (p.is_floating_point() or p.is_complex()) and p.numel()]
     split = {p for one in setting.optimizers if is_elementwise(one) for p in parameters_of(one)}
     items = [
-        Item(p.numel(), p.element_size(), not stage or p in split, (p.dtype, p.requires_grad))
+        Item(
+            p.numel(), setting.dtype(p).itemsize, not stage or p in split, (setting.dtype(p), p.requires_grad)
+        )
         for p in parameters
     ]
-    size = options.bucket_mb * 2**20 if options.bucket_mb else default_bucket_bytes(dense_bytes(parameters))
+    size = (
+        options.bucket_mb * 2**20
+        if options.bucket_mb
+        else default_bucket_bytes(setting.weight_bytes(parameters))
+    )
     buckets = []
     alone = stage > 0 and avoids_packing(options, on_gpu=setting.on_gpu)
     for layout in lay_out(items, size, [0] * ranks, avoid_packing=alone):
         starts = {parameters[index]: start for index, start in layout.starts.items()}
         first = next(iter(starts))
-        wire = (
-            DTYPES[options.reduce_dtype]
-            if options.reduce_dtype and first.is_floating_point()
-            else first.dtype
-        )
+        dtype = setting.dtype(first)
+        wire = DTYPES[options.reduce_dtype] if options.reduce_dtype and dtype.is_floating_point else dtype
         fills = stage > 0 and len(starts) == 1 and first.numel() == sum(layout.sizes)
-        unpacked = fills and wire == first.dtype and not setting.on_gpu
-        buckets.append(_Bucket(layout, starts, first.dtype, wire, first.requires_grad, unpacked))
+        unpacked = fills and wire == dtype and not setting.on_gpu
+        buckets.append(_Bucket(layout, starts, dtype, wire, first.requires_grad, unpacked))
     return buckets

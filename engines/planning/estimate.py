@@ -17,6 +17,7 @@ class Estimate:
     #: With the model's registered buffers, such as BatchNorm's statistics.
     parameter_bytes: int
     gradient_bytes: int
+    #: With the master weights.
     optimizer_bytes: int
     activation_bytes: int
     #: Gradients and gathered parameters in transit, and the optimizer's temporaries.
@@ -32,11 +33,13 @@ class Estimate:
 
 
 class Ledger:
-    def __init__(self) -> None:
-        self.sent = 0.0
+    """If the step `accumulates`, gradients stay from one microbatch through all of the next."""
+
+    def __init__(self, *, accumulates: bool = False) -> None:
+        self.sent, self._accumulates = 0.0, accumulates
         self._held: collections.Counter[Kind] = collections.Counter()
         self._most: collections.Counter[Kind] = collections.Counter()
-        self._total = self._peak = 0
+        self._total = self._peak = self._peak_beside_gradients = 0
 
     def add(self, kind: Kind, nbytes: int) -> None:
         """Frees, if `nbytes` is negative."""
@@ -44,6 +47,7 @@ class Ledger:
         self._total += nbytes
         self._most[kind] = max(self._most[kind], self._held[kind])
         self._peak = max(self._peak, self._total)
+        self._peak_beside_gradients = max(self._peak_beside_gradients, self._total - self._held["gradients"])
 
     def briefly(self, nbytes: int) -> None:
         self.add("buffers", nbytes)
@@ -54,12 +58,13 @@ class Ledger:
         self.sent += nbytes * (ranks - 1) / ranks
 
     def estimate(self) -> Estimate:
+        resident = self._peak_beside_gradients + self._most["gradients"]
         return Estimate(
             parameter_bytes=self._most["parameters"],
             gradient_bytes=self._most["gradients"],
             optimizer_bytes=self._most["optimizer"],
             activation_bytes=self._most["activations"],
             buffer_bytes=self._most["buffers"],
-            peak_bytes=self._peak,
+            peak_bytes=resident if self._accumulates else self._peak,
             sent_bytes=round(self.sent),
         )

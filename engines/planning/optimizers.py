@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from shardwise.engines import compat
 from shardwise.engines.planning.estimate import Ledger
 from shardwise.engines.planning.fakes import Allocations, Fakes
+from shardwise.engines.ranks import randomness
 from shardwise.engines.sharding.shards import Shard
 from shardwise.engines.training.update import is_elementwise, needs_closure, stepping_on_shards
 
@@ -29,8 +30,8 @@ class _Cost(NamedTuple):
 
 
 class OptimizerCosts:
-    def __init__(self, optimizers: Sequence[Optimizer], *, on_gpu: bool) -> None:
-        self.optimizers, self._on_gpu = optimizers, on_gpu
+    def __init__(self, optimizers: Sequence[Optimizer], masters: Collection[Tensor], *, on_gpu: bool) -> None:
+        self.optimizers, self._masters, self._on_gpu = optimizers, masters, on_gpu
         #: The classes that could not be stepped, and were counted as Adam.
         self.unknown: set[str] = set()
         self._costs: dict[object, _Cost] = {}
@@ -54,6 +55,8 @@ class OptimizerCosts:
         ]
 
     def _cost(self, optimizer: Optimizer, group: dict[str, Any], like: Tensor, on_shards: bool) -> _Cost:
+        if like in self._masters:  # which the optimizer is always shown in place of the parameter
+            like, on_shards = torch.empty(like.shape, dtype=torch.float32, device="meta"), True
         size = like.element_size()
         if needs_closure(optimizer):  # LBFGS: a step and a change of gradient for each entry of its history
             return _Cost((2 * group.get("history_size", 0) + 2) * size, 4 * size, at_once=True)
@@ -77,7 +80,7 @@ class OptimizerCosts:
             return functools.partial(ledger.add, "buffers", -nbytes)
 
         with (
-            torch.random.fork_rng([]),
+            randomness.replaying(randomness.capture(only_torch=True)),
             torch.device("cpu"),
             contextlib.nullcontext() if small else Fakes().mode,
         ):

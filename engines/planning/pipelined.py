@@ -27,7 +27,7 @@ class _Pass:
     sent: int
 
 
-class _Mail:
+class _Channels:
     """Holds what it is sent for as long as the real one does, and hands the receiver tensors of its own."""
 
     def __init__(self, size: int) -> None:
@@ -50,11 +50,11 @@ def estimate_pipelined(setting: Setting, options: PipelineOptions) -> Estimate:
     """A pipeline takes the batches of all its ranks as one."""
     if setting.batch is None:
         raise ConfigError("A pipeline sends activations, so its plan needs a batch.")
-    given = options.given_stretches
+    given = options.given_parts
     ranks = options.stages or (setting.world_size if given is None else given // options.rounds)
     if setting.world_size % ranks:
         raise ConfigError(f"{setting.world_size} ranks do not divide into pipelines of {ranks} stages.")
-    tracer = Tracer(setting.model, options)
+    tracer = Tracer(setting.model, options, dtypes=setting.narrowed, splits_forward=True)
     partition = Partition(tracer.model, options, ranks * options.rounds)
     rows = setting.batch.rows * ranks
     chunks = max(1, min(options.chunks or 2 * ranks, rows))
@@ -66,7 +66,7 @@ def estimate_pipelined(setting: Setting, options: PipelineOptions) -> Estimate:
     }
     estimates = []
     for rank in range(ranks):
-        ledger = Ledger()
+        ledger = setting.ledger()
         ledger.add("activations", setting.batch.nbytes * ranks * min(chunks, 2))  # the batch, and its pieces
         held = {tensor: len(those) for tensor, those in holders.items() if rank in those}
         order = schedules.order(options.schedule, rank, ranks, options.rounds, chunks)
@@ -93,15 +93,15 @@ def _trace(
     passes: dict[tuple[str, int], _Pass] = {}
 
     def run() -> None:
-        mail: Any = _Mail(ranks)
+        channels: Any = _Channels(ranks)
         execution = Execution(
-            stages, [microbatch], mail, torch.device("cpu"), tracer.autocast, batch.loss_fn, lambda loss: loss,
+            stages, [microbatch], channels, torch.device("cpu"), tracer.autocast, batch.loss_fn, lambda loss: loss,
             recomputes=lambda _: options.checkpoint != "never",
         )  # fmt: skip
         for action in actions:
-            start, mail.sent = len(tracer.events), 0
+            start, channels.sent = len(tracer.events), 0
             execution.run([action])
-            passes[action.kind, action.stage] = _Pass(tracer.events[start:], mail.sent)
+            passes[action.kind, action.stage] = _Pass(tracer.events[start:], channels.sent)
 
     tracer.record(run)
     return passes
@@ -113,13 +113,15 @@ def _replay(
     """`held` has this rank's tensors, each with the number of ranks in the pipeline that hold it."""
     parameters = [parameter for parameter in setting.model.parameters() if parameter in held]
     buckets = Buckets(parameters, setting, ledger, ranks=replicas, overlap=False) if replicas > 1 else None
-    ledger.add("parameters", dense_bytes(held) - (dense_bytes(parameters) if buckets else 0))
+    ledger.add("parameters", setting.weight_bytes(held.keys() - (parameters if buckets else ())))
+    ledger.add("optimizer", 0 if buckets else setting.master_bytes({p: p.numel() for p in parameters}))
     gradients = (event for one in passes for event in one.events if event.kind == "gradient" and event.nbytes)
     owned = {event.subject: event.subject.numel() for event in gradients}
     ledger.add("optimizer", setting.costs.state(owned, on_shards=False))
+    ledger.add("buffers", setting.master_bytes(owned))  # the fp32 sums over its microbatches
     arrived: set[Tensor] = set()
     for one in passes:
-        ledger.sent += one.sent
+        ledger.sent += one.sent * setting.microbatches
         for kind, nbytes, parameter in one.events:
             if kind == "activations" or kind == "buffers":
                 ledger.add(kind, nbytes)

@@ -22,11 +22,14 @@ from shardwise.engines.planning.fully_sharded import estimate_fully_sharded
 from shardwise.engines.planning.pipelined import estimate_pipelined
 from shardwise.engines.planning.report import Plan
 from shardwise.engines.planning.setting import Setting
-from shardwise.engines.planning.sizes import parse_bytes
+from shardwise.engines.planning.sizes import parse_bytes, parse_headroom
 from shardwise.engines.planning.timeline import Batch
-from shardwise.engines.training.update import needs_closure, parameters_of, require_elementwise
+from shardwise.engines.training.refusals import refuse_optimizer
+from shardwise.engines.training.update import parameters_of
 
 LAYOUTS = ("engines", "mixed-adam")
+#: For what is no tensor: the CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.
+HEADROOM = "10%"
 
 _ESTIMATES: dict[str, Callable[[Setting, Any], Estimate]] = {
     "single": lambda setting, _: estimate_single(setting),
@@ -46,7 +49,10 @@ def plan(
     world_size: int,
     batch: tuple[Any, Any] | None = None,
     loss_fn: LossFunction | None = None,
+    microbatches: int = 1,
     memory: int | str | None = None,
+    headroom: int | str = HEADROOM,
+    engines: Sequence[str] | None = None,
     params: float | None = None,
     layout: Literal["engines", "mixed-adam"] = "engines",
     **options: Any,
@@ -55,11 +61,14 @@ def plan(
 
     Give a `model`, which may be on the meta device, or only its number of `params`. `batch` is one rank's
     (inputs, targets), for `loss_fn(model(inputs), targets)`. Without it activations are left out, and without
-    an `optimizer` AdamW is assumed. `memory` is one rank's budget, such as "24GB". Each of the `options` goes to
-    the engines that take it. The plan is for GPUs unless `device="cpu"`.
+    an `optimizer` AdamW is assumed. A step has `microbatches` such batches. `memory` is one rank's budget, such as
+    "24GB", of which `headroom`, a size or a percentage, should stay free. `engines` limits the plan to those.
+    Each of the `options` goes to the engines that take it. The plan is for GPUs unless `device="cpu"`.
     """
     world_size = _whole_number("world_size", world_size)
     budget = None if memory is None else parse_bytes("memory", memory)
+    limits: dict[str, Any] = {"memory_bytes": budget, "headroom_bytes": parse_headroom(headroom, budget)}
+    wanted = _wanted(engines)
     if layout not in LAYOUTS:
         raise ConfigError(f"Unknown layout {layout!r}. {suggest(layout, LAYOUTS)}")
     if (model is None) == (params is None):
@@ -81,12 +90,14 @@ def plan(
             f"{subject}, in the ZeRO paper's layout.",
             "16-bit weights and gradients, fp32 master weights and moments, and nothing else.",
         ]
-        return Plan(
-            estimates=counts.mixed_adam(count, world_size), refusals={}, memory_bytes=budget, notes=notes
-        )
+        estimates = {
+            name: one for name, one in counts.mixed_adam(count, world_size).items() if name in wanted
+        }
+        return Plan(estimates=estimates, refusals={}, notes=notes, **limits)
 
     shared = by_engine["ddp"]
     setting = Setting(model, _optimizers(model, optimizer), world_size, shared, _batch(batch, loss_fn))
+    setting.microbatches = _whole_number("microbatches", microbatches)
     for option, classes in (
         ("activation_checkpointing", shared.activation_checkpointing),
         ("wrap", by_engine["fsdp"].wrap),
@@ -96,17 +107,17 @@ def plan(
     setting.units = list(plan_units(model, by_engine["fsdp"]))
     setting.timeline  # noqa: B018  # a model that cannot be traced is no one engine's refusal
     estimates, refusals = {}, {}
-    for name in _candidates(setting):
+    for name in filter(wanted.__contains__, _candidates(setting)):
         try:
-            _refuse_as_prepare_would(name, setting)
+            _refuse_as_prepare_would(name, by_engine[name], setting)
             estimates[name] = _ESTIMATES[name](setting, by_engine[name])
         except ShardwiseError as error:
             refusals[name] = str(error)
     return Plan(
         estimates=estimates,
         refusals=refusals,
-        memory_bytes=budget,
         notes=[_title(subject, setting), *notes, *_assumptions(setting, by_engine["fsdp"].cpu_offload)],
+        **limits,
     )
 
 
@@ -117,15 +128,21 @@ def _candidates(setting: Setting) -> list[str]:
     return sharded if setting.batch is None else [*sharded, "pipeline"]
 
 
-def _refuse_as_prepare_would(name: str, setting: Setting) -> None:
-    if name in ("single", "ddp"):
-        return
-    refuse_overlapping_parameters(setting.model, name)
+def _wanted(engines: Sequence[str] | None) -> list[str]:
+    names = [engines] if isinstance(engines, str) else PLANNED_ENGINES if engines is None else engines
+    for name in (wanted := list(map(registry.canonical_name, names))):
+        if name not in PLANNED_ENGINES:
+            raise ConfigError(f"A plan does not cover '{name}'. {suggest(name, PLANNED_ENGINES)}")
+    return wanted
+
+
+def _refuse_as_prepare_would(name: str, options: Options, setting: Setting) -> None:
+    engine = registry.parallelism_class(name)
+    whole_gradients = engine.keeps_whole_gradients(options, setting.world_size)
     for optimizer in setting.optimizers:
-        if needs_closure(optimizer):
-            raise ShardwiseError(f"{type(optimizer).__name__} needs whole gradients.")
-        if name == "fsdp":
-            require_elementwise(optimizer, "'fsdp'")
+        refuse_optimizer(optimizer, name, options, whole_gradients=whole_gradients)
+    if options.master_weights or not whole_gradients:  # each parameter then gets memory of its own
+        refuse_overlapping_parameters(setting.model, "master_weights" if options.master_weights else name)
 
 
 def _options_by_engine(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -182,8 +199,10 @@ def _whole_number(name: str, value: Any) -> int:
 
 def _title(subject: str, setting: Setting) -> str:
     facts = ["GPUs" if setting.on_gpu else "CPU", setting.options.precision]
+    facts += ["master weights"] * setting.options.master_weights
     facts += dict.fromkeys(type(optimizer).__name__ for optimizer in setting.optimizers)
-    facts += [f"a batch of {setting.batch.rows} a rank"] if setting.batch else []
+    batches = "a batch" if setting.microbatches == 1 else f"{setting.microbatches} microbatches"
+    facts += [f"{batches} of {setting.batch.rows} a rank"] if setting.batch else []
     return f"{subject} ({', '.join(facts)})."
 
 

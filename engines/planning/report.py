@@ -32,6 +32,8 @@ class Plan:
     memory_bytes: int | None
     #: What was planned, then what had to be assumed.
     notes: list[str]
+    #: The part of the budget that should stay free, for what is no tensor.
+    headroom_bytes: int = 0
 
     def __getitem__(self, engine: str) -> Estimate:
         return self.estimates[engine]
@@ -40,16 +42,25 @@ class Plan:
         """None without a budget."""
         return None if self.memory_bytes is None else self[engine].peak_bytes <= self.memory_bytes
 
+    def is_tight(self, engine: str) -> bool | None:
+        """Whether it fits, but leaves less than the headroom free. None without a budget."""
+        if self.memory_bytes is None:
+            return None
+        return 0 <= self.memory_bytes - self[engine].peak_bytes < self.headroom_bytes
+
     @property
     def best(self) -> str | None:
-        """Of the engines that fit, the one that sends least, and among equals the one that shards least.
+        """Of the engines that leave the headroom, the one that sends least, then the one that shards least.
 
-        `pipeline` needs a training loop of its own kind, so it is chosen only if nothing else fits.
+        If every fit is tight, it is the smallest. `pipeline` needs a training loop of its own kind, so it is
+        chosen only if nothing else fits.
         """
         fitting = [name for name in self.estimates if self.fits(name)]
         fitting = [name for name in fitting if name != "pipeline"] or fitting
-        least = min((self[name].sent_bytes for name in fitting), default=0)
-        return next((name for name in fitting if self[name].sent_bytes <= least * _SAME_TRAFFIC), None)
+        if not (roomy := [name for name in fitting if not self.is_tight(name)]):
+            return min(fitting, key=lambda name: self[name].peak_bytes, default=None)
+        least = min(self[name].sent_bytes for name in roomy)
+        return next(name for name in roomy if self[name].sent_bytes <= least * _SAME_TRAFFIC)
 
     def as_dict(self) -> dict[str, dict[str, Any]]:
         return {
@@ -57,6 +68,7 @@ class Plan:
                 "state_bytes": estimate.state_bytes,
                 **dataclasses.asdict(estimate),
                 "fits": self.fits(name),
+                "tight": self.is_tight(name),
                 "best": name == self.best,
             }
             for name, estimate in self.estimates.items()
@@ -67,11 +79,13 @@ class Plan:
 
     def render(self, *, ascii_only: bool = False) -> str:
         refusals = [f"Not {name}: {reason}" for name, reason in self.refusals.items()]
+        free = format_bytes(self.headroom_bytes)
+        headroom = f"A headroom of {free} should stay free, for the CUDA context, NCCL and fragmentation."
         parts = [
             self.notes[:1],
-            self._table(),
-            self._bars(list("#-|" if ascii_only else "█░│")),
-            self.notes[1:] + refusals,
+            self._table() if self.estimates else [],
+            self._bars(list("#-|" if ascii_only else "█░│")) if self.estimates else [],
+            [headroom] * bool(self.headroom_bytes) + self.notes[1:] + refusals,
         ]
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
@@ -98,6 +112,7 @@ class Plan:
             if budget is not None:
                 bar = bar[: round(budget * scale)] + limit + bar[round(budget * scale) :]
             verdict = {None: "", True: "fits", False: "too large"}[self.fits(name)]
+            verdict += ", but tight" * bool(self.is_tight(name))
             sizes = f"{format_bytes(estimate.state_bytes):>7} of {format_bytes(estimate.peak_bytes):>7}"
             lines.append(f"{name:{indent}}  {bar} {sizes}  {verdict}".rstrip())
         legend = f"{state} params, grads and optimizer  {rest} the rest of the peak"

@@ -27,6 +27,18 @@ def parse_bytes(name: str, value: float | str) -> int:
     return round(amount)
 
 
+def parse_headroom(value: float | str, memory: int | None) -> int:
+    """A size, or a percentage of `memory`."""
+    if percent := re.fullmatch(r"\s*(\d{1,2}(\.\d*)?)\s*%\s*", str(value)):
+        return round((memory or 0) * float(percent[1]) / 100)
+    if "%" in str(value) or (isinstance(value, float) and 0 < value < 1):
+        raise ConfigError(f"'headroom' takes a size such as 2GB, or a percentage such as 10%, not {value!r}.")
+    nbytes = parse_bytes("headroom", value)
+    if memory is not None and nbytes >= max(memory, 1):
+        raise ConfigError(f"A headroom of {value} leaves nothing of {format_bytes(memory)}. Lower it.")
+    return nbytes
+
+
 def format_bytes(amount: float) -> str:
     """In decimal units, to three digits."""
     for unit in ("B", "kB", "MB", "GB"):

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.data.weights import count_samples
+from shardwise.engines.data.counting import count_samples
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.activation_checkpoint import Recomputed
-from shardwise.engines.modules.blocks import modules_of_classes, repeated_blocks
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import LossFunction, call
 from shardwise.engines.planning.fakes import Allocations, Fakes
 from shardwise.engines.precision import Precision
+from shardwise.engines.training.transforms import recomputed_modules
 
 
 class Event(NamedTuple):
@@ -57,6 +57,8 @@ class Tracer:
         options: Options,
         units: Collection[nn.Module] = (),
         dtypes: dict[Tensor, torch.dtype] | None = None,
+        *,
+        splits_forward: bool = False,
     ) -> None:
         self.events: list[Event] = []
         #: Whether the model asked for a tensor's value, and so may have taken another path than on real data.
@@ -74,10 +76,8 @@ class Tracer:
             if module in units:
                 fake_module.register_forward_pre_hook(functools.partial(self._before_forward, module))
                 fake_module.register_forward_hook(functools.partial(self._after_forward, module))
-        if chosen := options.activation_checkpointing:
-            everything = repeated_blocks(self.model) or [self.model]
-            for module in everything if chosen is True else modules_of_classes(self.model, chosen):
-                Recomputed(module)
+        for module in recomputed_modules(self.model, options, splits_forward=splits_forward):
+            Recomputed(module)
 
     def fake(self, batch: Batch, rows: int | None = None) -> tuple[Any, Any]:
         """The inputs and targets, with another number of rows if given."""
@@ -167,7 +167,9 @@ class Tracer:
             tensor.register_hook(once)
 
 
-def outline(model: nn.Module, units: Collection[nn.Module]) -> list[Event]:
+def outline(
+    model: nn.Module, units: Collection[nn.Module], dtypes: Mapping[Tensor, torch.dtype]
+) -> list[Event]:
     """The timeline without a batch: no activations, and modules run in the order of their definition."""
     forward: list[Event] = []
     backward: list[Event] = []
@@ -178,7 +180,8 @@ def outline(model: nn.Module, units: Collection[nn.Module]) -> list[Event]:
         for parameter in module.parameters(recurse=False):
             if parameter.requires_grad and parameter not in seen:
                 seen.add(parameter)
-                backward.append(Event("gradient", parameter.nbytes, parameter))
+                nbytes = parameter.numel() * dtypes.get(parameter, parameter.dtype).itemsize
+                backward.append(Event("gradient", nbytes, parameter))
         for child in module.children():
             visit(child)
         forward.extend([Event("forward_end", subject=module)] * (module in units))

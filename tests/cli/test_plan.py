@@ -1,6 +1,7 @@
 """`shardwise plan`."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -49,6 +50,7 @@ def test_json_is_keyed_by_engine_and_has_the_zero_papers_figures(output):
     assert verdicts == [(False, False), (False, False), (True, True), (True, False)]
 
 
+@pytest.mark.scripts
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_seven_billion_parameters_on_64_ranks_are_traced_without_being_allocated():
     model = ["model.blocks=35", "model.width=4096", "model.heads=32", "model.context=2048", "batch_size=64"]
@@ -65,7 +67,7 @@ def test_seven_billion_parameters_on_64_ranks_are_traced_without_being_allocated
 
 def test_the_yaml_to_paste_selects_the_engine_that_fits_with_the_configs_options(output):
     large = ["model.blocks=8", "model.width=1024", "model.context=8", "engine.precision=bf16"]
-    text = output("gpt", *large, "--world-size", "12", "--memory", "0.8GB")
+    text = output("gpt", *large, "--world-size", "12", "--memory", "0.9GB")
     block = yaml.safe_load(text[text.index("engine:") :])
     assert block == {"engine": {"name": "sharded_ddp", "precision": "bf16"}}
     assert shardwise.from_config(block).name == "sharded_ddp"
@@ -75,12 +77,80 @@ def test_the_yaml_to_paste_selects_the_engine_that_fits_with_the_configs_options
     assert bars["ddp"].count("█") > bars["oss"].count("█") > bars["sharded_ddp"].count("█")
 
 
-def test_when_nothing_fits_it_suggests_what_would_help(output):
-    assert "Nothing fits into 1 GB: fsdp comes nearest" in (
-        text := output("--params", "7e9", "--world-size", "8", "--memory", "1GB")
-    )
-    assert "cpu_offload" in text
-    assert "activation_checkpointing" in output("gpt", "model.blocks=1", "--memory", "2MB")
+def remedies_in(text):
+    return re.findall(r"(?m)^  (.+): (\w+) needs", text)
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("--params 7e9 --world-size 8 --memory 8GB", ["engine.cpu_offload=true", "--world-size 32"]),
+        ("gpt model.blocks=2 --world-size 2 --memory 6MB", ["--microbatch-size", "--world-size"]),
+    ],
+)
+def test_when_nothing_fits_it_names_the_changes_after_which_something_does(output, question, expected):
+    text = output(*question.split())
+    assert "Nothing fits" in text
+    assert all(any(change in words for words, _ in remedies_in(text)) for change in expected)
+    for words, engine in remedies_in(text):
+        assert json.loads(output(*question.split(), *words.split(), "--json"))[engine]["fits"]
+
+
+def test_changes_that_fit_only_together_are_named_together_and_others_not_at_all(output):
+    text = output("--params", "7e9", "--world-size", "1024", "--memory", "1MB")
+    assert text.rstrip().endswith("No planned change helps.")
+    text = output("--params", "7e9", "--world-size", "8", "--memory", "2.5GB")
+    assert remedies_in(text) == [
+        ("engine.precision=bf16 engine.master_weights=true engine.cpu_offload=true", "fsdp")
+    ]
+
+
+def test_a_tight_fit_comes_with_what_would_leave_the_headroom(output):
+    question = ["--params", "7e9", "--world-size", "8"]
+    peak = json.loads(output(*question, "--json"))["fsdp"]["peak_bytes"]
+    question += ["--memory", str(peak + 10**8)]
+    figures = json.loads(output(*question, "--json"))["fsdp"]
+    assert (figures["fits"], figures["tight"]) == (True, True)
+    assert [(one["fits"], one["tight"]) for one in figures["remedies"]][-1] == (True, False)
+    assert "fsdp fits, but leaves only 100 MB free" in output(*question)
+    assert "tight" not in output(*question, "--headroom", "50MB")
+
+
+@pytest.fixture
+def llama(tmp_path):
+    pytest.importorskip("transformers")
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 1000, **sizes}
+    (tmp_path / "config.json").write_bytes(json.dumps(config, indent=2).encode("utf-16"))
+    return tmp_path
+
+
+def test_a_model_folder_needs_no_weights_and_activations_follow_the_tokens(output, llama):
+    def figures(source, *words):
+        return json.loads(output(str(source), "--world-size", "4", "--json", *words))["ddp"]
+
+    short = figures(llama, "--sequence-length", "128")
+    parameters = 2 * 1000 * 512 + 2 * (4 * 512 * 512 + 3 * 512 * 1024) + 5 * 512
+    assert short["parameter_bytes"] == pytest.approx(4 * parameters, abs=1000)
+    long = figures(llama / "config.json", "--sequence-length", "256", "--microbatch-size", "3")
+    assert long["activation_bytes"] == pytest.approx(6 * short["activation_bytes"], rel=0.1)
+    pytest.importorskip("peft")
+    adapted = figures(llama, "lora.r=4", "model.dtype=bf16", "--no-activations")
+    assert adapted["state_bytes"] == pytest.approx(2 * parameters, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "config.json: cannot be read"),
+        ("{", "not valid JSON"),
+        ('{"model_type": "x"}', "no model_type 'x'"),
+    ],
+)
+def test_a_folder_without_a_known_model_is_refused(capsys, llama, content, message):
+    (llama / "config.json").unlink() if content is None else (llama / "config.json").write_text(content)
+    assert main(["plan", str(llama)]) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_the_ranks_and_the_budget_default_to_the_configs(output):
@@ -108,6 +178,8 @@ def test_a_model_that_needs_real_tensors_to_be_built_is_still_planned(capsys):
         ("gpt --params 7e9", "only one"),
         ("gpt --world-size 0", "at least 1"),
         ("gpt --world-size 64", "batch_size=64"),
+        ("gpt --sequence-length 8", "for a Hugging Face folder"),
+        ("gpt --microbatch-size 0", "at least 1"),
         ("gpt --memory 24", "24GB"),
         ("gpt model.width=7", "does not split"),
     ],

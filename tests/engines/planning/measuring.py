@@ -26,11 +26,12 @@ class Task:
     loss_fn: Callable
     rows: int
     optimizer: Callable = torch.optim.AdamW
+    microbatches: int = 1
 
     def plan(self, size, **options):
         with torch.device("meta"):
             model = self.model()
-        step = {"batch": self.batch(self.rows), "loss_fn": self.loss_fn}
+        step = {"batch": self.batch(self.rows), "loss_fn": self.loss_fn, "microbatches": self.microbatches}
         return shardwise.plan(
             model, self.optimizer(model.parameters()), world_size=size, device="cpu", **step, **options
         )
@@ -82,7 +83,8 @@ def _measure(task, name, options):
             dist.barrier()
             sent = _sent_bytes()
             with profiler.record_function(f"step {step}"):
-                engine.forward_backward(model, *batch, task.loss_fn)
+                for microbatch in engine.accumulate([batch] * task.microbatches):
+                    engine.forward_backward(model, *microbatch, task.loss_fn)
                 engine.step(optimizer)
                 engine.zero_grad(optimizer)
             dist.barrier()

@@ -18,11 +18,11 @@ def deep():
     return nn.Sequential(nn.Linear(7, 32), *(nn.Linear(32, 32) for _ in range(30)), nn.Linear(32, 5))
 
 
-def budget_for(name, optimizer=sgd):
+def budget_for(name, optimizer=sgd, **options):
     """Options under which `name` just fits."""
     model = deep()
     planned = shardwise.plan(
-        model, optimizer(model.parameters()), world_size=2, device="cpu", bucket_mb=0.002
+        model, optimizer(model.parameters()), world_size=2, device="cpu", bucket_mb=0.002, **options
     )
     return {"memory": planned[name].peak_bytes + 5000, "activation_memory": 5000}
 
@@ -74,14 +74,33 @@ def test_without_room_for_activations_it_takes_the_smallest_and_says_so(cluster)
 
 
 def test_it_never_takes_an_engine_that_would_refuse_the_optimizer(cluster):
-    options = budget_for("sharded_ddp", torch.optim.Adafactor) | {"activation_memory": "1GB"}
-    (name, (message,)), _ = cluster.run(lambda run: choice_and_log(run, torch.optim.Adafactor), **options)
-    assert name == "sharded_ddp"
-    assert "not fsdp, as Adafactor may need whole tensors" in message
+    options = {"memory": "1GB", "activation_memory": "1GB"}
+    (name, (message,)), _ = cluster.run(lambda run: choice_and_log(run, torch.optim.LBFGS), **options)
+    assert name == "ddp"
+    assert "not fsdp, as LBFGS needs whole gradients" in message
+
+
+def test_a_check_or_a_refused_prepare_chooses_nothing():
+    model = Net()
+    with shardwise.create_engine("auto", precision="fp16") as engine:
+        engine.parallelism.check(model, [], [sgd(model.parameters())])
+        with pytest.raises(shardwise.ShardwiseError, match="LBFGS"):
+            engine.prepare(model, torch.optim.LBFGS(model.parameters()))
+        assert engine.parallelism.name == "auto"
+
+
+def test_it_counts_and_keeps_master_weights(cluster):
+    def script(run):
+        model, _ = run.prepared(deep())
+        return run.engine.parallelism.name, model[1].weight.dtype
+
+    narrow = {"precision": "bf16", "master_weights": True}
+    chosen = cluster.run(script, **narrow, **budget_for("oss", **narrow))
+    assert chosen == [("oss", torch.bfloat16)] * 2
 
 
 def test_if_nothing_fits_all_ranks_refuse_with_the_figures(cluster):
-    first, second = cluster.errors(lambda run: run.prepared(deep()), memory="10kB")
+    first, second = cluster.errors(lambda run: run.prepared(deep()), shardwise.ShardwiseError, memory="10kB")
     assert first == second
     assert "No engine fits into 10 kB a rank" in first
 

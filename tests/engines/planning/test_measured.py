@@ -75,6 +75,19 @@ def test_options_change_the_peak_as_predicted(ranks, task, size, name, options):
     assert_within_a_tenth(compare(ranks, task, size, [name], **options)[0])
 
 
+def test_master_weights_cost_as_predicted(ranks):
+    narrow = {"precision": "bf16", "master_weights": True}
+    assert_within_a_tenth(compare(ranks, WIDE, 2, [*DATA_PARALLEL, "pipeline"], **narrow)[0])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"precision": "bf16", "master_weights": True}], ids=["fp32", "masters"]
+)
+def test_microbatches_cost_as_predicted(ranks, options):
+    task = dataclasses.replace(WIDE, microbatches=3)
+    assert_within_a_tenth(compare(ranks, task, 2, DATA_PARALLEL, **options)[0])
+
+
 def half_frozen():
     model = WIDE.model()
     model[:3].requires_grad_(False)
@@ -88,7 +101,7 @@ def test_frozen_layers_cost_as_predicted(ranks):
 
 def test_an_optimizer_that_needs_whole_tensors_costs_as_predicted(ranks):
     task = dataclasses.replace(WIDE, optimizer=torch.optim.Adafactor)
-    assert_within_a_tenth(compare(ranks, task, 2, ["sharded_ddp"])[0])
+    assert_within_a_tenth(compare(ranks, task, 2, ["sharded_ddp", "fsdp"])[0])
 
 
 def test_one_process_with_convolutions_peaks_as_predicted(ranks):

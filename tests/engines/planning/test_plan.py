@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from shardwise import ConfigError, ShardwiseError, plan
+from shardwise import ConfigError, ShardwiseError, create_engine, plan
 from shardwise.engines.planning.sizes import format_bytes, parse_bytes
 from tests.engines.planning.measuring import distilgpt2
 
@@ -49,6 +49,34 @@ def test_the_best_engine_shards_no_more_than_the_budget_demands():
     budgets = ["200GB", "70GB", "40GB", "8GB", "1GB", None]
     chosen = [plan(params=7.5e9, world_size=64, memory=memory).best for memory in budgets]
     assert chosen == [*ENGINES, None, None]
+
+
+def test_a_tight_fit_is_marked_and_an_engine_that_leaves_the_headroom_is_preferred():
+    def planned(**headroom):
+        return plan(params=7.5e9, world_size=64, memory=peak + 10**9, **headroom)
+
+    peak = plan(params=7.5e9, world_size=64)["sharded_ddp"].peak_bytes
+    assert (planned().fits("sharded_ddp"), planned().is_tight("sharded_ddp"), planned().best) == (
+        True,
+        True,
+        "fsdp",
+    )
+    assert "fits, but tight" in str(planned())
+    assert [planned(headroom=one).best for one in (0, "1GB", "2%", "1.1GB")] == [*["sharded_ddp"] * 3, "fsdp"]
+
+
+def test_master_weights_have_the_zero_papers_layout():
+    ours = plan(params=7.5e9, world_size=64, precision="bf16", master_weights=True)
+    paper = plan(params=7.5e9, world_size=64, layout="mixed-adam")
+    for name in ENGINES[:3]:
+        assert ours[name].state_bytes == pytest.approx(paper[name].state_bytes, rel=0.01)
+    for name in ENGINES:
+        assert ours[name].sent_bytes == pytest.approx(paper[name].sent_bytes, rel=0.01)
+
+
+def test_microbatches_cost_traffic_only_where_gradients_are_sharded():
+    one, four = (plan(params=10**9, world_size=8, microbatches=count) for count in (1, 4))
+    assert [four[name].sent_bytes / one[name].sent_bytes for name in ENGINES] == pytest.approx([1, 1, 2.5, 4])
 
 
 def test_less_traffic_wins_over_less_sharding_and_pipeline_is_the_last_resort():
@@ -112,13 +140,52 @@ def test_offloaded_shards_leave_the_gpu():
     assert "host's memory" in str(planned)
 
 
-def test_engines_that_prepare_would_refuse_are_left_out_with_the_reason():
+def test_engines_that_are_left_out_come_with_the_reason():
     model = stack()
-    planned = plan(model, torch.optim.Adafactor(model.parameters()), world_size=8, **STEP)
-    assert list(planned.estimates) == ENGINES[:3]
-    assert "Not fsdp: Adafactor may need whole tensors" in str(planned)
-    assert "too few for 8 stages" in planned.refusals["pipeline"]
-    assert list(plan(model, torch.optim.LBFGS(model.parameters()), world_size=2).estimates) == ["ddp"]
+    planned = plan(model, torch.optim.LBFGS(model.parameters()), world_size=8, **STEP)
+    assert list(planned.estimates) == ["ddp"]
+    assert "Not fsdp: LBFGS needs whole gradients" in str(planned)
+    assert "too few for 8 stages" in plan(model, world_size=8, **STEP).refusals["pipeline"]
+
+
+def overlapping():
+    model = stack()
+    model[1].weight = nn.Parameter(model[0].weight.data)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "optimizer", "options"),
+    [
+        (stack, torch.optim.Adafactor, {}),
+        (stack, torch.optim.Adafactor, {"sharding": "none"}),
+        (stack, torch.optim.LBFGS, {}),
+        (stack, torch.optim.LBFGS, {"sharding": "none"}),
+        (stack, torch.optim.LBFGS, {"precision": "fp16"}),
+        (stack, torch.optim.LBFGS, {"precision": "bf16", "master_weights": True}),
+        (overlapping, torch.optim.SGD, {}),
+        (overlapping, torch.optim.SGD, {"sharding": "none"}),
+        (overlapping, torch.optim.SGD, {"sharding": "hybrid", "shard_size": 1}),
+        (lambda: nn.Sequential(nn.Linear(64, 64)), torch.optim.SGD, {"activation_checkpointing": True}),
+    ],
+)
+def test_it_refuses_exactly_what_prepare_refuses(ranks, make, optimizer, options):
+    def refusals():
+        found = {}
+        for name in [*ENGINES, "pipeline"]:
+            model = make()
+            with create_engine(
+                name, **{k: v for k, v in options.items() if name == "fsdp" or "shard" not in k}
+            ) as engine:
+                try:
+                    engine.prepare(model, optimizer(model.parameters()))
+                except ShardwiseError as error:
+                    found[name] = str(error)
+        return found
+
+    model = make()
+    planned = plan(model, optimizer(model.parameters()), world_size=2, device="cpu", **STEP, **options)
+    assert ranks(2).run(refusals) == [planned.refusals] * 2
 
 
 def test_distilgpt2_has_the_published_size_and_takes_keyword_inputs():
@@ -164,6 +231,8 @@ def test_shapes_that_depend_on_values_are_refused_with_a_remedy_that_works():
         ({"params": 1e9, "layout": "mixed_adam"}, "Did you mean 'mixed-adam'"),
         ({"params": 1e9, "memory": 24}, "as in 24GB"),
         ({"params": 1e9, "memory": "lots"}, "such as 24GB"),
+        ({"params": 1e9, "memory": "8GB", "headroom": "8GB"}, "leaves nothing"),
+        ({"params": 1e9, "headroom": 0.1}, "percentage such as 10%"),
         ({"params": 1e9, "precison": "bf16"}, "Did you mean 'precision'"),
         ({"params": 1e9, **STEP}, "needs its model"),
         ({"model": stack(), "batch": STEP["batch"]}, "Give both"),
