@@ -13,7 +13,6 @@ from shardwise.engines.parallelism import Parallelism
 
 
 def gather_samples(values: Any, weights: BatchWeights, parallelism: Parallelism) -> Any:
-    getattr(weights, "bind", id)(parallelism)
     tensors: list[Any] = []
     map_leaves(lambda leaf: tensors.append(leaf) or leaf, values)
     for tensor in tensors:

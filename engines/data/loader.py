@@ -41,7 +41,8 @@ class PreparedLoader:
             raise ShardwiseError(
                 f"prepare_loader takes a DataLoader or an iterable of batches, not {type(loader).__name__}."
             )
-        getattr(weights, "bind", id)(parallelism)
+        if isinstance(loader, PreparedLoader):  # whose batches must not be dealt out again
+            loader, shard = loader._loader, loader._is_shared if shard is None else shard
         self._loader: Any = loader
         self._parallelism, self._weights = parallelism, weights
         lengths = parallelism.world.lockstep.numbers("prepare_loader", ownership.length_of(loader))
@@ -73,7 +74,7 @@ class PreparedLoader:
             return len(self._reader)
         if self._longest < 0:
             raise TypeError("This loader has no length.")
-        is_shared = self._looks_shared if self._reader.shard is None else self._reader.shard
+        is_shared = self._looks_shared if self._is_shared is None else self._is_shared
         return -(-self._longest // self._parallelism.data_size) if is_shared else self._longest
 
     def __iter__(self) -> Iterator[Any]:
@@ -133,6 +134,10 @@ class PreparedLoader:
         samplers.set_generator_states(self._loader, generators)
         self._restored, self._resumed = state if state["samples"] else None, None
         self._current = _Iteration()
+
+    @property
+    def _is_shared(self) -> bool | None:
+        return isinstance(self._reader, IndexedReader) or self._reader.shard
 
     @property
     def _is_restored(self) -> bool:

@@ -73,18 +73,22 @@ def needs_sharding(loader: Any, parallelism: Parallelism) -> bool | None:
     if len(set(all_ranks)) > 1:
         return False
     if len(set(all_lengths)) == 1 and not samplers.is_indexed(loader):
-        return None
+        # Without batching, a map-style loader is read as a stream, whose order may differ only by the seeds.
+        is_unbatched = samplers.iterates_as_stock(loader) and not isinstance(loader.dataset, IterableDataset)
+        return True if is_unbatched and begin_alike(loader, parallelism, seeded=True) else None
     evidence = "lengths" if len(set(all_lengths)) > 1 else _difference(loader, parallelism)
     if evidence:
         warn_of_own_shares(evidence)
     return not evidence
 
 
-def begin_alike(loader: Any, parallelism: Parallelism) -> bool:
+def begin_alike(loader: Any, parallelism: Parallelism, *, seeded: bool = False) -> bool:
     """Whether copies of the ranks' streams begin with one batch, as far as that can be tried."""
 
     def first_batch() -> Any:
         tried = loader if isinstance(loader, list | tuple) else _copy_without_data(loader)
+        if seeded:
+            _seed(tried)
         return fingerprint(list(itertools.islice(tried, 1)))
 
     return len(set(by_data_rank(parallelism, _ACTIVITY, _tried(first_batch)))) == 1
@@ -104,11 +108,6 @@ def _difference(loader: DataLoader[Any], parallelism: Parallelism) -> str | None
                 "Pass shard=True to prepare_loader if that is meant, or shard=False to keep each rank's own.",
                 stacklevel=5,
             )
-    step = max(1, len(keys) // _COMPARED_SAMPLES)
-    if not _samples_differ(
-        loader, list(keys[::step][: _COMPARED_SAMPLES - 1]) + list(keys[-1:]), parallelism
-    ):
-        return None
     if type(loader.dataset) is Subset:
         relation, _ = _relation(_plain(loader.dataset.indices), parallelism)
         if relation in ("overlapping", "reordered"):
@@ -117,7 +116,11 @@ def _difference(loader: DataLoader[Any], parallelism: Parallelism) -> str | None
                 "ranks that were seeded apart. Give the split one seed on all ranks, or pass shard=False to "
                 "prepare_loader to keep each rank's subset."
             )
-    return "samples"
+        if relation == "disjoint":
+            return "subsets"
+    step = max(1, len(keys) // _COMPARED_SAMPLES)
+    compared = list(keys[::step][: _COMPARED_SAMPLES - 1]) + list(keys[-1:])
+    return "samples" if _samples_differ(loader, compared, parallelism) else None
 
 
 def _draws_from_all(loader: Any) -> bool:
@@ -130,9 +133,7 @@ def _draws_from_all(loader: Any) -> bool:
 def _draw_keys(loader: Any, ranks: int) -> list[Any]:
     """An epoch's indices, as they would be if the ranks had been seeded alike."""
     holder = _copy_without_data(DataLoader(loader.dataset, batch_sampler=loader.batch_sampler))
-    _seed_globally()
-    for generator in samplers.generators_of(holder).values():
-        generator.manual_seed(0)
+    _seed(holder)
     source = holder.batch_sampler
     keys = (
         source.sampler if samplers.is_stock(source, BatchSampler) else itertools.chain.from_iterable(source)
@@ -190,16 +191,25 @@ def _samples_differ(loader: DataLoader[Any], keys: list[Any], parallelism: Paral
         tuple(mark for sample in first for field, mark in enumerate(sample) if field not in noisy)
         for first, _ in filter(None, loads)
     }
+    if steady == {()} and noisy:
+        warnings.warn(
+            "This dataset gives other values each time, so the ranks cannot compare theirs, and take it for the "
+            "same. Pass shard=True to prepare_loader if it is, or shard=False if each rank has its own share.",
+            stacklevel=6,
+        )
     return len(steady) > 1
 
 
 def _fingerprint_and_reseed(samples: Any) -> list[list[bytes | None]]:
     """So every rank loads the next samples from one random state."""
-    _seed_globally()
+    _seed(None)
     return [fingerprints(sample) for sample in (samples if isinstance(samples, list) else [samples])]
 
 
-def _seed_globally() -> None:
+def _seed(loader: object) -> None:
+    """The global generators, and the loader's own."""
+    for generator in samplers.generators_of(loader).values():
+        generator.manual_seed(0)
     torch.default_generator.manual_seed(0)
     random.seed(0)
     numpy.random.seed(0)

@@ -27,6 +27,8 @@ class Share:
     batch_id: int = 0
     drawn_without_grad: bool = False
     used: bool = False
+    #: Whether it has been trained on, or its results gathered.
+    is_settled: bool = False
     #: Whether a backward went through a forward of it.
     has_gradient: bool = False
     #: The ids of the models that ran it without gradients, for as long as none has trained on it.
@@ -76,10 +78,11 @@ class Pending:
         if self.drew_since_use and self.shares:
             self.use(self.shares[0])
 
-    def end(self, *, exhausted: bool) -> None:
-        """A wrapper that fetches ahead hands out its last batches after it has exhausted the loader."""
-        self.shares = [share for share in self.shares if exhausted and self.was_used and not share.used]
-        self.has_ended = True
+    def end(self, *, exhausted: bool) -> list[Share]:
+        """Returns the shares that it drops. A wrapper that fetches ahead has yet to hand out the others."""
+        shares, self.has_ended = self.shares, True
+        self.shares = [share for share in shares if exhausted and self.was_used and not share.used]
+        return [share for share in shares if share not in self.shares]
 
 
 def fitting(candidates: Sequence[Share], shapes: Sequence[Sequence[int]]) -> list[Share]:

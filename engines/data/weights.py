@@ -8,7 +8,6 @@ If that leaves a doubt, it is an error.
 
 import contextlib
 import itertools
-import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -51,8 +50,8 @@ class BatchWeights:
         #: In the order of their last draws.
         self._epochs: list[Pending] = []
         self._last_trained: list[Pending] = []
-        #: By their rows, the unequal shares of loaders that were read to the end before any use, as into a list.
-        self._listed: dict[tuple[int, ...], Share] = {}
+        #: By their rows, the unequal shares whose iterations ended before they were trained on or gathered.
+        self._left_over: dict[tuple[int, ...], Share] = {}
         self.has_warned_of_detaching = False
         self._held: Share | None = None
         #: The iteration that drew last while a share was held, such as a validation among microbatches.
@@ -101,10 +100,9 @@ class BatchWeights:
 
     def ended(self, epoch: Pending, *, exhausted: bool) -> None:
         self._warn_of_plain_backward()
-        if exhausted and not epoch.was_used:
-            unequal = (one for one in epoch.shares if len(set(one.rows)) > 1 and not one.drawn_without_grad)
-            self._listed |= {share.rows: share for share in unequal}
-        epoch.end(exhausted=exhausted)
+        for share in epoch.end(exhausted=exhausted):
+            if len(set(share.rows)) > 1 and not share.is_settled:
+                self._left_over[share.rows] = share
         self._forget_spent_epochs()
         if self._focus is not None and self._focus.epoch is epoch:
             self._call = self._focus = None
@@ -148,7 +146,7 @@ class BatchWeights:
         self._note_weighing()
         if self._held is not None:
             return self._held.weight
-        if not (self._epochs or self._uneven or self._listed):
+        if not (self._epochs or self._uneven or self._left_over):
             return 1.0
         last = self._call or self._describe(None, ())
         calls = calls_behind(loss.grad_fn) if self._uneven else []
@@ -159,19 +157,20 @@ class BatchWeights:
 
     def for_results(self, values: Any) -> Share:
         """The share to which per-sample `values` belong. All ranks must call."""
-        if held := self._held_for_results:
-            return held
         call = self._describe(None, values)
-        if not call.shares and self._call is not None:
-            call.shares = [
-                share
-                for share in self._call.shares
-                if self._is_pending(share) or share.rows[share.rank] in call.shape[:1]
-            ]
-        if call.shares:
+        last_run = self._call.shares[:1] if self._call is not None else []
+        if held := self._held_for_results:
+            share = held
+        elif call.shares or any(map(self._is_pending, last_run)):
+            call.shares = call.shares or last_run
             self._note_use(call)
-            return call.shares[0]
-        return self._take(call)
+            share = call.shares[0]
+        elif last_run:  # of a loader that has gone on, or ended
+            share = self._choose([*last_run, self._plain, *self._left_over.values()], call, last_run[0])
+        elif (share := self._take(call)) is self._plain:
+            share = self._choose([share, *self._left_over.values()], call, share)
+        share.is_settled = True
+        return share
 
     def take(self, microbatch: Any) -> Share:
         """The share of which `microbatch` is all or a part, for a caller that weighs it itself."""
@@ -184,7 +183,7 @@ class BatchWeights:
         share = call.shares[0] if call.shares else self._take(call, together=False)
         if share.epoch is not None:
             share.epoch.use(share)
-            share.epoch.trained, share.epoch.has_trained = share, True
+            share.epoch.trained, share.epoch.has_trained, share.is_settled = share, True, True
         return share
 
     @property
@@ -301,7 +300,12 @@ class BatchWeights:
                 default = self._plain if share.epoch is not None and share.epoch.has_ended else share
                 chosen[call] = share = self._choose([share, self._plain], call, default)
             if share is self._plain:
-                chosen[call] = share = self._choose([share, *self._listed.values()], call, default=share)
+                left = [
+                    one
+                    for one in self._left_over.values()
+                    if not (one.drawn_without_grad or one.evaluated_by)
+                ]
+                chosen[call] = share = self._choose([share, *left], call, share)
             if call.shares or len({one.weights for one in candidates}) > 1:
                 epochs |= {one.epoch: one for one in call.shares or [share]}
             elif share is not self._plain:
@@ -312,6 +316,7 @@ class BatchWeights:
                 epoch.use_oldest() if known is None else epoch.use(known)
         for share in chosen.values():
             share.evaluated_by.clear()
+            share.is_settled = True
         for epoch in self._epochs:
             epoch.use_oldest()
             epoch.drew_since_backward = False
@@ -341,33 +346,3 @@ class BatchWeights:
 
     def _forget_spent_epochs(self) -> None:
         self._epochs = [epoch for epoch in self._epochs if epoch.shares]
-
-
-class BatchInHand(BatchWeights):
-    """The engine's former view of the weights, which sees neither the models nor the loss."""
-
-    def __init__(self) -> None:
-        self._is_bound = False
-
-    def bind(self, parallelism: Parallelism) -> None:
-        if not self._is_bound:
-            self._is_bound = True
-            super().__init__(parallelism, list)
-
-    @property
-    def weight(self) -> float:
-        return self.read_weight() if self._is_bound else 1.0
-
-    @property
-    def share(self) -> Any:
-        return types.SimpleNamespace(samples=not (self._is_bound and self.current.is_filler))
-
-    def weight_for_backward(self) -> float:
-        return float(self.for_backward(torch.empty(0))) if self._is_bound else 1.0
-
-
-def accumulate(microbatches: Any, weight: Any, weights: BatchInHand, parallelism: Parallelism) -> Any:
-    from shardwise.engines.data import accumulation
-
-    weights.bind(parallelism)
-    return accumulation.accumulate(microbatches, weight, weights, parallelism)

@@ -168,3 +168,12 @@ def test_accumulate_draws_from_a_loader_and_defers_only_where_that_is_free(clust
         return run.weights(model)
 
     cluster.assert_parity(script)
+
+
+def test_batches_that_were_drawn_ahead_keep_their_own_weights(cluster):
+    def script(run):
+        model, optimizer = run.prepared()
+        batches = iter(loader_of(run, samples(2 * run.size + 1)))
+        return train_on(run, model, optimizer, [next(batches), next(batches)])
+
+    cluster.assert_parity(script)
