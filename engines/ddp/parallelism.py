@@ -176,6 +176,7 @@ class DataParallel(Parallelism):
             with sparse_gradients_for(optimizer):
                 step()
             return
+        self.tensor_parallel.equalise_gradients(parameters_of(optimizer), self)
         with stepping_on_shards(optimizer, self.shard, self.stored_gradient):
             step()
         self.publish(parameters_of(optimizer))

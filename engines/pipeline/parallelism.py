@@ -17,6 +17,8 @@ from shardwise.engines.ddp.parallelism import DataParallel
 from shardwise.engines.errors import PeerError, ShardwiseError
 from shardwise.engines.modules.batches import tensors_in, to_device
 from shardwise.engines.modules.checks import refuse_overlapping_parameters
+from shardwise.engines.modules.gradient_hooks import hold_users_hooks, run_users_hooks
+from shardwise.engines.modules.masters import Masters
 from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.engines.modules.placement import materialise, own_tensors, start_from_rank_zero, tensors_of
 from shardwise.engines.modules.replaced import substitute
@@ -29,7 +31,7 @@ from shardwise.engines.pipeline.options import PipelineOptions
 from shardwise.engines.pipeline.partition import Partition
 from shardwise.engines.pipeline.ties import Ties
 from shardwise.engines.ranks.world import World
-from shardwise.engines.sharding.shards import Shard
+from shardwise.engines.sharding.shards import Shard, is_dtensor
 from shardwise.engines.training.update import parameters_of
 
 
@@ -42,12 +44,14 @@ class Pipeline(DataParallel):
 
     def __init__(self, name: str, options: PipelineOptions, world: World) -> None:
         super().__init__(name, options, world)
-        self.whole_gradients = False
+        # Without replicas, a stage's own sum over its microbatches is the final gradient.
+        self.masters = Masters(options, self.weight_shard, alone=not self._reduces)
         self._index, self._size = self.grid.index("stage"), self.grid.stages
         self._partitions: dict[nn.Module, Partition] = {}
         #: The ranks of a pipeline that hold each parameter, and each buffer by its module and name.
         self._holders: dict[Any, list[int]] = {}
-        self._ties = Ties(world, self.grid)
+        self._ties = Ties(world, self.grid, self.masters.gradients, are_final=not self._reduces)
+        self._is_running = self._ties_differ = False
 
     @override
     def count_stages(self, ranks: int) -> int:
@@ -79,14 +83,17 @@ class Pipeline(DataParallel):
                     path, rank = f"{paths[module]}.{name}".lstrip("."), self.grid.group("stage")[holders[0]]
                     substitute(model, tensor, AbsentTensor.like(tensor, Whereabouts(repr(path), rank)))
             if module in layers and not module.weight.is_meta:
+                self.masters.narrow(module)
                 self.split_layer(module, layers[module])
+        self.masters.narrow(
+            model, [parameter for parameter in model.parameters() if not is_dtensor(parameter)]
+        )
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False):
                 holders = self._holders[parameter] = self._holders.pop((module, name))
                 if len(holders) > 1:
                     self._ties.add(parameter, holders)
-        if self._reduces:
-            self.reducer.add([parameter for parameter in model.parameters() if not parameter.is_meta])
+        self._train([parameter for parameter in model.parameters() if not parameter.is_meta])
         _Pipelined(model, self)
         self._channels  # noqa: B018  # connects now, while all ranks are here
 
@@ -111,12 +118,11 @@ class Pipeline(DataParallel):
         start_from_rank_zero(parameters, self.world)
         for parameter in parameters:
             self._ties.add(parameter, range(self._size))
-        if self._reduces:
-            self.reducer.add(parameters)
+        self._train(parameters)
 
     @override
-    def shard(self, tensor: Tensor) -> Shard | None:
-        shard = None if tensor.is_meta else super().shard(tensor)
+    def weight_shard(self, tensor: Tensor) -> Shard | None:
+        shard = None if tensor.is_meta else super().weight_shard(tensor)
         if shard is not None:
             shard.primary &= self._first_holder(tensor) == self._index
         return shard
@@ -135,9 +141,15 @@ class Pipeline(DataParallel):
         finally:
             for parameter, gradient in absent.items():
                 parameter.grad = gradient
+        self._ties.forget(parameters_of(optimizer))
+
+    @override
+    def finish_reduction(self, activity: str) -> None:
+        super().finish_reduction(activity)
         # Each stage averages over the replicas in an order of its own, so tied copies would drift by rounding.
-        if self.data_size > 1:
-            self._ties.follow_first_holder(set(parameters_of(optimizer)))
+        if self._ties_differ:
+            self._ties_differ = False
+            self._ties.equalise_gradients(self)
 
     @override
     def forward_backward(
@@ -161,14 +173,21 @@ class Pipeline(DataParallel):
             return self._run(model, batches, loss_fn, autocast, scale)
         if self._reduces:
             self.reducer.mark_unreduced()
-        with self._ties.summing():
-            loss = self._run(model, batches, loss_fn, autocast, scale)
+        self._is_running, self._ties_differ = True, self.data_size > 1
+        try:
+            with self._ties.summing():
+                loss = self._run(model, batches, loss_fn, autocast, scale)
+        finally:
+            self._is_running = False
         for parameter in model.parameters():
             # With None there, a norm over the model's gradients would be this stage's alone.
             if isinstance(parameter, AbsentTensor) and parameter.requires_grad and parameter.grad is None:
                 parameter.grad = parameter.new_gradient()
         if self._reduces and self.sync:
-            self.reducer.flush("forward_backward")
+            self.finish_reduction("forward_backward")
+        for parameter in dict.fromkeys([*model.parameters(), *self._ties]):
+            if self.gradient(parameter) is not None:
+                run_users_hooks(parameter)
         return loss
 
     @torch.no_grad()
@@ -187,6 +206,16 @@ class Pipeline(DataParallel):
     def _channels(self) -> Channels:
         self.world.lockstep_of(self.grid.groups("stage"))
         return Channels(self.world, self.grid.groups("stage"), self.options.timeout)
+
+    def _train(self, parameters: Sequence[nn.Parameter]) -> None:
+        if self._reduces:
+            self.reducer.add(parameters)
+        for parameter in parameters:
+            if parameter.is_floating_point() or parameter.is_complex():
+                hold_users_hooks(parameter, self._gradients_are_partial)
+
+    def _gradients_are_partial(self) -> bool:
+        return self._is_running
 
     def _placed(self, batch: Any) -> Any:
         if any(tensor.is_meta for tensor in tensors_in(batch)):

@@ -1,25 +1,37 @@
 """Parameters that several ranks of one pipeline use. Each has a copy, and all copies get the summed gradient."""
 
 import contextlib
-from collections.abc import Iterator, Sequence, Set
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from shardwise.engines.collectives import Collectives
+from shardwise.engines.modules.wide_gradients import WideGradients
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.precision import widened
 from shardwise.engines.ranks.grid import Grid
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.shards import local
+from shardwise.engines.tensor_parallel.copies import follow_first_gradients
 
 
 class Ties:
-    def __init__(self, world: World, grid: Grid) -> None:
-        self._world, self._grid = world, grid
+    """Sums `are_final` if no reduction over replicas follows."""
+
+    def __init__(self, world: World, grid: Grid, wide: WideGradients, *, are_final: bool) -> None:
+        self._world, self._grid, self._wide, self._are_final = world, grid, wide, are_final
         #: In one order on all ranks, with the holders' collectives where this rank is one of them.
         self._tied: dict[Tensor, Collectives | None] = {}
+        #: The fp32 sums behind the 16-bit gradients of weights that have masters.
+        self._exact: dict[Tensor, Tensor] = {}
 
     def __contains__(self, parameter: Tensor) -> bool:
         return parameter in self._tied
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._tied)
 
     def add(self, parameter: Tensor, holders: Sequence[int]) -> None:
         """All ranks must call."""
@@ -30,42 +42,57 @@ class Ties:
         ]
         collectives = self._world.collectives(partition, lane="ties")
         self._tied[parameter] = collectives if collectives.size > 1 else None
-        self.follow_first_holder({parameter})
-
-    def follow_first_holder(self, parameters: Set[Tensor]) -> None:
-        """Make the copies of those that are tied equal."""
-        for parameter, holders in self._tied.items():
-            if holders is not None and parameter in parameters:
-                holders.broadcast_([local(parameter)])
 
     def remove(self, parameters: Sequence[Tensor]) -> None:
+        self.forget(parameters)
         for parameter in parameters:
             self._tied.pop(parameter, None)
+
+    def forget(self, parameters: Sequence[Tensor]) -> None:
+        """Their gradients have been used."""
+        for parameter in parameters if self._exact else ():
+            self._exact.pop(parameter, None)
+
+    def equalise_gradients(self, parallelism: Parallelism) -> None:
+        for parameter, holders in self._tied.items():
+            if holders is not None:
+                follow_first_gradients([parameter], holders, parallelism)
 
     @contextlib.contextmanager
     def summing(self) -> Iterator[None]:
         """Around one batch. Gradients from before it are sums already, and are set aside meanwhile."""
-        earlier = {parameter: parameter.grad for parameter in self._tied}
-        for parameter in earlier:
+        held = {parameter: holders for parameter, holders in self._tied.items() if holders is not None}
+        earlier = {parameter: parameter.grad for parameter in held}
+        for parameter in held:
             parameter.grad = None
         try:
             yield
             if self._tied:
-                self._sum()
+                lockstep = self._world.lockstep_of(self._grid.groups("stage"))
+                flags = [parameter in held and parameter.grad is not None for parameter in self._tied]
+                for parameter in itertools.compress(
+                    self._tied, lockstep.any("summing tied gradients", flags)
+                ):
+                    if parameter in held:
+                        self._sum(parameter, held[parameter], earlier.pop(parameter))
         finally:
             for parameter, gradient in earlier.items():
-                if gradient is not None:
-                    parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+                parameter.grad = gradient
 
-    def _sum(self) -> None:
-        lockstep = self._world.lockstep_of(self._grid.groups("stage"))
-        used = lockstep.any(
-            "summing tied gradients", [parameter.grad is not None for parameter in self._tied]
-        )
-        for (parameter, holders), is_used in zip(self._tied.items(), used, strict=True):
-            if is_used and holders is not None:
-                gradient = (
-                    torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-                )
-                parameter.grad = gradient.contiguous()
-                holders.sum_(local(parameter.grad))
+    @torch.no_grad()
+    def _sum(self, parameter: Tensor, holders: Collectives, earlier: Tensor | None) -> None:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+        elif parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
+        total = gradient = local(parameter.grad)
+        if is_wide := parameter in self._wide:
+            total = widened(gradient, self._wide.take_sum(parameter, gradient))
+        holders.sum_(total := total.contiguous())
+        if earlier is not None:
+            total += widened(local(earlier), self._exact.get(parameter)) if is_wide else local(earlier)
+        gradient.copy_(total)
+        if is_wide:
+            self._exact[parameter] = total
+            if self._are_final:
+                self._wide.arrived(parameter, total, gradient)

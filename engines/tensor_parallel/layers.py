@@ -1,7 +1,7 @@
 """Splits single layers over neighbouring ranks, as DTensors."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,10 +12,12 @@ from shardwise.engines.modules.blocks import repeated_blocks
 from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.engines.modules.replaced import replace
 from shardwise.engines.options import Checked, Options, option
+from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.ranks import randomness
 from shardwise.engines.ranks.grid import Grid
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.shards import is_dtensor
+from shardwise.engines.tensor_parallel.copies import follow_first_gradients
 from shardwise.engines.tensor_parallel.plan import Style, choose_layers
 
 __all__ = ["ComposableOptions", "Style", "TensorParallel", "TensorParallelOptions"]
@@ -56,6 +58,7 @@ class TensorParallel:
         if self._mesh is None:
             self._mesh = make_mesh()
             self._lockstep = self._world.lockstep_of(self._grid.groups("tensor"))
+            self._group = self._world.collectives(self._grid.groups("tensor"))
             keep_random_state_local(self._mesh)
 
     def choose(self, model: nn.Module) -> dict[nn.Module, Style]:
@@ -95,9 +98,11 @@ class TensorParallel:
 
     def is_primary(self, tensor: Tensor) -> bool:
         """Whether this rank of the tensor group counts its copy or shard."""
-        spread: Any = tensor
-        is_split = is_dtensor(tensor) and spread.device_mesh.mesh_dim_names[-1].startswith("tensor")
-        return (is_split and not spread.placements[-1].is_replicate()) or self._is_first
+        return self._is_first or not _is_copied(tensor)
+
+    def equalise_gradients(self, parameters: Sequence[Tensor], parallelism: Parallelism) -> None:
+        """Each rank of the group computes the gradients of what is not split, and a GPU's kernels may not repeat."""
+        follow_first_gradients(list(filter(_is_copied, parameters)), self._group, parallelism)
 
     def share_randomness(self) -> None:
         """Layers that are not split run on every rank of the group, and must drop the same units."""
@@ -150,6 +155,12 @@ class _Entry:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model is whole, and needs no other rank."""
         return _Entry, ()
+
+
+def _is_copied(tensor: Any) -> bool:
+    """Whether all ranks of a tensor group hold the same of it."""
+    is_spread = is_dtensor(tensor) and tensor.device_mesh.mesh_dim_names[-1].startswith("tensor")
+    return not is_spread or tensor.placements[-1].is_replicate()
 
 
 def _is_split(module: nn.Module) -> bool:

@@ -91,7 +91,7 @@ class SplitParameter(SplitTensor, GatheredOnDemand):
             return None if self.grad is None else self._adopt(self.grad, self._lockstep)
         if name == "grad=" and args[1] is not None and not isinstance(args[1], DTensor):
             return func(self, _spread(args[1].detach(), self.device_mesh, self.placements))
-        if name == "register_hook":
+        if name == "register_hook" and not _is_the_engines(args[1]):
             return self.register_hook(functools.partial(_on_whole_gradient, args[1]))
         if name == "_has_compatible_shallow_copy_type":  # `Module.to` asks before it assigns `data`
             return True
@@ -146,6 +146,11 @@ class SplitParameter(SplitTensor, GatheredOnDemand):
 def _spread(whole: Tensor, mesh: Any, placements: Any) -> Tensor:
     """Without any traffic."""
     return DTensor.from_local(whole, mesh, [Replicate()], run_check=False).redistribute(placements=placements)
+
+
+def _is_the_engines(hook: Any) -> bool:
+    """Such hooks work on this rank's part."""
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("shardwise.engines.")
 
 
 def _whole(value: Any) -> Any:

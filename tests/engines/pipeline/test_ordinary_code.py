@@ -252,3 +252,15 @@ def test_another_default_device_changes_nothing(two):
         return results, run.weights(model)
 
     two.assert_parity(script, replicas=1, checkpoint="always")
+
+
+def test_a_hook_after_accumulation_sees_the_whole_batchs_gradient_once(two):
+    def script(run):
+        model = stack()
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(
+                lambda one: one.grad.clamp_(-0.05, 0.05).is_meta or None
+            )
+        return step(run, *run.prepared(model))
+
+    two.assert_parity(script, replicas=1)
