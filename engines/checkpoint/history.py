@@ -104,15 +104,14 @@ def order_of(saved: Saved) -> tuple[int, str]:
 def _choose(folder: Location) -> _Choice:
     if (itself := inspect(folder)) is not None and itself.has_manifest:
         return _Choice(folder, [], itself.highest)
-    names = None
+    seen = None
     for _ in range(ATTEMPTS):
-        # A running job may add a checkpoint after the listing, and remove the listed ones before they are seen.
-        before, names = names, sorted(folder.folders())
-        if names == before:
-            break
+        # A running job may finish one checkpoint after it was seen, and remove another before that is.
+        names = sorted(folder.folders())
         saves, closed = _survey(folder, names)
-        if any(saved.has_manifest for saved in saves):
+        if any(saved.has_manifest for saved in saves) or seen == (names, saves):
             break
+        seen = names, saves
     saves += [itself] if itself is not None else []
     whole = [saved for saved in saves if saved.has_manifest]
     chosen = max(whole, key=order_of, default=None)
@@ -125,7 +124,8 @@ def _choose(folder: Location) -> _Choice:
             doubts.append(
                 f"{one} may be a newer checkpoint, but there is no permission to read it. {instead}"
             )
-    return _Choice(chosen and chosen.folder, doubts, max((saved.highest for saved in saves), default=0))
+    highest = max((saved.highest for saved in saves), default=0)
+    return _Choice(None if chosen is None else chosen.folder, doubts, highest)
 
 
 def inspect(folder: Location) -> Saved | None:

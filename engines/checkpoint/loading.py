@@ -47,6 +47,10 @@ class _Plan:
     #: Warnings about what is left out.
     omissions: list[str] = dataclasses.field(default_factory=list)
 
+    def replace(self) -> None:
+        for replacement in self.replacements:
+            replacement.apply()
+
 
 def load(
     path: Location,
@@ -100,7 +104,7 @@ def load(
         for omission in plan.omissions:
             warnings.warn(f"Loading {source} in part. {omission}", stacklevel=_USERS_CALL)
         try:
-            together(lambda: [replacement.apply() for replacement in plan.replacements])
+            together(plan.replace)
         except CheckpointError:
             for replacement in reversed(plan.replacements):
                 replacement.undo()

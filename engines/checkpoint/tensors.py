@@ -115,6 +115,8 @@ def _reads(copies: Iterable[Copy]) -> dict[DataFile, list[_Read]]:
     for stored, target in copies:
         wanted, itemsize = _extent(target.offsets, target.values.shape), stored.dtype.itemsize
         for file, position, offsets, sizes in stored.boxes:
+            if sizes and not wanted[0].start - sizes[0] < offsets[0] < wanted[0].stop:
+                continue  # as nearly all do when there are many ranks
             box = _extent(offsets, sizes)
             for start, slab in _slabs(box, _overlap(box, wanted), itemsize):
                 span = Span(position + start, math.prod(map(len, slab)) * itemsize)
