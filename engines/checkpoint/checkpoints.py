@@ -64,7 +64,9 @@ class Checkpoints:
         self, path: str | os.PathLike[str], objects: Mapping[str, Any], **options: bool
     ) -> dict[str, Any] | None:
         location, objects = self._enter(loading.ACTIVITY, path, objects, **options)
-        return loading.load(location, objects, self._scaler, self._parallelism, self._run, **options)
+        return loading.load(
+            location, objects, self._scaler, self._prepared, self._parallelism, self._run, **options
+        )
 
     def wait(self) -> None:
         """Wait for a background save, and raise if it failed."""
@@ -100,6 +102,7 @@ class Checkpoints:
         for _, value in sorted(objects.items()):
             if isinstance(value, Optimizer) and self._is_prepared(value):
                 self._prepared.bind(value).refresh()
+        self._parallelism.masters.absorb()
         return location, objects
 
     def _is_prepared(self, optimizer: Optimizer) -> bool:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from shardwise.engines.checkpoint.agreement import on_every_rank
 from shardwise.engines.checkpoint.history import ATTEMPTS, Found, Run, find
 from shardwise.engines.checkpoint.manifest import MANIFEST, Contents, by_token
+from shardwise.engines.checkpoint.masters import widen_unprepared
 from shardwise.engines.checkpoint.models import plan_average, plan_module
 from shardwise.engines.checkpoint.optimizers import parameter_names, plan_optimizer
 from shardwise.engines.checkpoint.plain_files import open_plain_file
@@ -24,6 +25,7 @@ from shardwise.engines.errors import CheckpointError, suggest
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.precision import LossScaler
 from shardwise.engines.training.averaging import WeightAverage
+from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.update import parameters_of
 
 T = TypeVar("T")
@@ -40,6 +42,8 @@ def kind_of(value: Any) -> str:
 
 @dataclasses.dataclass
 class _Plan:
+    #: Takes back what has changed, for as long as the load may still be refused.
+    undo: contextlib.ExitStack
     replacements: list[Replacement] = dataclasses.field(default_factory=list)
     #: Steps that no longer depend on what the checkpoint holds.
     writes: list[Callable[[], object]] = dataclasses.field(default_factory=list)
@@ -49,6 +53,7 @@ class _Plan:
 
     def replace(self) -> None:
         for replacement in self.replacements:
+            self.undo.callback(replacement.undo)
             replacement.apply()
 
 
@@ -56,6 +61,7 @@ def load(
     path: Location,
     objects: Mapping[str, Any],
     scaler: LossScaler | None,
+    prepared: Prepared,
     parallelism: Parallelism,
     run: Run,
     *,
@@ -78,10 +84,16 @@ def load(
             kinds = {name: kind_of(value) for name, value in objects.items()}
             return open_plain_file(source, opened.enter_context(source.reading()), kinds)
 
+        def plan_load() -> _Plan:
+            plan = _Plan(opened.enter_context(contextlib.ExitStack()))
+            if parallelism.options.master_weights:
+                plan.omissions += widen_unprepared(objects, contents, prepared, plan.undo)
+            return _plan(plan, contents, objects, scaler, parallelism, strict, restore_rng)
+
         contents = together(open_source)
         if found.manifest is not None:
             together(lambda: contents.verify(world.rank, world.size))
-        return contents, together(lambda: _plan(contents, objects, scaler, parallelism, strict, restore_rng))
+        return contents, together(plan_load)
 
     with contextlib.ExitStack() as opened:
         for attempt in itertools.count(1):
@@ -103,12 +115,8 @@ def load(
                     raise
         for omission in plan.omissions:
             warnings.warn(f"Loading {source} in part. {omission}", stacklevel=_USERS_CALL)
-        try:
-            together(plan.replace)
-        except CheckpointError:
-            for replacement in reversed(plan.replacements):
-                replacement.undo()
-            raise
+        together(plan.replace)
+        plan.undo.pop_all()
         with torch.no_grad():
             refusal = f"Loading {source} failed halfway, so the objects hold a mix of old and new state."
             on_every_rank(lockstep, ACTIVITY, refusal, lambda: [write() for write in plan.writes])
@@ -142,6 +150,7 @@ def _find(path: Location, *, missing_ok: bool) -> Found:
 
 
 def _plan(
+    plan: _Plan,
     contents: Contents,
     objects: Mapping[str, Any],
     scaler: LossScaler | None,
@@ -149,7 +158,7 @@ def _plan(
     strict: bool,
     restore_rng: bool,
 ) -> _Plan:
-    plan, names = _Plan(), parameter_names(objects)
+    names = parameter_names(objects)
     omissions = None if strict else plan.omissions
     # Models first, whose mismatch says more than that of their optimizer.
     for name, value in sorted(objects.items(), key=lambda item: kind_of(item[1]) != "module"):

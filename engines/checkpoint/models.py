@@ -1,6 +1,7 @@
 """Modules and weight averages: tensors by name, which load in place, box by box."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -81,6 +82,13 @@ def plan_average(
     return load
 
 
+def part_of(tensor: Tensor, parallelism: Parallelism) -> Part:
+    """This rank's part of a parameter or buffer, or of its master."""
+    return dataclasses.replace(
+        Part.of(tensor, parallelism.shard(tensor)), dtype=parallelism.stored_dtype(tensor)
+    )
+
+
 def copies_into(pairs: list[tuple[Part, StoredTensor]]) -> list[Copy]:
     return [(stored, box) for part, stored in pairs for box in part.boxes]
 
@@ -105,7 +113,7 @@ def _live_state(module: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
         if nn.parameter.is_lazy(value):
             raise CheckpointError(f"'{key}' of a lazy module has no shape yet. Run one forward pass first.")
         if id(value) in own and not (value.is_sparse or value.is_quantized):
-            value = parts.setdefault(id(value), Part.of(value, parallelism.shard(value)))
+            value = parts.setdefault(id(value), part_of(value, parallelism))
         live[compat.plain_key(key)] = value
     vars(live).update(vars(state))  # the modules' versions, which load_state_dict reads
     return live

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from shardwise.engines import compat
 from shardwise.engines.checkpoint.contribution import Contribution
 from shardwise.engines.checkpoint.manifest import Contents, Entry
-from shardwise.engines.checkpoint.models import copies_into, require_values
+from shardwise.engines.checkpoint.models import copies_into, part_of, require_values
 from shardwise.engines.checkpoint.tensors import Copy, fill, plan_fill
 from shardwise.engines.checkpoint.tree import dtype_name
 from shardwise.engines.errors import CheckpointError
@@ -56,11 +56,10 @@ def describe_optimizer(
         )
     described = []
     for label, parameter in zip(labels, parameters, strict=True):
-        described.append(
-            {"name": label, "shape": list(parameter.shape), "dtype": dtype_name(parameter.dtype)}
-        )
+        dtype = dtype_name(parallelism.stored_dtype(parameter))
+        described.append({"name": label, "shape": list(parameter.shape), "dtype": dtype})
         if parameter not in names and not prepared.parameters.get(parameter):
-            part = Part.of(parameter, parallelism.state_shard(parameter))
+            part = part_of(parameter, parallelism)
             described[-1]["value"] = contribution.part(f"{name}/{label}", part)
     plain = unmarked(optimizer.state_dict())
     plain["state"] = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
@@ -88,15 +87,14 @@ def plan_optimizer(
     weights, exact = [], []
     moments: list[Copy] = []
     for index, (parameter, saved) in enumerate(zip(parameters, matched, strict=True)):
-        if (shard := parallelism.state_shard(parameter)) is None:
-            continue
         if (stored := contents.stored(saved.get("value"))) is not None:
-            weights.append((Part.of(parameter, shard), stored))
+            weights.append((part_of(parameter, parallelism), stored))
             require_values(f"{name}/{saved['name']}", weights[-1][0])
-        if trees := entry["state"].get(saved["name"]):
+        shard = parallelism.state_shard(parameter)
+        if shard is not None and (trees := entry["state"].get(saved["name"])):
             state = {key: _share(tree, parameter, shard, contents, moments) for key, tree in trees.items()}
             plain["state"][index] = state
-            if saved["dtype"] == dtype_name(parameter.dtype):
+            if saved["dtype"] == dtype_name(parallelism.stored_dtype(parameter)):
                 exact.append((parameter, state))
     fill(moments)
     fill_weights = plan_fill(copies_into(weights))
