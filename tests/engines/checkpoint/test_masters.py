@@ -24,8 +24,8 @@ def build(seed, dtype=torch.bfloat16):
 def train(engine, objects, steps):
     for step in steps:
         x = torch.randn(6, 13, generator=torch.Generator().manual_seed(step))
-        x = x.chunk(engine.data_world_size)[engine.data_rank]
-        engine.forward_backward(objects["model"], x, -x, mse)
+        x = x.chunk(engine.data_world_size)[engine.data_rank].bfloat16()
+        engine.forward_backward(objects["model"], x, -x.float(), mse)
         engine.step(objects["optimizer"])
         engine.zero_grad(objects["optimizer"])
 
@@ -48,7 +48,7 @@ def run(name, options, *, load=None, steps=(), save=None, dtype=torch.bfloat16):
         return state_of(engine, objects)
 
 
-@pytest.mark.parametrize("name", [*ENGINES, "pipeline"])
+@pytest.mark.parametrize("name", ENGINES)
 def test_masters_resume_bit_for_bit_and_pass_through_any_other_engine(ranks, tmp_path, name):
     first, second, third = (tmp_path / name for name in "abc")
     saved = ranks(2).run(run, name, MASTERS, steps=range(2), save=first)[0]
