@@ -55,7 +55,8 @@ class Pack:
         starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
         self._memory = torch.empty(starts[-1], dtype=members[0].dtype, device=ranks.device)
         self.storage, self._nbytes = self._memory.untyped_storage(), self._memory.nbytes
-        self._is_large_on_cpu = self._memory.is_cpu and self._nbytes >= alone_from_bytes(on_gpu=False)
+        # Between a GPU's own tensors, or small ones, copying back is cheaper than knowing whether to.
+        self._watches = members[0].padded.is_cpu and self._nbytes >= alone_from_bytes(on_gpu=False)
         flats = [self._memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
         self._by_rank = [flat.view(ranks.size, -1) for flat in flats]
         self._own = [rows[ranks.rank] for rows in self._by_rank]
@@ -70,7 +71,8 @@ class Pack:
             self._resize(self._nbytes)
             self._own[0].copy_(self.members[0].padded, non_blocking=True)
             return ranks.start_all_gather(self._by_rank[0].view(-1), [length] * ranks.size)
-        rows = self._memory.new_empty(ranks.size, length)
+        with torch.inference_mode(False):  # which may have ended when they arrive
+            rows = self._memory.new_empty(ranks.size, length)
         shards = [member.padded for member in self.members]
         if shards[0].device != rows.device:
             shards = [shard.to(rows.device, non_blocking=True) for shard in shards]
@@ -86,8 +88,8 @@ class Pack:
         return finish
 
     def watch(self) -> None:
-        """Before forward. Only where the copy back is dear: a GPU's hides behind the gathers."""
-        if self._is_large_on_cpu:
+        """Before forward, so that `write_back` may find that it has nothing to do."""
+        if self._watches:
             internals.watch_for_writes(self._memory)
 
     def write_back(self) -> None:

@@ -48,7 +48,7 @@ class ShardedParameter(DTensor, GatheredOnDemand):
         made._access, made._layout, made._aliased = access, layout, aliased
         return made
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         if self._access.is_released and (successor := current(self)) is not self:
             return successor.grad
@@ -67,7 +67,7 @@ class ShardedParameter(DTensor, GatheredOnDemand):
         self.grad = None
 
     @property
-    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+    def __tensor_flatten__(self) -> Any:
         """Hidden, or `Module.to` would swap this object's contents for those of an alias."""
         raise AttributeError("__tensor_flatten__")
 
@@ -77,7 +77,7 @@ class ShardedParameter(DTensor, GatheredOnDemand):
     def to_local(self, **_: Any) -> Tensor:
         return compat.local_tensor(self).detach()
 
-    def set_(self, source: Any = None, *layout: Any) -> Tensor:  # type: ignore[override]
+    def set_(self, source: Any = None, *layout: Any) -> Tensor:
         """torch does not pass this method to `__torch_function__`."""
         if layout or not isinstance(source, Tensor):
             raise ShardwiseError(
@@ -192,7 +192,7 @@ class ShardedParameter(DTensor, GatheredOnDemand):
         return call_on_whole(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:  # as autograd does to what it saves
             return cls.make(args[0]._access, args[0]._layout, args[0]._padded)
         return dispatch_on_whole(func, args, kwargs)

@@ -8,7 +8,7 @@ and it is right, and all ranks must make it together.
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy
 import torch
@@ -139,7 +139,7 @@ def call_on_whole(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] |
             f"No rank holds this tensor whole, so it cannot go through torch.distributed's {name}. "
             "Take a `clone()` of it on all ranks, and use that."
         )
-    if name.startswith(("_foreach_", "_amp_foreach_")) and (calls := _one_by_one(args)):
+    if name.startswith(("_foreach_", "_amp_foreach_")) and (calls := _one_by_one(args, kwargs)):
         results = [call_on_whole(function, one, kwargs) for one in calls]
         return None if results[0] is None else list(itertools.chain.from_iterable(results))
     in_place = is_collective or (name.endswith("_") and not name.endswith("__"))
@@ -175,7 +175,7 @@ def call_on_whole(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] |
         result = function(*args, **kwargs)
         for work in compat.tree_leaves(result) if is_collective else ():
             if isinstance(work, dist.Work | torch.ScriptObject):
-                work.wait()
+                cast(dist.Work, work).wait()
         _write_back(sources, targets)
         is_plain = isinstance(result, Tensor | tuple | list | numpy.ndarray)
         return compat.tree_map(wrap, result) if is_plain else result
@@ -207,10 +207,11 @@ def _is_collective(function: Any) -> bool:
     return module == "torch.distributed.distributed_c10d" or getattr(function, "namespace", None) == "c10d"
 
 
-def _one_by_one(args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+def _one_by_one(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, ...]]:
     """The arguments of a call for each tensor of a foreach call, which would otherwise gather all at once."""
     count = len(args[0]) if args else 0
-    if count < 2 or any(isinstance(value, Tensor) and value.numel() > 1 for value in args):
+    has_vector = any(isinstance(value, Tensor) and value.numel() > 1 for value in args)
+    if count < 2 or has_vector or not all(isinstance(value, int | float | None) for value in kwargs.values()):
         return []
     return [
         tuple(value[at : at + 1] if isinstance(value, list | tuple) else value for value in args)

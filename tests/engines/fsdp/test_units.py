@@ -120,6 +120,20 @@ def test_forward_may_differentiate_its_own_result(cluster):
     cluster.assert_parity(lambda run: run.train(*run.prepared(Forces())))
 
 
+def test_what_inference_mode_started_does_not_spoil_training(cluster):
+    def script(run):
+        model, optimizer = run.prepared()
+        with torch.inference_mode():
+            state = {name: value.clone() for name, value in model.state_dict().items()}
+            model.load_state_dict(state)
+            model.head.weight.data = state["head.weight"] if not run.is_reference else model.head.weight.data
+            model.blocks[0](run.rows(0, 13))  # which gathers the next block ahead
+        run.engine.backward(model.blocks[1](run.rows(1, 13)).mean())
+        return run.train(model, optimizer)
+
+    cluster.assert_parity(script, forward_prefetch=True)
+
+
 def gathered_units(run):
     units = run.engine.parallelism._collectives.units.values()
     return [unit.name for unit in units if unit.is_fetched]

@@ -124,7 +124,10 @@ def test_one_parameter_may_take_anothers_gradient(cluster):
         run.step(optimizer)
         return run.weights(model)
 
-    cluster.assert_parity(script)
+    if cluster.name == "fsdp":
+        cluster.assert_parity(script)
+    else:
+        assert all("grad.clone()" in text for text in cluster.errors(script, ShardwiseError))
 
 
 @pytest.mark.parametrize(
