@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar, cast, overload
@@ -366,6 +367,8 @@ class Engine:
             try:
                 if session.checkpoints is not None:
                     session.checkpoints.wait()
+                if not failed and sys.exception() is None:
+                    session.parallelism.settle()
             finally:
                 session.world.close(failed=failed)
 

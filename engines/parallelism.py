@@ -222,6 +222,9 @@ class Parallelism:
         """Make the model compute with what was written to these parameters' shards."""
         self.masters.publish(parameters)
 
+    def settle(self) -> None:
+        """Complete what an update has left running in the background. Needs no call on another rank."""
+
     def restore_layout(self, tensors: Sequence[Tensor]) -> None:
         """Called for tensors laid out like shards, such as averages, after they were written to."""
 

@@ -101,6 +101,11 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return model if inner is None else inner
 
 
+def is_compiled(module: nn.Module) -> bool:
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return is_scripted or module._compiled_call_impl is not None or uncompiled(module) is not module
+
+
 def plain_key(key: str) -> str:
     """A state_dict key as it would be without `torch.compile` wrappers."""
     return key.replace("_orig_mod.", "")

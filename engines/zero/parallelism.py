@@ -4,6 +4,7 @@ Gradients are reduce-scattered during backward, each rank steps the optimizer on
 and one all-gather for each bucket brings the new weights to all, in place.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -13,16 +14,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from shardwise.engines import compat
 from shardwise.engines.buckets.sharded_bucket import ShardedBucket
 from shardwise.engines.ddp.parallelism import DataParallel
-from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.modules.checks import refuse_overlapping_parameters
 from shardwise.engines.modules.placement import place
-from shardwise.engines.options import Options
+from shardwise.engines.options import Options, option
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.gradient import ShardedGradient
 from shardwise.engines.sharding.shards import Shard
 from shardwise.engines.training.update import is_elementwise, is_torchs_own, parameters_of, stepping_on_shards
+from shardwise.engines.zero.arrivals import Arrivals
 
 
 def avoids_packing(options: Options, *, on_gpu: bool) -> bool:
@@ -30,15 +33,34 @@ def avoids_packing(options: Options, *, on_gpu: bool) -> bool:
     return not (on_gpu or options.bucket_mb or options.reduce_dtype)
 
 
+@dataclasses.dataclass(kw_only=True)
+class ZeroOptions(Options):
+    overlap_all_gather: bool = option(
+        False,
+        "Let the new weights travel during the next forward. Each use of a weight waits for its bucket.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.overlap_all_gather and self.compile:
+            raise ConfigError(
+                "overlap_all_gather waits wherever Python uses a weight, and compiled code uses them outside "
+                "Python. Remove it or compile."
+            )
+
+
 class ShardedOptimizer(DataParallel):
     """Stage 1. A rank keeps a buffer for all gradients, so `no_sync` is free."""
 
-    options_class = Options
+    options_class = ZeroOptions
     keeps_gradient_buffers: ClassVar[bool] = True
 
     def __init__(self, name: str, options: Options, world: World) -> None:
         super().__init__(name, options, world)
         self._whole: set[Tensor] = set()
+        self._in_order: dict[Tensor, None] = {}
+        overlaps = isinstance(options, ZeroOptions) and options.overlap_all_gather
+        self._arrivals = Arrivals() if overlaps else None
 
     @classmethod
     @override
@@ -54,6 +76,11 @@ class ShardedOptimizer(DataParallel):
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         super().check(model, earlier, optimizers)
         refuse_overlapping_parameters(model, self.name)
+        if self._arrivals and any(map(compat.is_compiled, model.modules())):
+            raise ConfigError(
+                "overlap_all_gather waits wherever Python uses a weight, and this model has compiled or scripted "
+                "modules, which use them outside Python. Remove the option."
+            )
 
     @override
     def spread(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -65,6 +92,7 @@ class ShardedOptimizer(DataParallel):
             p for optimizer in optimizers if not is_elementwise(optimizer) for p in parameters_of(optimizer)
         }
         self._whole |= set(model.parameters()) - split
+        self._in_order |= dict.fromkeys(model.parameters())
         make_bucket = functools.partial(
             ShardedBucket, resident=self.keeps_gradient_buffers, gather_gradient=self.gather_gradient
         )
@@ -73,8 +101,10 @@ class ShardedOptimizer(DataParallel):
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
+        self.settle()
         self._whole -= set(model.parameters())
         for parameter in model.parameters():
+            self._in_order.pop(parameter, None)
             parameter.data = parameter.data.to(device, copy=True)
         super().unwrap(model, device)
 
@@ -90,7 +120,18 @@ class ShardedOptimizer(DataParallel):
                 )
 
     @override
+    def finish_reduction(self, activity: str) -> None:
+        self.settle()
+        super().finish_reduction(activity)
+
+    @override
+    def settle(self) -> None:
+        if self._arrivals is not None:
+            self._arrivals.wait()
+
+    @override
     def weight_shard(self, tensor: Tensor) -> Shard | None:
+        self.settle()
         bucket = self._bucket(tensor)
         return (
             super().weight_shard(tensor)
@@ -120,16 +161,25 @@ class ShardedOptimizer(DataParallel):
         with stepping_on_shards(optimizer, self.shard, self.stored_gradient):
             super().update(optimizer, step)
         idle = is_torchs_own(optimizer)  # which leave a parameter without a gradient alone
-        self.publish([parameter for parameter in parameters if not idle or parameter.grad is not None])
+        self._publish([p for p in parameters if not idle or p.grad is not None], self._arrivals)
 
     @override
     def publish(self, parameters: Sequence[Tensor]) -> None:
+        self._publish(parameters, None)
+
+    def _publish(self, parameters: Sequence[Tensor], arrivals: Arrivals | None) -> None:
+        self.settle()
         super().publish(parameters)
-        for finish in [bucket.weights.start_gather() for bucket in self._buckets(parameters)]:
-            finish()
+        for bucket, finish in [(one, one.weights.start_gather()) for one in self._buckets(parameters)]:
+            if arrivals is None or bucket.weights.has_aliases():
+                finish()
+            else:
+                arrivals.expect([slot.parameter for slot in bucket.slots], finish)
 
     def _buckets(self, parameters: Sequence[Tensor]) -> list[ShardedBucket]:
-        return list(filter(None, dict.fromkeys(map(self._bucket, parameters))))
+        """In the order in which forward needs them, whatever the optimizer's groups are."""
+        wanted = set(parameters)
+        return list(filter(None, dict.fromkeys(self._bucket(p) for p in self._in_order if p in wanted)))
 
     def _bucket(self, tensor: Tensor) -> ShardedBucket | None:
         slot = self.reducer.slots.get(tensor)

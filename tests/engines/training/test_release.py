@@ -1,0 +1,75 @@
+"""`release` undoes everything that docs/architecture.md lists under what `prepare` changes."""
+
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.engines.conformance.harness import Block, mse, sgd
+
+EVERYTHING = {
+    "precision": "fp16",
+    "scaler": {"init_scale": 8.0},
+    "master_weights": True,
+    "activation_checkpointing": True,
+    "sync_bn": True,
+}
+
+
+def outline(value):
+    """An object's class and attributes, with the lengths of its tables of hooks."""
+    return type(value), {name: len(one) if "hooks" in name and isinstance(one, dict) else None for name, one in vars(value).items()}
+
+
+def outlines(model, optimizer, scheduler):
+    tensors = [
+        (outline(p), p.dtype, p.device, len(p._backward_hooks or {}), len(p._post_accumulate_grad_hooks or {}))
+        for p in model.parameters()
+    ]
+    return list(map(outline, [*model.modules(), optimizer, scheduler])), tensors, [set(g) for g in optimizer.param_groups]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("ddp", EVERYTHING | {"compile": "eager"}),
+        ("sharded_ddp", EVERYTHING | {"overlap_all_gather": True}),
+        ("fsdp", EVERYTHING),
+        ("pipeline", EVERYTHING | {"sync_bn": False}),
+    ],
+)
+def test_release_leaves_nothing_of_ours(on, name, options):
+    def script(run):
+        engine = run.engine
+        model = nn.Sequential(nn.Linear(7, 13), Block(), Block(), nn.BatchNorm1d(13), nn.Linear(13, 5))
+        optimizer = sgd(model.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        optimizer.step()
+        before = outlines(model, optimizer, scheduler)
+        engine.prepare(model, optimizer)
+        engine.prepare_scheduler(scheduler)
+        for x in engine.prepare_loader(DataLoader(torch.arange(112.0).view(16, 7).sin(), batch_size=8)):
+            engine.forward_backward(model, x, x[:, :5], mse)
+            run.step(optimizer)
+        engine.release(model)
+        assert outlines(model, optimizer, scheduler) == before
+        assert b"shardwise.engines" not in pickle.dumps(model)
+        assert all(ours is its for ours, its in zip(model.parameters(), optimizer.param_groups[0]["params"], strict=True))
+        return all(p.untyped_storage().nbytes() == p.nbytes for p in model.parameters())
+
+    assert all(on(name).run(script, **options))
+
+
+def test_a_model_whose_head_was_replaced_can_be_released(on):
+    def script(run):
+        model, optimizer = run.prepared()
+        run.train(model, optimizer, [0])
+        torch.manual_seed(1)
+        model.head = nn.Linear(13, 5)
+        if not run.is_reference:
+            run.engine.release(model)
+        return run.train(*run.prepared(model), [1])
+
+    on("oss").assert_parity(script)
