@@ -1,5 +1,7 @@
 """Each private torch name in `compat` still means what we take it to."""
 
+import collections
+
 import pytest
 import torch
 from torch import nn
@@ -95,3 +97,60 @@ def test_a_scheduler_believes_the_mark():
 def test_torchs_interleaved_orders_need_no_real_stage():
     assert compat.pipeline_order(False, 1, 2, 1, 2) == [("F", 1, 0), ("B", 1, 0), ("F", 1, 1), ("B", 1, 1)]
     assert {kind for kind, _, _ in compat.pipeline_order(True, 0, 2, 2, 2)} == {"F", "I", "W"}
+
+
+def test_a_backward_that_raises_drops_its_callback():
+    events, x = [], torch.ones(1, requires_grad=True)
+    y = x * 2
+    y.register_hook(
+        lambda _: compat.after_backward(lambda: events.append("end"), lambda: events.append("failed"))
+    )
+    x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        y.backward()
+    assert events == ["failed"]
+
+
+def test_versions_and_the_users_of_a_storage():
+    with torch.inference_mode():
+        uncounted = torch.zeros(1)
+    tensor = torch.zeros(4)
+    assert compat.versions([tensor.add_(1), uncounted]) == [1, 0]
+    storage, alias = tensor.untyped_storage(), tensor.data
+    assert compat.tensors_on(storage) == 2
+    del alias, tensor
+    assert compat.tensors_on(storage) == 0
+
+
+def test_an_optimizers_step_hooks_can_be_listed_and_held():
+    calls, optimizer = [], torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    optimizer.register_step_pre_hook(before := lambda *_: calls.append("before"))
+    optimizer.register_step_post_hook(after := lambda *_: calls.append("after"))
+    assert compat.takes_hooks(optimizer)
+    assert (compat.step_hooks(optimizer)[0][-1], compat.step_hooks(optimizer)[1][0]) == (before, after)
+    with compat.without_step_hooks(optimizer):
+        optimizer.step()
+    optimizer.step()
+    assert calls == ["before", "after"]
+
+
+def test_a_leafs_tables_of_hooks():
+    leaf, table, calls = torch.ones(1, requires_grad=True), collections.OrderedDict(), []
+    compat.set_accumulation_hooks(leaf, table)
+    handle = leaf.register_post_accumulate_grad_hook(calls.append)
+    leaf.sum().backward()
+    assert (compat.accumulation_hooks(leaf) is table, list(table), len(calls)) == (True, [handle.id], 1)
+    assert [leaf.register_hook(print).id for _ in range(2)][1] == compat.last_gradient_hook(leaf)
+
+
+def test_compiled_modules_are_recognised():
+    in_place = nn.ReLU()
+    in_place.compile(backend="eager")
+    modules = [nn.ReLU(), in_place, torch.compile(nn.ReLU(), backend="eager")]
+    assert list(map(compat.is_compiled, modules)) == [False, True, True]
+
+
+def test_ordinary_tensors_under_inference_mode():
+    with torch.inference_mode(), compat.outside_inference_mode():
+        assert not torch.zeros(1).is_inference()
+        assert not torch.is_grad_enabled()

@@ -46,13 +46,17 @@ def test_broadcast_mean_and_barrier(on):
 
 
 def test_ranks_that_meet_at_different_barriers_are_told_both(on):
-    for text in on("ddp").errors(lambda run: run.engine.barrier(label=f"epoch {run.engine.rank}"), shardwise.ShardwiseError):
+    for text in on("ddp").errors(
+        lambda run: run.engine.barrier(label=f"epoch {run.engine.rank}"), shardwise.ShardwiseError
+    ):
         assert "'epoch 0'" in text
         assert "'epoch 1'" in text
 
 
 def test_a_value_that_cannot_be_sent_raises_on_all_ranks(on):
-    for text in on("ddp").errors(lambda run: run.engine.broadcast(threading.Lock()), shardwise.ShardwiseError):
+    for text in on("ddp").errors(
+        lambda run: run.engine.broadcast(threading.Lock()), shardwise.ShardwiseError
+    ):
         assert "cannot be pickled" in text
 
 

@@ -20,15 +20,28 @@ EVERYTHING = {
 
 def outline(value):
     """An object's class and attributes, with the lengths of its tables of hooks."""
-    return type(value), {name: len(one) if "hooks" in name and isinstance(one, dict) else None for name, one in vars(value).items()}
+    return type(value), {
+        name: len(one) if "hooks" in name and isinstance(one, dict) else None
+        for name, one in vars(value).items()
+    }
 
 
 def outlines(model, optimizer, scheduler):
     tensors = [
-        (outline(p), p.dtype, p.device, len(p._backward_hooks or {}), len(p._post_accumulate_grad_hooks or {}))
+        (
+            outline(p),
+            p.dtype,
+            p.device,
+            len(p._backward_hooks or {}),
+            len(p._post_accumulate_grad_hooks or {}),
+        )
         for p in model.parameters()
     ]
-    return list(map(outline, [*model.modules(), optimizer, scheduler])), tensors, [set(g) for g in optimizer.param_groups]
+    return (
+        list(map(outline, [*model.modules(), optimizer, scheduler])),
+        tensors,
+        [set(g) for g in optimizer.param_groups],
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,7 +69,10 @@ def test_release_leaves_nothing_of_ours(on, name, options):
         engine.release(model)
         assert outlines(model, optimizer, scheduler) == before
         assert b"shardwise.engines" not in pickle.dumps(model)
-        assert all(ours is its for ours, its in zip(model.parameters(), optimizer.param_groups[0]["params"], strict=True))
+        assert all(
+            ours is its
+            for ours, its in zip(model.parameters(), optimizer.param_groups[0]["params"], strict=True)
+        )
         return all(p.untyped_storage().nbytes() == p.nbytes for p in model.parameters())
 
     assert all(on(name).run(script, **options))
