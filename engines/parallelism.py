@@ -172,6 +172,9 @@ class Parallelism:
         """Return when all ranks have called."""
         self.world.lockstep.barrier(activity)
 
+    def before_own_collective(self) -> None:
+        """Called before a collective that a layer makes by itself, in forward or backward."""
+
     def reduce(self, activity: str, value: T, merge: Callable[[T, T], T]) -> T:
         """All ranks' picklable values as one. `merge(of_lower_ranks, of_higher_ranks)` is associative."""
         return self.world.lockstep.reduce(activity, value, merge)

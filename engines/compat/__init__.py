@@ -66,11 +66,6 @@ def versions(tensors: list[Tensor]) -> list[int]:
             return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
-def gradient_dtype(leaf: Tensor) -> torch.dtype:
-    """What `leaf.grad` may be assigned in. FSDP2 of torch 2.16 sets it to the dtype of the reduction."""
-    return getattr(leaf, "grad_dtype", None) or leaf.dtype
-
-
 def tensors_on(storage: torch.UntypedStorage) -> int:
     """How many tensors use it."""
     return torch._C._storage_Use_Count(storage._cdata) - 1

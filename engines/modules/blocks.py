@@ -9,7 +9,7 @@ from shardwise.engines.errors import ConfigError, suggest
 
 
 def has_forward(module: nn.Module) -> bool:
-    """Not so for a container, even one with a forward, which `fully_shard` refuses in torch 2.9."""
+    """Not so for a container, even one with a forward, since callers usually reach past it to its members."""
     return type(module).forward is not nn.Module.forward and not isinstance(
         module, nn.ModuleList | nn.ModuleDict
     )

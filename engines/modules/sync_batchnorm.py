@@ -22,11 +22,16 @@ def refuse_custom_batchnorm(name: str, module: nn.Module) -> None:
 
 
 class Synchronised(ForwardOverride):
-    """`counted` says whether this rank's batch is real, not a filler that keeps it in step."""
+    """`counted` says whether this rank's batch is real, not a filler that keeps it in step.
 
-    def __init__(self, module: nn.Module, replicas: Collectives, counted: Callable[[], bool]) -> None:
+    `meet` is called before each collective.
+    """
+
+    def __init__(
+        self, module: nn.Module, replicas: Collectives, counted: Callable[[], bool], meet: Callable[[], None]
+    ) -> None:
         super().__init__(module)
-        self._replicas, self._counted = replicas, counted
+        self._replicas, self._counted, self._meet = replicas, counted, meet
 
     @torch.compiler.disable
     def __call__(self, input: Tensor) -> Tensor:
@@ -57,7 +62,7 @@ class Synchronised(ForwardOverride):
             variance = mean = values.sum(dims)
         count = torch.full_like(mean, values.numel() // values.shape[1] * self._counted())
         counts, means, variances = _AllRows.apply(
-            torch.stack([count, mean, variance]), self._replicas
+            torch.stack([count, mean, variance]), self._replicas, self._meet
         ).unbind(1)
         total = counts.sum(0)
         mean = (counts * means).sum(0) / total
@@ -68,16 +73,18 @@ class _AllRows(torch.autograd.Function):
     """Every rank's tensor, stacked. A rank's statistics reach all losses, so their gradients are summed."""
 
     @staticmethod
-    def forward(ctx: Any, row: Tensor, replicas: Collectives) -> Tensor:
-        ctx.replicas = replicas
+    def forward(ctx: Any, row: Tensor, replicas: Collectives, meet: Callable[[], None]) -> Tensor:
+        ctx.replicas, ctx.meet = replicas, meet
         rows = row.new_zeros(replicas.size, *row.shape)
         rows[replicas.rank] = row
+        meet()
         replicas.sum_(rows)
         return rows
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         total = gradient.clone(memory_format=torch.contiguous_format)
+        ctx.meet()
         ctx.replicas.sum_(total)
-        return total[ctx.replicas.rank], None
+        return total[ctx.replicas.rank], None, None

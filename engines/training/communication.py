@@ -1,7 +1,7 @@
 """The values that a loop or a host passes between ranks, each under a label that all ranks must share."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -64,16 +64,20 @@ def all_gather(rows: Tensor, is_filler: bool, parallelism: Parallelism) -> Tenso
         rows = rows.detach().requires_grad_()
     # A lane of its own, because in backward its collectives fall between those of the buckets.
     replicas = world.collectives(parallelism.replica_groups(), lane="all_gather")
-    return _AllGather.apply(rows.to(parallelism.device), lengths, replicas).to(rows.device)
+    return _AllGather.apply(
+        rows.to(parallelism.device), lengths, replicas, parallelism.before_own_collective
+    ).to(rows.device)
 
 
 class _AllGather(torch.autograd.Function):
     """A rank's rows reach every rank's loss, so their gradient is the sum over the ranks."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, lengths: Sequence[int], replicas: Collectives) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, lengths: Sequence[int], replicas: Collectives, meet: Callable[[], None]
+    ) -> Tensor:
         start = sum(lengths[: replicas.rank])
-        ctx.own, ctx.replicas = slice(start, start + len(rows)), replicas
+        ctx.own, ctx.replicas, ctx.meet = slice(start, start + len(rows)), replicas, meet
         joined = rows.new_empty(sum(lengths), *rows.shape[1:])
         joined[ctx.own] = rows
         if joined.numel():
@@ -84,10 +88,11 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         total = gradient.to(torch.promote_types(gradient.dtype, torch.float32), copy=True).contiguous()
+        ctx.meet()
         ctx.replicas.sum_(total)
-        return total[ctx.own].to(gradient.dtype), None, None
+        return total[ctx.own].to(gradient.dtype), None, None, None
 
 
 def _pack(value: Any) -> bytes | str:

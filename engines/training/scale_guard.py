@@ -88,7 +88,7 @@ class ScaleGuard:
             now, before = torch.stack(norms), torch.stack(earlier)
             count = torch.maximum(now / before, before / now)
             is_whole = ((count - count.round()).abs() <= 1e-5 * count) & (count <= _LARGEST_COUNT + 0.5)
-            self._findings.append((list(parameters), ~(is_whole | (now == 0) | ~before.isfinite())))
+            self._findings.append((list(parameters), ~(is_whole | (now == 0) | ~(before + now).isfinite())))
 
     @torch.no_grad()
     def _measure(self) -> dict[Tensor, Tensor]:

@@ -57,7 +57,8 @@ def apply_transforms(model: nn.Module, parallelism: Parallelism, counted: Callab
         # A lane of its own, because its collectives fall between those of the buckets.
         replicas = parallelism.world.collectives(parallelism.replica_groups(), lane="sync_bn")
         for _, module in norms:
-            Synchronised(module, replicas, counted)
+            # A function, which a copy of the model shares, where a bound method would copy the engine.
+            Synchronised(module, replicas, counted, lambda: parallelism.before_own_collective())
     if options.compile:
         for module in _blocks(model, parallelism.splits_forward):
             Compiled(module, "inductor" if options.compile is True else options.compile)

@@ -50,9 +50,9 @@ class XlaFullySharded(Parallelism):
 
         self._modules, self._runtime = modules, runtime
         self.mesh = runtime.Mesh()
-        if self.mesh.hosts > 1:
+        if self.mesh.nodes > 1:
             raise ShardwiseError(
-                f"'{name}' drives the devices of one host, and this slice has {self.mesh.hosts}. Use one host."
+                f"'{name}' drives the devices of one node, and this slice has {self.mesh.nodes}. Use one node."
             )
         self._watch = RecompileWatch(runtime.compilations())
         #: Each with the hook that splits what its `load_state_dict` has brought in whole.
@@ -84,9 +84,8 @@ class XlaFullySharded(Parallelism):
 
     @override
     def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        for _ in materialise(
-            model, self.world
-        ):  # on the host, so the weights are those of every other engine
+        # On the CPU, so the weights are those of every other engine.
+        for _ in materialise(model, self.world):
             pass
         _move(model, lambda tensor: tensor.to(self.device))
         self.publish(list(model.parameters()))
@@ -173,7 +172,7 @@ class XlaFullySharded(Parallelism):
     def _refuse_line_search(self, optimizer: Optimizer) -> None:
         if needs_closure(optimizer):
             raise ShardwiseError(
-                f"{type(optimizer).__name__} decides on the host what to compute next, so XLA would compile "
+                f"{type(optimizer).__name__} decides on the CPU what to compute next, so XLA would compile "
                 "for ever. Use another optimizer, or engine 'ddp'."
             )
 

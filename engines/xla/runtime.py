@@ -22,7 +22,7 @@ class Mesh:
             xr.use_spmd()
         self.device: torch.device = torch_xla.device()
         self.size: int = xr.global_runtime_device_count()
-        self.hosts: int = xr.process_count()
+        self.nodes: int = xr.process_count()
         self._mesh = spmd.get_1d_mesh(_AXIS)
 
     def split(self, tensor: Tensor, dim: int | None) -> None:
@@ -31,7 +31,7 @@ class Mesh:
             self.split_anew(tensor, dim)
 
     def split_anew(self, tensor: Tensor, dim: int | None) -> None:
-        """After a copy from the host, a tensor still claims its old layout, and is whole on each device."""
+        """After a copy from the CPU, a tensor still claims its old layout, and is whole on each device."""
         if dim is not None and self.size > 1:
             if sharding_of(tensor):
                 spmd.clear_sharding(tensor)

@@ -45,15 +45,6 @@ def test_views_share_a_base_and_a_version():
     assert compat.version(base) > before
 
 
-def test_a_gradient_may_be_assigned_in_its_dtype():
-    leaf = torch.zeros(2, dtype=torch.bfloat16, requires_grad=True)
-    assert compat.gradient_dtype(leaf) == torch.bfloat16
-    if can_differ := hasattr(leaf, "grad_dtype"):  # not on torch 2.9
-        leaf.grad_dtype = torch.float32
-    leaf.grad = torch.ones(2, dtype=compat.gradient_dtype(leaf))
-    assert leaf.grad.dtype == (torch.float32 if can_differ else torch.bfloat16)
-
-
 def test_a_subclass_without_memory_and_without_its_overrides():
     class Hollow(torch.Tensor):
         @classmethod

@@ -23,6 +23,7 @@ def outline(value):
     return type(value), {
         name: len(one) if "hooks" in name and isinstance(one, dict) else None
         for name, one in vars(value).items()
+        if not name.startswith("_dynamo")
     }
 
 
