@@ -3,6 +3,7 @@
 - A result arrives at `wait`. Until then its buffer holds NaN.
 - Writing to a buffer in flight, or freeing it, raises `InFlightError` at `wait`.
 - A group runs its operations one after another, as on one stream. Sends ignore their tags.
+- Collectives that do not match never end.
 - Destroying a group waits for all of its ranks. Aborting it does not.
 - A mean over one rank loses its last element, as in NCCL before 2.29.7.
 
@@ -11,6 +12,8 @@ Inside `with strict_nccl():` on each rank, an engine takes it for NCCL.
 
 import concurrent.futures
 import contextlib
+import threading
+import zlib
 
 import pytest
 import torch
@@ -100,7 +103,7 @@ class StrictGroup(dist.ProcessGroup):
         self._stream = concurrent.futures.ThreadPoolExecutor(1, "stream")
         #: The name of each operation, with the bytes that it sends to other ranks on a ring.
         self.operations = []
-        self.ending = None
+        self.ending, self._aborted = None, threading.Event()
 
     def getBackendName(self):
         return BACKEND
@@ -209,6 +212,7 @@ class StrictGroup(dist.ProcessGroup):
     def abort(self):
         if self.ending is None:
             self.ending = "aborted"
+            self._aborted.set()
             disconnect(self._gloo)
             self._stream.shutdown(wait=False)
 
@@ -241,7 +245,19 @@ class StrictGroup(dist.ProcessGroup):
         if self.ending is not None:
             raise dist.DistBackendError("NCCL communicator was aborted.")
         self.operations.append((name, sent))
-        return _Work(self._stream, name, inputs, outputs, compute)
+        sizes = [] if name == "a scatter" else [(t.dtype, t.numel()) for t in inputs]
+        own = zlib.crc32(repr((name, sizes)).encode())
+
+        def if_matched(*copies):
+            if name not in ("a send", "a receive"):
+                extremes = torch.tensor([own, -own], device="cpu")
+                self._gloo.allreduce(extremes, dist.ReduceOp.MAX).wait()
+                if extremes.sum() != 0:
+                    self._aborted.wait()
+                    raise dist.DistBackendError("NCCL communicator was aborted.")
+            return compute(*copies)
+
+        return _Work(self._stream, name, inputs, outputs, if_matched)
 
 
 dist.Backend.register_backend(BACKEND, StrictGroup, devices=["cpu"])

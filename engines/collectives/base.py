@@ -67,6 +67,8 @@ class Collectives:
 
     def start_all_reduce(self, flat: Tensor, source: Tensor | None = None) -> Finish:
         """Put the ranks' mean of `source` in `flat`, or else of `flat` itself. `source` is read at once."""
+        if flat.ndim != 1:
+            flat, source = flat.view(-1), None if source is None else source.reshape(-1)
         return self._start(ALL_REDUCE, flat, [flat.numel()], lambda: self._all_reduce(flat, source))
 
     def sum_(self, tensor: Tensor) -> None:

@@ -1,12 +1,15 @@
 """The record of a rank's bulk collectives, from which a rank that fell behind learns what the others wait for."""
 
 import collections
+import json
 import threading
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _KEPT_OPERATIONS = 8192
+#: So many stay after all ranks have started them, in case they turn out not to match.
+_RECENT_OPERATIONS = 64
 
 
 class Operation(NamedTuple):
@@ -58,9 +61,15 @@ class Journal:
             if self._reader is not None:
                 self._reader(self.total - 1, [operation])
 
-    def latest(self, count: int) -> list[Operation]:
+    def trim(self) -> None:
+        """No rank is behind."""
         with self._lock:
-            return list(self._operations)[-count:]
+            while len(self._operations) > _RECENT_OPERATIONS:
+                self._operations.popleft()
+
+    def recent(self) -> list[Operation]:
+        with self._lock:
+            return list(self._operations)[-_RECENT_OPERATIONS:]
 
     def follow(self, reader: Callable[[int, list[Operation]], object] | None) -> None:
         """Give `reader` the operations so far and each later one, with the first one's place among all."""
@@ -68,3 +77,12 @@ class Journal:
             self._reader = reader
             if reader is not None and self._operations:
                 reader(self.total - len(self._operations), list(self._operations))
+
+
+def encode(value: object) -> bytes:
+    """For the store. An operation has a size for every rank, and most are equal."""
+    return zlib.compress(json.dumps(value).encode(), 1)
+
+
+def decode(content: bytes) -> Any:
+    return json.loads(zlib.decompress(content))

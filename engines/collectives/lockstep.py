@@ -180,7 +180,7 @@ class Lockstep:
 
     def forget(self) -> None:
         """Drop what was announced or is to be carried, which after a failure differs between the ranks."""
-        self._unchecked.clear()
+        self._drop_announcements()
         self._carried = {}
 
     def close(self) -> None:
@@ -190,12 +190,17 @@ class Lockstep:
         if self._sequence is not None:
             self._sequence.close()
 
+    def _drop_announcements(self) -> None:
+        self._unchecked.clear()
+        if self._sequence is not None:
+            self._sequence.drop_unread()
+
     def _check_all_but(self, count: int) -> None:
         try:
             while len(self._unchecked) > count:
                 self._unchecked.popleft()()
         except BaseException:
-            self._unchecked.clear()
+            self._drop_announcements()
             raise
 
     def _call(self, activity: str, kind: str, value: T, merge: Merge) -> T:
@@ -215,7 +220,10 @@ class Lockstep:
         # If an announcement raises, the message still goes out, as it does on ranks that have not checked yet.
         receive = self._post(activity, kind, value, merge, background=bool(self._unchecked))
         self.settle()
-        return receive()
+        merged = receive()
+        if self._sequence is not None:
+            self._sequence.on_agreement()
+        return merged
 
     def _post(self, activity: str, kind: str, value: T, merge: Merge, *, background: bool) -> Callable[[], T]:
         if self._sequence is None:

@@ -92,12 +92,14 @@ class NativeCollectives(Collectives):
             with self._waiting(ALL_REDUCE):
                 work = all_gather_flat(rests.view(-1), rest, group=self.group, async_op=True)
             finishes.append(self._finish(ALL_REDUCE, [work], lambda: _mean_of_rows(rest, rests)))
+        if not length:
+            return finishes[0] if finishes else finished
         gathering: list[Finish] = []
 
         def second_half() -> None:
             for first_half in finishes:
                 first_half()
-            gathering.append(self._all_gather(body, sizes) if length else finished)
+            gathering.append(self._all_gather(body, sizes))
 
         def finish() -> None:
             if not gathering:

@@ -5,6 +5,7 @@ each segment goes straight to its rank. gloo's thread moves the bytes, while the
 """
 
 import collections
+import contextlib
 import datetime
 import functools
 import socket
@@ -65,7 +66,9 @@ class PointToPointCollectives(Collectives):
     def _reduce_scatter(self, output: Tensor, flat: Tensor, sizes: Sequence[int]) -> Finish:
         if len(self._scatters) == self.buffers_in_flight:
             self._scatters.popleft()()
-        self._scatters.append(self._send_terms(output, segments(flat, sizes), REDUCE_SCATTER))
+        self._scatters.append(
+            self._send_terms(output, segments(flat, sizes), self._signature, REDUCE_SCATTER)
+        )
         return self._scatters[-1]
 
     @override
@@ -76,26 +79,26 @@ class PointToPointCollectives(Collectives):
     def _all_reduce(self, flat: Tensor, source: Tensor | None) -> Finish:
         if source is not None:
             flat.copy_(source)
-        parts, tag = segments(flat, even_sizes(len(flat), self.size)), self._signature ^ 1
-        reduce = self._send_terms(parts[self.rank], parts, ALL_REDUCE)
+        parts, tag = segments(flat, even_sizes(len(flat), self.size)), self._signature
 
+        # One at a time, so that one receive buffer serves however many are waiting, and the caller never does.
         @torch.inference_mode()
-        def second_half() -> Finish:
-            reduce()
-            return self._share(parts, tag, ALL_REDUCE)
+        def reduce_and_share() -> Finish:
+            self._send_terms(parts[self.rank], parts, tag, ALL_REDUCE)()
+            return self._share(parts, tag ^ 1, ALL_REDUCE)
 
-        job = self._worker.submit(second_half)
+        job = self._worker.submit(reduce_and_share)
         return lambda: job.result()()
 
     def _share(self, parts: Sequence[Tensor], tag: int, activity: str) -> Finish:
         works = self._swap([parts[self.rank]] * len(self._peers), [parts[peer] for peer in self._peers], tag)
         return self._finish(activity, works)
 
-    def _send_terms(self, output: Tensor, parts: Sequence[Tensor], activity: str) -> Finish:
+    def _send_terms(self, output: Tensor, parts: Sequence[Tensor], tag: int, activity: str) -> Finish:
         own, count = parts[self.rank], len(self._peers)
         buffer = self._buffer(own.nbytes * count)
         arrivals = segments(buffer[: own.nbytes * count].view(own.dtype), [len(own)] * count)
-        works = self._swap([parts[peer] for peer in self._peers], arrivals, self._signature)
+        works = self._swap([parts[peer] for peer in self._peers], arrivals, tag)
         held = [buffer, output, own, *arrivals]
 
         def reduce() -> None:
@@ -106,10 +109,10 @@ class PointToPointCollectives(Collectives):
         return self._finish(activity, works, reduce)
 
     def _buffer(self, length: int) -> Tensor:
-        buffer = self._free.pop() if self._free else None
-        if buffer is not None and len(buffer) >= length:
-            return buffer
-        del buffer
+        with contextlib.suppress(IndexError):
+            if len(buffer := self._free.pop()) >= length:
+                return buffer
+            del buffer
         with torch.inference_mode(False):
             return torch.empty(length, dtype=torch.uint8, device="cpu")
 

@@ -13,7 +13,6 @@ passes the engine by, such as DTensor's. Ranks that part in that lose their conn
 import atexit
 import contextlib
 import functools
-import json
 import os
 import sys
 import threading
@@ -25,7 +24,7 @@ import torch.distributed as dist
 
 from shardwise.engines.collectives.base import Collectives
 from shardwise.engines.collectives.deadlocks import Deadlocks
-from shardwise.engines.collectives.journal import Journal, Operation
+from shardwise.engines.collectives.journal import Journal, Operation, decode, encode
 from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.collectives.sequence import MessageSequence
 from shardwise.engines.collectives.watchdog import Watchdog, is_about_a_peer, polling_pause, summary, within
@@ -62,6 +61,8 @@ class Recovery:
         self._lock = threading.Lock()
         self._journal.before_traffic = self._before_collective
         sequence.before_traffic, sequence.on_failure = self._wait, self._join
+        sequence.on_agreement = self._journal.trim
+        sequence.count_collectives = functools.partial(getattr, self._journal, "total")
         watchdog.inspections.append(self._inspect)
         self._pid = os.getpid()
         atexit.register(self._at_exit)
@@ -139,6 +140,7 @@ class Recovery:
 
     def _before_collective(self, activity: str) -> int:
         self._wait()
+        self._sequence.abort_if_overtaken(about_to_start=1)
         self._watchdog.raise_if_aborted(activity)
         return self._sequence.trail.mark
 
@@ -184,7 +186,7 @@ class Recovery:
     def _missed(self, store: dist.Store) -> list[tuple[int, Operation, Collectives]]:
         """The next collective of each lane in which another rank is ahead, after its place among all."""
         keys = {lane: f"{lane.lane}/{self._journal.counts[lane.lane]}" for lane in self._lanes}
-        found = {lane: json.loads(store.get(key)) for lane, key in keys.items() if store.check([key])}
+        found = {lane: decode(store.get(key)) for lane, key in keys.items() if store.check([key])}
         return [(place, Operation.parse(fields), lane) for lane, (place, fields) in found.items()]
 
     def _give_up(self, cause: str) -> None:
@@ -223,7 +225,7 @@ class Recovery:
 
         def write(first: int, operations: list[Operation]) -> None:
             keys = [f"{operation.lane}/{operation.number}" for operation in operations]
-            store.multi_set(keys, [json.dumps(pair) for pair in enumerate(operations, first)])
+            store.multi_set(keys, [encode(pair) for pair in enumerate(operations, first)])
 
         with self._lock:
             if failures == self._failures and not self._publishing:

@@ -27,6 +27,13 @@ class MessageSequence:
         self.before_traffic: Callable[[], object] = _nothing
         #: Called when a message shows that a rank has failed.
         self.on_failure: Callable[[], object] = _nothing
+        #: Called when all ranks have come as far as this one.
+        self.on_agreement: Callable[[], object] = _nothing
+        #: How many bulk collectives this rank has started.
+        self.count_collectives: Callable[[], int] = int
+        #: By its message's number, each error that nobody has asked for yet, and that count when it was sent.
+        self._unread: dict[int, tuple[str, int]] = {}
+        self._first_wanted = 0
         self._watchdog = watchdog
         self._worker = Worker("shardwise-lockstep", links.interrupt)
         self._closed = False
@@ -51,7 +58,8 @@ class MessageSequence:
         position, entries = self.trail.end(activity, kind)
         notes = digest(repr(entries).encode()) if len(entries) > 1 else b""
         message = Message([(self.rank, (activity, kind, notes))], value)
-        send = functools.partial(self._guarded, self._send, message, merge, position, entries)
+        count = self.count_collectives()
+        send = functools.partial(self._guarded, self._send, message, merge, position, entries, count)
         return functools.partial(self._receive, activity, position, self._worker.submit(send, background))
 
     def transfer(self, activity: str, outgoing: dict[int, bytes], source: int | None) -> bytes:
@@ -70,13 +78,25 @@ class MessageSequence:
 
         return self._worker.submit(functools.partial(self._guarded, until_all_do))
 
+    def abort_if_overtaken(self, about_to_start: int = 0) -> None:
+        """A collective that follows an announcement at which the ranks have parted will never be matched."""
+        for position, (text, count) in self._unread.copy().items():
+            if position >= self._first_wanted and count != self.count_collectives() + about_to_start:
+                self._watchdog.abort(ShardwiseError(text))
+
+    def drop_unread(self) -> None:
+        """Nobody will ask for the outcome of the messages so far."""
+        self._unread, self._first_wanted = {}, self.trail.position
+
     def close(self) -> None:
         self._closed = True
-        self.before_traffic = self.on_failure = _nothing
+        self.before_traffic = self.on_failure = self.on_agreement = _nothing
         self._worker.close()
         self.channel.links.close()
 
-    def _send(self, message: Message, merge: Merge, position: int, entries: list[Entry]) -> Message | Parting:
+    def _send(
+        self, message: Message, merge: Merge, position: int, entries: list[Entry], count: int
+    ) -> Message | Parting:
         outcome = self.channel.combine(message, merge)
         parting = None
         if len(outcome.labels) > 1 and outcome.failure is None:
@@ -85,6 +105,9 @@ class MessageSequence:
             records = self.channel.combine(Message([], own), operator.or_).value
             parting = self.trail.difference(position, records)
         self.trail.forget(position)
+        if parting is not None:
+            self._unread[position] = parting.text, count
+            self.abort_if_overtaken()
         return parting or outcome
 
     def _receive(self, activity: str, position: int, job: Job[Message | Parting]) -> Any:
@@ -95,6 +118,8 @@ class MessageSequence:
         finally:
             self.awaited = None
         if isinstance(outcome, Parting):
+            self.abort_if_overtaken()
+            self.drop_unread()
             if outcome.is_final:
                 self._watchdog.abort(ShardwiseError(outcome.text))
             self.after_shared_error = True

@@ -90,7 +90,7 @@ class Watchdog:
         atexit.unregister(self.close)
         self._closed.set()
         if self._thread is not threading.current_thread():
-            self._thread.join(_BEAT_SECONDS)
+            self._thread.join(5 * _BEAT_SECONDS)
         self.interrupts, self.inspections = [], []
 
     def _error(self, activity: str, cause: Exception | None) -> ShardwiseError:
@@ -198,7 +198,10 @@ def within(seconds: float, *functions: Callable[[], T]) -> T | None:
     threads = [threading.Thread(target=call, args=[function], daemon=True) for function in functions]
     deadline = time.monotonic() + seconds
     for thread in threads:
-        thread.start()
-    for thread in threads:
+        try:
+            thread.start()
+        except RuntimeError:  # Python 3.12 starts none while it ends
+            thread.run()
+    for thread in filter(threading.Thread.is_alive, threads):
         thread.join(max(deadline - time.monotonic(), 0))
     return results[0] if results else None

@@ -57,14 +57,15 @@ def _agree(store: dist.Store, size: int, timeout: datetime.timedelta) -> str | N
         return None
     meeting = dist.PrefixStore("shardwise/interface", store)
     own, target = _route_to(host)
-    if not _is_loopback(own):
+    beside_the_store = own == target or ipaddress.ip_address(own).is_loopback
+    if not beside_the_store:
         meeting.set("address", target)
     meetings, place = divmod(meeting.add("arrived", 1) - 1, size)
     if place == size - 1:
         meeting.set(f"complete/{meetings}", "")
     if VARIABLE in os.environ:
         return None
-    if _is_loopback(own):
+    if beside_the_store:
         try:
             meeting.wait([f"complete/{meetings}"], timeout)
         except dist.DistError as error:
@@ -98,10 +99,6 @@ def _route_to(host: str) -> tuple[str, str]:
         f"This node has no route to {host}, so it cannot tell which interface gloo should use. "
         f"Set {VARIABLE} on each node to an interface through which the nodes reach each other."
     )
-
-
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
 
 
 def _interface_with(address: str) -> str:

@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+import time
 
 import pytest
 import torch
@@ -127,6 +128,28 @@ def test_all_ranks_are_told_which_two_differ_and_may_go_on(ranks, transport):
     for kind, text, mean in ranks(3).run(script):
         assert (kind, mean) == (shardwise.ShardwiseError, 1)
         assert "rank 0 is in 'stepping' and rank 2 is in 'saving'" in text
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_ranks_that_part_at_an_announcement_and_start_a_collective_do_not_go_on(ranks, late):
+    def script():
+        with shardwise.create_engine("ddp", transport="network", timeout=100) as engine:
+            collectives, lockstep = engine.parallelism.replicas, engine.parallelism.world.lockstep
+            time.sleep(0.2 * (engine.rank == late))
+            with pytest.raises(shardwise.ShardwiseError) as caught:  # noqa: PT012
+                if engine.rank == 0:
+                    engine.barrier(label="saving")
+                lockstep.announce("backward", b"", print)
+                time.sleep(0.1)
+                collectives.start_all_gather(torch.zeros(2), [1, 1])()
+            dist.barrier()
+            with pytest.raises(shardwise.ShardwiseError, match="parted ways"):
+                engine.barrier()
+            return caught.type, str(caught.value)
+
+    for kind, text in ranks(2).run(script):
+        assert kind is shardwise.ShardwiseError
+        assert "rank 0 is in 'saving' and rank 1 is in 'backward'" in text
 
 
 def test_the_next_message_names_the_first_note_at_which_ranks_parted(ranks):

@@ -136,6 +136,20 @@ def test_a_rank_that_has_failed_alone_aborts_the_default_group_of_its_framework(
     assert (tmp_path / "ending").read_text() == "aborted False"
 
 
+def test_an_engine_closes_where_python_starts_no_more_threads(ranks):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    def script():
+        with pytest.MonkeyPatch.context() as patch, on_nccl() as engine:
+            group = engine.parallelism.replicas.group
+            patch.setattr(group, "barrier", lambda: dist.barrier(async_op=True))  # its stream is a thread
+            patch.setattr(threading.Thread, "start", refuse)
+        return group.ending
+
+    assert ranks(2).run(script) == ["destroyed"] * 2
+
+
 def test_the_error_of_nccl_is_kept(ranks):
     own = dist.DistBackendError(
         "NCCL error: unhandled cuda error. Cuda failure 2 'out of memory' in connection"
