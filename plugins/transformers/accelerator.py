@@ -50,12 +50,13 @@ class ShardwiseAccelerator(Accelerator):
             own = set(model.parameters())
             self.engine.prepare(model, *(one for one in optimizers if not own.isdisjoint(_parameters(one))))
         prepared = list(objects)
-        for kind, prepare in (
-            (nn.Module, self.prepare_model),
-            (Optimizer, self.prepare_optimizer),
-            (DataLoader, self.prepare_data_loader),
-            (LRScheduler, self.prepare_scheduler),
-        ):
+        preparers: dict[type, Callable[[Any], Any]] = {
+            nn.Module: self.prepare_model,
+            Optimizer: self.prepare_optimizer,
+            DataLoader: self.prepare_data_loader,
+            LRScheduler: self.prepare_scheduler,
+        }
+        for kind, prepare in preparers.items():
             prepared = [prepare(one) if isinstance(one, kind) else one for one in prepared]
         return tuple(prepared) if len(prepared) > 1 else prepared[0]
 
@@ -226,6 +227,13 @@ class ShardwiseAccelerator(Accelerator):
             return self._held[0]
         loader = self.gradient_state.active_dataloader
         return loader.share if isinstance(loader, AcceleratedLoader) else Share()
+
+    def take_share(self) -> Share:
+        """That of the batch just drawn, which from now on applies only inside `working_on`."""
+        share, loader = self.share, self.gradient_state.active_dataloader
+        if isinstance(loader, AcceleratedLoader):
+            loader.share = Share()
+        return share
 
     @contextlib.contextmanager
     def working_on(self, share: Share, factor: Tensor | float) -> Iterator[None]:

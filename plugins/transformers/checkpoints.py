@@ -32,6 +32,9 @@ T = TypeVar("T")
 
 class Checkpointing(_Trainer):
     engine: Engine
+    args: Any
+    model: Any
+    optimizer: Any
     #: Where Trainer writes while a checkpoint is being saved.
     _saving_in: Path | None = None
     _train_loader: Any = None

@@ -19,6 +19,7 @@ SAVING, _REMOVING, _UNFINISHED = ".saving", ".removing", "unfinished-"
 TRAINER_STATE = "trainer_state.json"
 #: Where the run stood. Only our checkpoints have this file.
 PROGRESS = "shardwise_progress.json"
+_WEIGHTS = re.compile(r"(pytorch_|adapter_)?model[.-]|trainer_state")
 _NAME = re.compile(r"checkpoint-\d+")
 
 
@@ -39,7 +40,8 @@ def recover(run: Path) -> None:
 
 def make_draft(checkpoint: Path) -> None:
     written = checkpoint.parent / SAVING / checkpoint.name
-    if checkpoint.is_dir() and not (checkpoint / TRAINER_STATE).exists():  # files of a subclass or callback
+    # A folder without weights holds what a subclass or a callback has put there for this save.
+    if checkpoint.is_dir() and not any(_WEIGHTS.match(path.name) for path in checkpoint.iterdir()):
         for path in checkpoint.iterdir():
             if not (written / path.name).exists():
                 path.rename(written / path.name)
@@ -73,8 +75,8 @@ def prune(run: Path, limit: int | None, best: Path | None) -> None:
     whole, damaged = _sorted(run)
     if limit is not None and limit > 0:
         spared = {whole[-1], best}
-        others = [path for path in whole if path not in spared]
-        for path in [*damaged, *others[: max(len(whole) - limit, 0)]]:
+        others = [path for path in damaged + whole if path not in spared]
+        for path in others[: max(len(damaged + whole) - limit, 0)]:
             _remove(path)
 
 
@@ -83,8 +85,9 @@ def _sorted(run: Path) -> tuple[list[Path], list[Path]]:
     named = [path for path in run.iterdir() if _NAME.fullmatch(path.name) and path.is_dir()]
     named.sort(key=lambda path: int(path.name.rpartition("-")[2]))
     places = {Path(path).name: place for place, path in enumerate(in_order(run))}
-    stock = [path for path in named if (path / TRAINER_STATE).is_file() and not (path / PROGRESS).exists()]
-    ours = [path for path in named if path.name in places and (path / PROGRESS).is_file()]
+    stated = [path for path in named if (path / TRAINER_STATE).is_file()]
+    stock = [path for path in stated if path.name not in places and not (path / PROGRESS).exists()]
+    ours = [path for path in stated if path.name in places and (path / PROGRESS).is_file()]
     whole = stock + sorted(ours, key=lambda path: places[path.name])
     return whole, [path for path in named if path not in whole]
 

@@ -33,6 +33,8 @@ class Weighting(_Trainer):
     """The part of the mixin that weighs the losses of training and evaluation."""
 
     engine: Engine
+    #: Those of this step that are still to be trained on.
+    _microbatches: list[_Microbatch]
     _trained_share = Share()
 
     def loss_weight(self, inputs: Any) -> Tensor | float | None:
@@ -53,7 +55,7 @@ class Weighting(_Trainer):
 
         def noting_shares() -> Iterator[Any]:
             for batch in epoch_iterator:
-                shares.append(self.accelerator.share)
+                shares.append(self.accelerator.take_share())
                 yield batch
 
         with self._counting_alone():
@@ -72,7 +74,7 @@ class Weighting(_Trainer):
 
     def _weigh_steps(self) -> None:
         """On the instance, so that the weights surround a subclass's own steps too."""
-        self._microbatches: list[_Microbatch] = []
+        self._microbatches = []
         for name, around in (("training_step", self._train_on), ("prediction_step", self._predict_on)):
             step = getattr(self, name)
             vars(self)[name] = functools.update_wrapper(functools.partial(around, step), step)

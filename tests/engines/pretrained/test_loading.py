@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from shardwise import CheckpointError, ShardwiseError
+from shardwise.plugins.transformers import save_pretrained
 from tests.engines.pretrained.models import (
     ARCHITECTURES,
     assert_same_state,
@@ -20,6 +21,7 @@ from tests.engines.pretrained.models import (
     engine_of,
     outputs,
     saved,
+    trained,
     transformers,
 )
 
@@ -48,6 +50,54 @@ def test_a_model_on_the_meta_device_equals_from_pretrained(ranks, tmp_path, arch
 def test_every_engine_loads_a_folder_of_another_dtype(ranks, tmp_path, name):
     saved("mixtral", tmp_path).bfloat16().save_pretrained(tmp_path)
     assert_loads(ranks(2).run(load_on_meta, name, "mixtral", tmp_path), "mixtral", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        (
+            "fsdp",
+            {
+                "tensor_parallel": {
+                    "size": 2,
+                    "plan": {"dense_h_to_4h": "colwise", "dense_4h_to_h": "rowwise"},
+                }
+            },
+        ),
+        ("sharded_ddp", {"precision": "bf16", "master_weights": True}),
+        ("fsdp", {"precision": "bf16", "master_weights": True}),
+    ],
+    ids=["tensor parallel", "masters", "fsdp masters"],
+)
+def test_a_folder_goes_in_and_out_exactly_under_other_layouts(ranks, tmp_path, name, options):
+    expected = trained(build("gpt_neox", 5, intermediate_size=24))
+    expected.save_pretrained(tmp_path / "in")
+
+    def job():
+        with engine_of(name, **options) as engine:
+            model = engine.prepare(build("gpt_neox", device="meta", intermediate_size=24))
+            engine.load(tmp_path / "in", model=model)
+            save_pretrained(engine, model, tmp_path / "out")
+
+    ranks(2).run(job)
+    assert_same_state(
+        auto_class("gpt_neox").from_pretrained(tmp_path / "out").state_dict(), expected.state_dict()
+    )
+
+
+def test_a_pipeline_of_plain_layers_goes_out_and_in(ranks, tmp_path):
+    def layers(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 3))
+
+    def job():
+        with engine_of("pipeline") as engine:
+            save_pretrained(engine, engine.prepare(layers(0)), tmp_path)
+            model = engine.prepare(layers(1))
+            engine.load(tmp_path, model=model)
+            return engine.full_state_dict(model)
+
+    assert_same_state(ranks(2).run(job)[0], layers(0).state_dict())
 
 
 @pytest.mark.parametrize("form", ["one", "before torch 1.6", "index"])

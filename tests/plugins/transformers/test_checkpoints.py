@@ -175,6 +175,22 @@ def test_the_order_is_that_of_saving_by_neither_number_nor_clock(tmp_path):
     assert trainer.train(resume_from_checkpoint=True).global_step == 2
 
 
+def test_files_of_the_users_own_stay_and_stale_weights_do_not(tmp_path):
+    for name in (
+        "checkpoint-1/notes.txt",
+        "checkpoint-2/model.safetensors.index.json",
+        "checkpoint-9/notes.txt",
+    ):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    tune("single", tmp_path, args=EACH_STEP | {"max_steps": 2, "save_total_limit": 3})
+    assert sorted(path.parent.name for path in tmp_path.glob("*/notes.txt")) == [
+        "checkpoint-1",
+        "checkpoint-9",
+    ]
+    assert not any(tmp_path.glob("*/*.index.json"))
+
+
 def test_a_damaged_checkpoint_is_named(tmp_path):
     expected = tune("single", tmp_path, args=EACH_STEP)
     (tmp_path / "checkpoint-4/shardwise.jsonl").unlink()

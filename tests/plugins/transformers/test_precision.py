@@ -1,9 +1,11 @@
 """bf16 as under a stock Trainer, and fp16 and master weights as in a plain loop."""
 
+import copy
+
 import pytest
 import torch
 
-from tests.engines.pretrained.models import assert_same_state, build
+from tests.engines.pretrained.models import assert_same_state, auto_class, build
 from tests.plugins.transformers.tuning import assert_same, collate, make, outcome, rows, tune
 
 PLAIN = {
@@ -64,3 +66,36 @@ def test_fp16_skips_and_scales_as_a_plain_loop_does(ranks, tmp_path, name):
     assert counters == [steps, scaler.get_scale()] == [2, 1024]
     assert_same_state(weights, expected, 2e-4)
     assert_same_state(ranks(2).run(job, tmp_path / "checkpoint-1")[0][2], weights)
+
+
+@pytest.mark.parametrize(("first", "second"), [("sharded_ddp", "fsdp"), ("fsdp", "ddp")])
+def test_master_weights_keep_updates_far_below_bf16_also_across_a_checkpoint(ranks, tmp_path, first, second):
+    narrow = build("llama").bfloat16()
+    masters, start = copy.deepcopy(narrow).float(), copy.deepcopy(narrow.state_dict())
+
+    def step(batch, optimizer):
+        narrow.load_state_dict(masters.state_dict())
+        narrow.zero_grad()
+        narrow(**batch).loss.backward()
+        for master, weight in zip(masters.parameters(), narrow.parameters(), strict=True):
+            master.grad = weight.grad.float()
+        torch.nn.utils.clip_grad_norm_(masters.parameters(), 1.5)
+        optimizer.step()
+        return True
+
+    def job(name, resume=None):
+        return tune(
+            {"name": name, "master_weights": True},
+            tmp_path,
+            lambda: build("llama").bfloat16(),
+            args=PLAIN | {"bf16": True, "save_strategy": "steps", "save_steps": 2},
+            optimizer_cls_and_kwargs=(torch.optim.SGD, {"lr": 1e-4, "momentum": 0.9}),
+            resume=resume,
+        )[0]
+
+    expected = plain_loop(masters, step, 1e-4)[0]
+    tolerance = float(distance(expected, start)) / 30
+    assert_same_state(ranks(2).run(job, first)[0], expected, tolerance)
+    weights = ranks(3).run(job, second, tmp_path / "checkpoint-2")[0]
+    assert_same_state(weights, expected, tolerance)
+    assert_same_state(auto_class("llama").from_pretrained(tmp_path / "checkpoint-4").state_dict(), weights)

@@ -76,15 +76,22 @@ def test_a_stream_is_dealt_out_and_read_again(ranks, tmp_path):
     )
 
 
-def test_a_fillers_tokens_are_not_counted(ranks, tmp_path):
+def test_a_fillers_tokens_are_not_counted_and_its_rank_still_is(ranks, tmp_path):
     def job(engine):
         trainer = make(
             engine, tmp_path, args={"include_num_input_tokens_seen": "non_padding", "max_steps": 2}
         )
-        trainer.train()
-        return trainer.state.num_input_tokens_seen
+        gathered = []
 
-    assert ranks(3).run(job, "ddp") == [job(None)] * 3
+        class Gather(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                gathered.append(len(trainer.accelerator.gather(torch.ones(1))))
+
+        trainer.add_callback(Gather)
+        trainer.train()
+        return trainer.state.num_input_tokens_seen, gathered
+
+    assert ranks(3).run(job, "ddp") == [(job(None)[0], [3, 3])] * 3
 
 
 def test_split_batches_takes_the_combined_size(ranks, tmp_path):

@@ -66,6 +66,27 @@ def test_sft(ranks, tmp_path, engine, lora):
     assert_same_run(ranks(3).run(job, engine, tmp_path / engine / "checkpoint-3")[0], expected)
 
 
+def test_sft_with_its_defaults_on_a_model_that_is_loaded_into_shards(ranks, tmp_path):
+    build("llama").save_pretrained(tmp_path / "base")
+
+    def job(engine):
+        parts = {
+            "args": arguments(tmp_path, trl.SFTConfig, max_steps=2),  # bf16 and recomputation
+            "train_dataset": datasets.Dataset.from_dict({"text": texts(0)}),
+            "processing_class": tokenizer(),
+            "optimizer_cls_and_kwargs": sgd(),
+        }
+        if engine is None:
+            trainer = trl.SFTTrainer(build("llama"), **parts)
+        else:
+            trainer = Tuner(build("llama", device="meta"), **parts, engine=engine)
+            trainer.engine.load(tmp_path / "base", model=trainer.engine.prepare(trainer.model))
+        trainer.train()
+        return outcome(trainer)
+
+    assert_same(ranks(2).run(job, "fsdp")[0], job(None), 2e-3)
+
+
 @pytest.mark.parametrize(
     ("engine", "reference"),
     [("fsdp", "model"), ("sharded_ddp", "model"), ("fsdp", "adapter off"), ("fsdp", "ahead")],
