@@ -1,8 +1,14 @@
-"""DTensor's private random-state tracker."""
+"""DTensor's private state that outlives a call: its random-state tracker, and the groups of its meshes."""
 
 from typing import Any
 
 from torch.distributed.tensor import _random
+
+
+def forget_groups(mesh: Any) -> None:
+    """DTensor's caches keep a mesh for good, and a gloo group's threads poll for as long as it is referred to."""
+    for one in (mesh, getattr(mesh, "_root_mesh", None)):
+        getattr(one, "_pg_registry", {}).clear()  # which torch 2.9 does not have
 
 
 def keep_random_state_local(mesh: Any) -> None:

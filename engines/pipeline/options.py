@@ -58,5 +58,3 @@ class PipelineOptions(ComposableOptions):
         if self.balance is not None:
             return len(self.balance)
         return None if self.split_points is None else len(self.split_points) + 1
-
-    given_stretches = given_parts

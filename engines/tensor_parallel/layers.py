@@ -1,6 +1,7 @@
 """Splits single layers over neighbouring ranks, as DTensors."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,13 +54,14 @@ class TensorParallel:
 
     def connect(self, make_mesh: Callable[[], Any]) -> None:
         """All ranks must call, also one whose stage has no layer to split."""
-        from shardwise.engines.compat.dtensor import keep_random_state_local
+        from shardwise.engines.compat.dtensor import forget_groups, keep_random_state_local
 
         if self._mesh is None:
             self._mesh = make_mesh()
             self._lockstep = self._world.lockstep_of(self._grid.groups("tensor"))
             self._group = self._world.collectives(self._grid.groups("tensor"))
             keep_random_state_local(self._mesh)
+            weakref.finalize(self, forget_groups, self._mesh).atexit = False
 
     def choose(self, model: nn.Module) -> dict[nn.Module, Style]:
         """The layers of the plan. Refuses a plan that does not fit."""

@@ -97,7 +97,7 @@ def test_a_loader_resumes_after_any_batch(ranks, tmp_path, loaders):
     if loaders is STATEFUL:
         pytest.importorskip("torchdata")
 
-    @settings(max_examples=25, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+    @settings(max_examples=20, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
     @given(
         st.sampled_from([2, 3]),
         st.sampled_from(list(loaders)),

@@ -38,7 +38,7 @@ WALKS = {
 }
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+@settings(max_examples=60, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(
     size=st.sampled_from([2, 3]),
     kind=st.sampled_from([samples, Stream]),

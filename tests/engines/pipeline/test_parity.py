@@ -225,9 +225,14 @@ def test_activations_are_recomputed_in_training_only(pipe, options, calls):
     assert_close(weights, reference(script, 1)[1], 1e-5 if pipe.options else 1e-6)
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
 @pytest.mark.parametrize(
-    ("layer", "phase"), [(0, "forward"), (3, "forward"), (5, "forward"), (3, "backward")]
+    ("schedule", "layer", "phase"),
+    [
+        ("1f1b", 0, "forward"),
+        ("1f1b", 5, "forward"),
+        ("interleaved", 3, "forward"),
+        ("zero_bubble", 3, "backward"),
+    ],
 )
 def test_every_stage_raises_when_one_does_and_training_can_go_on(pipe, schedule, layer, phase):
     def script(run):

@@ -1,6 +1,7 @@
 """Code that reads or edits split layers, or their outputs, gives the plain result or an error."""
 
 import copy
+import gc
 import inspect
 import io
 import warnings
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from shardwise import PeerError, ShardwiseError
-from tests.engines.conformance.harness import Cluster, mse
+from tests.engines.conformance.harness import Cluster, mse, on_rank
 from tests.engines.pipeline.test_parity import Apply
 
 TENSOR = {"tensor_parallel": {"size": 2, "plan": {"0": "colwise", "2": "rowwise"}}}
@@ -121,6 +122,20 @@ def test_assignments_and_random_numbers_on_a_split_activation_are_one_processs(t
             return run.train(model, optimizer)
 
     two.assert_parity(script, 1e-5, replicas=1)
+
+
+def test_a_closed_engine_leaves_no_group_in_dtensors_caches(two):
+    def script(run):
+        model, optimizer = run.prepared(mlp())
+        run.train(model, optimizer, [0])
+        return model[0].weight.device_mesh
+
+    def groups_held():
+        mesh = on_rank(script, "ddp", TENSOR)
+        gc.collect()
+        return len(getattr(mesh, "_pg_registry", ()))
+
+    assert two.pool.run(groups_held) == [0, 0]
 
 
 def test_the_random_state_tracker_can_start_without_a_broadcast():

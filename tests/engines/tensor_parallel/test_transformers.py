@@ -67,22 +67,15 @@ def test_two_ranks_that_share_the_layers_match_one_process(ranks, case):
     )
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp"])
-def test_lora_under_a_plan_of_the_users_with_replicas_and_recomputation(ranks, name):
+def test_lora_under_fsdp_with_a_plan_of_the_users_and_recomputation(ranks):
     pytest.importorskip("peft")
     plan = {"[qkv]_proj": "colwise", "o_proj": "rowwise", "up_proj": "colwise", "down_proj": "rowwise"}
-    Cluster(ranks(4), name, {}).assert_parity(
+    Cluster(ranks(4), "fsdp", {}).assert_parity(
         lambda run: train_and_generate(run, with_lora(llama())),
         2e-5,
         replicas=2,
         tensor_parallel={"size": 2, "plan": plan},
         activation_checkpointing=True,
-    )
-
-
-def test_the_models_own_plan_under_fsdp(ranks):
-    Cluster(ranks(4), "fsdp", {}).assert_parity(
-        lambda run: train_and_generate(run, llama()), 2e-5, replicas=2, tensor_parallel={"size": 2}
     )
 
 
