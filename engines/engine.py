@@ -263,6 +263,11 @@ class Engine:
         """The mean of a tensor or number over the data ranks, detached."""
         return cast(Number, communication.mean(value, label, self.parallelism))
 
+    def check_agreement(self, *, label: str = "check_agreement") -> None:
+        """Raise on all ranks if their weights or optimizer state differ, as `save` does. Waits for the device."""
+        self.barrier(label=label)
+        self._session.agreement.verify()
+
     def average_weights(self, model: nn.Module, decay: float | None = 0.999) -> WeightAverage:
         """An exponential average of a prepared model's weights, or an equal one if `decay` is None."""
         if not all(parameter in self._session.prepared.parameters for parameter in model.parameters()):
@@ -274,13 +279,13 @@ class Engine:
 
         Weights that have masters come in fp32, unless `dtype` names another for all weights.
         """
-        self._verify("full_state_dict")
+        self.check_agreement(label="full_state_dict")
         return state.full_state_dict(model, self.parallelism, dtype)
 
     def full_optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
         """All ranks must call. Rank 0 gets the plain optimizer's state_dict, and the others `{}`."""
         self._session.prepared.bind(optimizer).refresh()
-        self._verify("full_optimizer_state_dict")
+        self.check_agreement(label="full_optimizer_state_dict")
         return state.full_optimizer_state_dict(optimizer, self.parallelism, everywhere=False)
 
     def save(
@@ -297,7 +302,7 @@ class Engine:
         With `background`, it returns once the state is copied. `keep_last` removes all but that many of the
         checkpoints beside `path` whose names differ from it only in their numbers.
         """
-        self._verify("save")
+        self.check_agreement(label="save")
         return self._checkpoints.save(path, objects, background=background, keep_last=keep_last)
 
     def load(
@@ -371,10 +376,6 @@ class Engine:
                     session.parallelism.settle()
             finally:
                 session.world.close(failed=failed)
-
-    def _verify(self, activity: str) -> None:
-        self.parallelism.barrier(activity)
-        self._session.agreement.verify()
 
     @contextlib.contextmanager
     def _backward(self, weight: float | Tensor) -> Iterator[Callable[[Tensor], Tensor]]:

@@ -12,8 +12,8 @@ from shardwise.engines.collectives import Collectives, Finish
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.sharding.shards import Shard, flat_boxes
 
-#: The elements of each parameter that enter its history in each step.
-_SAMPLES = 16
+#: The most elements of a parameter that enter its history in each step.
+_SAMPLES = 128
 
 
 class FlatWeights:
@@ -38,13 +38,12 @@ class FlatWeights:
         for slot in slots:
             self._move_in(slot)
         words = max(size // 4, 1)
-        sampled = [
-            [(slot.start + (slot.shape.numel() - 1) * n // (_SAMPLES - 1)) * words for n in range(_SAMPLES)]
-            for slot in slots
-        ]
-        self._sampled = torch.tensor(sampled, device=flat.device)
+        sampled = [_spread(slot.start, slot.shape.numel()) * words for slot in slots]
+        self._sampled = torch.cat(sampled).to(
+            flat.device, torch.int32 if len(flat) * words < 2**31 else torch.int64
+        )
         self._history = torch.zeros_like(self._sampled, dtype=torch.int16 if size == 2 else torch.int32)
-        self._histories = dict(zip(slots, self._history, strict=True))
+        self._histories = dict(zip(slots, self._history.split([len(one) for one in sampled]), strict=True))
 
     def shard(self, slot: Slot) -> Shard | None:
         return self._shards[slot] if self._is_inside(slot) else self._cut(slot, slot.parameter.data)
@@ -69,7 +68,7 @@ class FlatWeights:
 
     def extend_history(self) -> None:
         """Before an update, whose all-gather would hide that the ranks' weights had differed."""
-        self._history += self._current().view(self._history.dtype)[self._sampled]
+        self._history += self._current().view(self._history.dtype).index_select(0, self._sampled)
 
     def take_history(self, slot: Slot) -> Tensor:
         history = self._histories[slot].clone()
@@ -126,3 +125,9 @@ class FlatWeights:
             return Shard(weights, primary=True)
         boxes = functools.partial(flat_boxes, shape=slot.shape, strides=slot.strides, start=start)
         return Shard(weights.as_strided((weights.numel(),), (1,))[start:stop].data, True, boxes)
+
+
+def _spread(start: int, length: int) -> Tensor:
+    """Evenly spaced positions from the first of a run to its last."""
+    count = min(length, _SAMPLES)
+    return start + torch.arange(count, device="cpu") * (length - 1) // max(count - 1, 1)

@@ -95,6 +95,13 @@ class Masters:
                 hooks.enter_context(module.register_forward_pre_hook(_input_as_weight))
         self.absorb(model.parameters())
 
+    def adopt(self, parameters: Iterable[Tensor]) -> None:
+        """Give masters, from their first step on, to 16-bit parameters that belong to no prepared model."""
+        for parameter in parameters:
+            if parameter.dtype == self._dtype and parameter not in self._masters:
+                self._masters[parameter] = _Master(parameter.dtype, None)
+                self.gradients.watch(parameter)
+
     def over(self, parameter: Tensor, weights: Shard | None) -> Shard | None:
         """The shard `weights` with the master in place of its values, if there is one."""
         master = self._masters.get(parameter)

@@ -366,7 +366,7 @@ def _settings(binding: Binding) -> list[str]:
     for index, group in enumerate(binding.optimizer.param_groups):
         lines.append(f"{len(group['params'])} parameters in group {index}")
         for name in _SETTINGS:
-            values = group[name] if isinstance(group.get(name), tuple | list) else [group.get(name)]
+            values: Any = group[name] if isinstance(group.get(name), tuple | list) else [group.get(name)]
             if all(isinstance(value, int | float) for value in values):  # a tensor's value is not read
                 lines.append(f"{name}={', '.join(repr(float(value)) for value in values)} in group {index}")
     return lines

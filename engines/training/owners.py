@@ -230,8 +230,8 @@ class _Counters:
     def rewind(self) -> None:
         optimizer = self._optimizer
         vars(optimizer).update(_scalars(self._attributes))
-        for key in [key for key in optimizer.state if isinstance(key, str)]:
-            del optimizer.state[key]
+        for entry in [entry for entry in optimizer.state if isinstance(entry, str)]:
+            del optimizer.state[entry]
         optimizer.state.update(copy.deepcopy(self._state))
         for group, (keys, scalars) in zip(optimizer.param_groups, self._groups, strict=True):
             for key in group.keys() - keys:

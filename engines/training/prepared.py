@@ -116,17 +116,17 @@ class Prepared:
 
     def _take_masters(self, model: nn.Module, device: torch.device) -> dict[Tensor, Tensor]:
         """The whole masters of the weights that `prepare` narrowed, in the dtypes in which those arrived."""
-        parallelism, originals = self._parallelism, {}
+        parallelism = self._parallelism
         parallelism.masters.absorb(model.parameters())
+        originals: dict[Tensor, Tensor] = {}
         for parameter in model.parameters():
             if (dtype := parallelism.masters.arrived_as(parameter)) != parameter.dtype:
                 shard = parallelism.shard(parameter)
-                whole = parallelism.assemble(parameter, shard and shard.values, "release", dtype)
-                originals[parameter] = (
-                    torch.empty_like(parameter, dtype=dtype, device=device).copy_(whole)
-                    if type(parameter) is nn.Parameter
-                    else whole.to(device)
-                )
+                whole = parallelism.assemble(parameter, shard.values if shard else None, "release", dtype)
+                layout = torch.empty_strided(
+                    parameter.shape, parameter.stride(), device="meta"
+                )  # channels_last
+                originals[parameter] = torch.empty_like(layout, dtype=dtype, device=device).copy_(whole)
         parallelism.masters.remove(model)
         return originals
 
@@ -186,6 +186,7 @@ class Prepared:
         for parameter in model.parameters():
             parameter.grad = None  # of a trial run, and not the same on all ranks
             self.parameters.pop(parameter, None)
+        self._parallelism.masters.remove(model)  # adopted, if an optimizer came before its model
         apply_transforms(model, self._parallelism, self._counted)
         self._parallelism.wrap(model, [*self.bindings, *optimizers])
         self._parallelism.masters.cut(model)
@@ -220,5 +221,6 @@ class Prepared:
         if loose := [p for p in map(current, parameters) if p not in self.parameters and not p.is_meta]:
             self.before_adopting(loose)
             self._parallelism.adopt(loose)
+            self._parallelism.masters.adopt(loose)
             self.generation += 1
             self.parameters |= dict.fromkeys(loose, False)

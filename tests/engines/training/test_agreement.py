@@ -53,7 +53,7 @@ def test_an_edit_through_data_is_refused_before_it_is_saved(on, name, tmp_path):
         model, optimizer = run.prepared()
         steps(run, model, optimizer, SETTLED)
         if run.engine.rank == 1:
-            model.stem.bias.data.normal_()
+            model.stem.bias.data[5] += 1
         steps(run, model, optimizer, range(2))  # under sharded_ddp these make the ranks equal again
         run.engine.save(tmp_path / "saved", model=model)
 

@@ -202,6 +202,19 @@ def test_a_frozen_weight_gets_its_master_when_it_thaws(cluster):
         assert torch.equal(master, Dot(torch.bfloat16).weight.detach().float() - 2**-14)
 
 
+def test_a_parameter_that_joins_the_optimizer_later_gets_a_master(cluster):
+    def script(run):
+        model, optimizer = prepared_dot(run, 2**-10)
+        late = nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
+        optimizer.add_param_group({"params": [late]})
+        for _ in range(8):
+            run.engine.backward(model(torch.ones(10, 7)) + late.sum())
+            run.step(optimizer)
+        return late.tolist()
+
+    assert cluster.run(script, **BF16) == [[1 - 2**-7] * 3] * cluster.size
+
+
 def test_norms_take_fp32_inputs_and_keep_fp32_statistics(cluster):
     def script(run):
         model, optimizer = run.prepared(nn.Sequential(nn.LayerNorm(7), nn.Linear(7, 5), nn.BatchNorm1d(5)))
