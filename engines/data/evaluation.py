@@ -14,7 +14,7 @@ from shardwise.engines.parallelism import Parallelism
 
 def gather_samples(values: Any, weights: BatchWeights, parallelism: Parallelism) -> Any:
     tensors: list[Any] = []
-    map_leaves(lambda leaf: tensors.append(leaf) or leaf, values)
+    map_leaves(tensors.append, values)
     for tensor in tensors:
         if not isinstance(tensor, Tensor) or not tensor.ndim:
             raise ShardwiseError(

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from shardwise.engines.data import ownership, samplers
 from shardwise.engines.data.indexed import IndexedReader
@@ -50,7 +50,7 @@ class PreparedLoader:
         shard = ownership.needs_sharding(loader, parallelism) if shard is None else shard
         self._reader: IndexedReader | StreamReader
         if shard and samplers.is_indexed(loader):
-            self._reader = IndexedReader(self._loader, parallelism)
+            self._reader = IndexedReader(cast(Any, loader), parallelism)
         else:
             self._reader = StreamReader(loader, shard, parallelism)
         # Its length may be asked for before its first batch has told.

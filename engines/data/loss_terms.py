@@ -63,7 +63,7 @@ class Observer:
             call, self._call = self._call, None
             for tensor in tensors_in(output) if torch.is_grad_enabled() else ():
                 if tensor.grad_fn is not None:
-                    tensor.grad_fn.metadata[_CALL] = call
+                    _notes(tensor.grad_fn)[_CALL] = call
                     if call.unweighted is not None:
                         tensor.grad_fn.register_prehook(call.note_gradient)
 
@@ -92,8 +92,8 @@ def calls_behind(root: Node | None) -> list[Call]:
         if (node := waiting.pop()) is None or node in seen:
             continue
         seen.add(node)
-        if _CALL in node.metadata:
-            calls.add(node.metadata[_CALL])
+        if _CALL in _notes(node):
+            calls.add(_notes(node)[_CALL])
         else:
             waiting += [source for source, _ in node.next_functions]
     return sorted(calls, key=lambda call: call.number)
@@ -108,9 +108,9 @@ def weigh_terms(node: Node | None, shares: Mapping[Call, Share]) -> float:
     varying = [at for at, source in enumerate(sources) if source is not None]
     if kind not in _SUMS and not (kind in _PRODUCTS and varying == [0]) and (kind, varying) != ("Mul", [1]):
         raise mixed_batches()
-    if not node.metadata.get(_WEIGHED):  # by an earlier backward that retained the graph
+    if not _notes(node).get(_WEIGHED):  # by an earlier backward that retained the graph
         node.register_hook(functools.partial(_multiply, [weigh_terms(source, shares) for source in sources]))
-        node.metadata[_WEIGHED] = True
+        _notes(node)[_WEIGHED] = True
     return 1.0
 
 
@@ -126,3 +126,7 @@ def _multiply(factors: list[float], gradients: tuple[Tensor | None, ...], _: Any
         None if gradient is None else gradient * factor
         for gradient, factor in zip(gradients, factors, strict=True)
     )
+
+
+def _notes(node: Any) -> dict[str, Any]:
+    return node.metadata

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +42,7 @@ class _CountingCollate:
 class StreamReader:
     """Without indices, a rank that shares the stream must read the other ranks' batches too."""
 
-    def __init__(self, loader: Iterable[Any], shard: bool | None, parallelism: Parallelism) -> None:
+    def __init__(self, loader: Any, shard: bool | None, parallelism: Parallelism) -> None:
         self._loader: Any = loader
         self._parallelism, self._lockstep = parallelism, parallelism.world.lockstep
         #: The first rank of each data rank.
@@ -142,6 +142,7 @@ class StreamReader:
         with self._counting():
             batches = iter(self._loader)
         # Not `for`, which would ask the iterator for a new one, and some then start over.
+        one: Any
         while (one := next(batches, _END)) is not _END:
             is_counted = isinstance(one, _Counted)
             batch = one.batch if is_counted else one

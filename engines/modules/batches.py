@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -63,7 +63,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
     def move(value: Any) -> Any:
         if isinstance(value, Tensor | PackedSequence):
-            return value.to(device, non_blocking=device.type == "cuda")
+            return cast(Tensor, value).to(device, non_blocking=device.type == "cuda")
         return value.to(device) if moves_itself(value) else value
 
     return map_leaves(move, batch, moves_itself)

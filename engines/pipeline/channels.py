@@ -93,7 +93,7 @@ class Channels:
         self._ended: set[tuple[int, Kind]] = set()
         self._has_aborted = False
         #: gloo keeps no order between peers or tags, so there the headers' group carries everything.
-        self.uses_lanes = is_nccl(world.device)
+        self.uses_lanes = bool(self._peers) and is_nccl(world.device)
         #: The groups of all lanes that are connected, or None where this rank is at neither end.
         self.lanes: dict[Lane, Any] = {}
         self.headers: Any = world.point_to_point_group(pipelines, "gloo") if self._peers else None

@@ -53,7 +53,11 @@ class _Tracer(fx.Tracer):
         if not hooks.has_forward_hooks(m):
             return output
         return self._through(
-            m, lambda out, *both: hooks.run_forward_hooks(m, *both, out), output, args, kwargs
+            m,
+            lambda out, given, keywords: hooks.run_forward_hooks(m, given, keywords, out),
+            output,
+            args,
+            kwargs,
         )
 
     def _through(self, module: nn.Module, run: Callable[..., Any], value: Any, *others: Any) -> Any:
@@ -74,7 +78,7 @@ class _Tracer(fx.Tracer):
                 "which the stages were laid out without. Put the hook on a layer inside it."
             )
 
-        results = self.create_proxy("call_function", run_hooks, (leaves, *others), {})
+        results: Any = self.create_proxy("call_function", run_hooks, (leaves, *others), {})
         return compat.tree_unflatten(
             [constants[at] if at in constants else results[at] for at in range(len(leaves))], structure
         )

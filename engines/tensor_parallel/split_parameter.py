@@ -108,7 +108,7 @@ class SplitParameter(SplitTensor, GatheredOnDemand):
         return NotImplemented
 
     @property
-    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+    def __tensor_flatten__(self) -> Any:
         """Hidden, or `Module.to` would swap this object's contents for those of an alias."""
         raise AttributeError("__tensor_flatten__")
 
