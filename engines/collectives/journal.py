@@ -79,8 +79,8 @@ class Journal:
                 reader(self.total - len(self._operations), list(self._operations))
 
 
-def encode(value: object) -> bytes:
-    """For the store. An operation has a size for every rank, and most are equal."""
+def encode(value: object) -> Any:
+    """Bytes for the store. An operation has a size for every rank, and most are equal."""
     return zlib.compress(json.dumps(value).encode(), 1)
 
 

@@ -18,6 +18,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -150,7 +151,7 @@ class Recovery:
             with self._watchdog.waiting(_ACTIVITY), torch.inference_mode(), _on(self._device):
                 self._publish(self._failures)
                 store.compare_set("failed", "", cause)
-                counts = {group.group_name: collectives_started(group) for group in self.foreign_groups}
+                counts = {str(group.group_name): collectives_started(group) for group in self.foreign_groups}
                 counts |= {name: sequence.trail.position for name, sequence in self.subsequences.items()}
                 for name, count in counts.items():
                     if int(store.compare_set(f"count/{name}", "", str(count))) != count:
@@ -221,7 +222,7 @@ class Recovery:
             self._watchdog.abort(ShardwiseError(text))
 
     def _publish(self, failures: int) -> None:
-        store = self._store(failures)
+        store: Any = self._store(failures)
 
         def write(first: int, operations: list[Operation]) -> None:
             keys = [f"{operation.lane}/{operation.number}" for operation in operations]

@@ -71,7 +71,8 @@ class Watchdog:
     def abort(self, verdict: ShardwiseError) -> None:
         """End all traffic. Every rank's next wait raises `verdict`, or an earlier one."""
         if self.verdict is None:
-            self._stop(within(_STORE_SECONDS, lambda: self._publish(verdict)) or verdict)
+            first = within(_STORE_SECONDS, lambda: self._publish(verdict))
+            self._stop(first or verdict)
 
     def raise_if_aborted(self, activity: str) -> None:
         if self.verdict is not None:

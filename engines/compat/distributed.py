@@ -19,7 +19,7 @@ def set_group_timeout(group: dist.ProcessGroup, timeout: datetime.timedelta) -> 
 
 
 def collectives_started(group: dist.ProcessGroup) -> int:
-    return group._get_sequence_number_for_group()
+    return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
 
 
 def forget_aborted(group: dist.ProcessGroup) -> None:

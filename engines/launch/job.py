@@ -39,8 +39,8 @@ class _Pickler(cloudpickle.Pickler):
             return _code_in_file, (*self.dispatch_table[types.CodeType](obj), obj.co_filename)
         # cloudpickle takes a module of a subclass, such as torch.backends.cudnn, for an ordinary object.
         of_a_subclass = isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType
-        if of_a_subclass and sys.modules.get(obj.__name__) is obj:
-            return importlib.import_module, (obj.__name__,)
+        if of_a_subclass and sys.modules.get(module := obj.__name__) is obj:
+            return importlib.import_module, (module,)
         name = obj.__qualname__ if isinstance(obj, type | types.FunctionType) else None
         if name and vars(sys.modules["__main__"]).get(name) is obj:
             self.from_main[name] = obj

@@ -102,7 +102,7 @@ def _route_to(host: str) -> tuple[str, str]:
 
 
 def _interface_with(address: str) -> str:
-    import psutil  # which a single node does without
+    import psutil  # type: ignore[import-untyped,unused-ignore]  # which a single node does without
 
     for name, addresses in psutil.net_if_addrs().items():
         if any(one.address.partition("%")[0] == address.partition("%")[0] for one in addresses):

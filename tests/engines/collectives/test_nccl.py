@@ -1,6 +1,7 @@
 """NCCL's branch, over the strict stand-in, which is shown to catch what it is there for."""
 
 import contextlib
+import itertools
 import threading
 import time
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise
+from shardwise.engines.collectives.native import GlooOnGpuCollectives
 from shardwise.engines.ranks import groups
 from tests import strict_nccl as stand_in
 from tests.ranks import RankPool
@@ -173,3 +175,39 @@ def test_the_error_of_nccl_is_kept(ranks):
             dist.barrier()
 
     ranks(2).run(script)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_means_of_gpu_tensors_are_rounded_once(ranks, backend):
+    """Under gloo, two ranks share one GPU."""
+    size, device = (torch.cuda.device_count(), "cuda") if backend == "nccl" else (2, "cuda:0")
+    ranks(size, backend).run(check_means, device)
+
+
+def test_what_runs_on_gpus_under_gloo_gives_the_same_means(ranks):
+    ranks(3).run(check_means, "cpu", GlooOnGpuCollectives)
+
+
+def check_means(device, transport=None):
+    with shardwise.create_engine("ddp", device=device) as engine:
+        collectives, rank, size = engine.parallelism.replicas, engine.rank, engine.world_size
+        if transport is not None:
+            collectives = transport(collectives.group, engine.device, engine.parallelism.world.waiting)
+        for dtype, sizes in itertools.product(
+            [torch.float32, torch.bfloat16], [[1031] * size, [*range(7, 7 + size)]]
+        ):
+            draws = torch.randint(-99, 99, (size, sum(sizes)), generator=torch.Generator().manual_seed(0))
+            everyones = draws.to(engine.device, dtype)
+            mean, reduced, gathered = everyones.double().mean(0).to(dtype), *everyones[[rank] * 2]
+            output = mean.new_empty(sizes[rank])
+            for finish in [
+                collectives.start_all_reduce(reduced),
+                collectives.start_reduce_scatter(output, everyones[rank].clone(), sizes),
+                collectives.start_all_gather(gathered, sizes),
+            ]:
+                finish()
+            tolerance = {"rtol": 0, "atol": 1e-4 * (dtype == torch.float32)}
+            torch.testing.assert_close((reduced, output), (mean, mean.split(sizes)[rank]), **tolerance)
+            assert torch.equal(gathered, torch.cat([one.split(sizes)[r] for r, one in enumerate(everyones)]))
