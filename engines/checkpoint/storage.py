@@ -353,10 +353,13 @@ class StorePath(Location):
 
     @override
     def remove_if_empty(self) -> None:
-        if self._path.startswith("/"):
-            with contextlib.suppress(OSError):
-                if not self.names():
-                    self._ask_afresh("rmdir")
+        with contextlib.suppress(OSError), self._failures():
+            # In S3 itself it has gone with its last object, but SeaweedFS and its kin have real folders.
+            if not self.names() and self.name in self.parent.folders():
+                if self._path.startswith("/"):
+                    self._store.rmdir(self._path)
+                else:
+                    self._store.rm_file(f"{self._path}/")
 
     @override
     def overlapped(self, request: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

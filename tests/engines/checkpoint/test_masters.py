@@ -48,7 +48,7 @@ def run(name, options, *, load=None, steps=(), save=None, dtype=torch.bfloat16):
         return state_of(engine, objects)
 
 
-@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("name", [*ENGINES, "pipeline"])
 def test_masters_resume_bit_for_bit_and_pass_through_any_other_engine(ranks, tmp_path, name):
     first, second, third = (tmp_path / name for name in "abc")
     saved = ranks(2).run(run, name, MASTERS, steps=range(2), save=first)[0]

@@ -270,6 +270,9 @@ def test_urls_as_people_write_them_name_the_same_place(s3):
     remove(f"{folder}/step-3")
     assert not is_checkpoint(f"{folder}/step-3")
     assert s3.fs.cat_file(f"{folder}/step-3/notes.txt") == b"mine"
+    s3.fs.rm_file(f"{folder}/step-3/notes.txt")
+    remove(folder)
+    assert not s3.fs.ls(s3.url)
     for url in (s3.url, f"{s3.url}/top"):
         save_filled(url, 4, keep_last=1)
         assert read_filled(url) == 4
