@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from shardwise.engines import Engine
+from shardwise.engines.checkpoint.storage import locate
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.plugins.transformers.loader import AcceleratedLoader, Share
@@ -198,7 +199,7 @@ class ShardwiseAccelerator(Accelerator):
             raise ConfigError("save_state needs a folder, or a project with automatic_checkpoint_naming.")
         if hooks := list(self._save_model_state_pre_hook.values()):
             weights = [self.get_state_dict(model) for model in self._models]
-            os.makedirs(output_dir, exist_ok=True)
+            locate(output_dir).create_folder()
             for hook in hooks:
                 hook(self._models, weights, output_dir)
         counters = {"step": self.step, "saves": project.iteration + 1}

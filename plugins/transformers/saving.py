@@ -29,4 +29,5 @@ def save_pretrained(
         raise ConfigError(
             f"save_pretrained takes the engine, the model and a folder, not a {type(engine).__name__} first."
         )
+    engine.check_agreement(label="save_pretrained")
     pretrained.save(model, folder, engine.parallelism, max_shard_size=max_shard_size, dtype=dtype, also=also)

@@ -1,11 +1,10 @@
 """Settles the engine from the user's choice and the host's own arguments, and tells accelerate of its ranks."""
 
-import json
 import os
 import re
 import socket
+import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from accelerate import DistributedType, PartialState
@@ -24,7 +23,6 @@ from shardwise.engines.errors import ConfigError
 EngineSource = str | os.PathLike[str] | Mapping[str, Any] | Engine
 
 _NAME = re.compile(r"[\w-]+(?<!_fp32)(?<!_bf16)(?<!_fp16)")  # not a path, and not a bundled config
-_ZERO_STAGES = {0: "ddp", 1: "oss", 2: "sharded_ddp", 3: "fsdp"}
 _RIVALS = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG")
 
 
@@ -74,11 +72,11 @@ def choose_engine(source: EngineSource, mixed_precision: str | None, **defaults:
 def engine_for_trainer(source: EngineSource, args: Any) -> Engine:
     """`args` are the TrainingArguments."""
     if args.deepspeed:
-        raise _rival("deepspeed", _like_deepspeed(args.deepspeed))
+        raise _rival("deepspeed", args.deepspeed, "sharded_ddp")
     if args.fsdp:
-        raise _rival("fsdp", _like_fsdp(args.fsdp_config or {}))
+        raise _rival("fsdp", _as_accelerate_writes(args.fsdp_config or {}), "fsdp")
     if args.parallelism_config is not None:
-        raise _rival("parallelism_config", {"name": "fsdp"})
+        raise _rival("parallelism_config", None, "fsdp")
     if args.save_on_each_node or "://" in args.output_dir:
         raise ConfigError(
             "Trainer's checkpoints need one output_dir on a file system that all ranks share, which neither a "
@@ -112,8 +110,7 @@ def engine_for_accelerator(source: EngineSource, arguments: Mapping[str, Any]) -
         "parallelism_config",
     ):
         if (plugin := arguments.get(argument)) is not None:
-            config = getattr(plugin, "deepspeed_config", None)
-            raise _rival(argument, {"name": "fsdp"} if config is None else _like_deepspeed(config))
+            raise _rival(argument, getattr(plugin, "deepspeed_config", None), "fsdp")
     handlers = {type(handler): handler.to_kwargs() for handler in arguments.get("kwargs_handlers") or ()}
     scaler = {key: value for key, value in handlers.get(GradScalerKwargs, {}).items() if key != "enabled"}
     ddp, timeout = (
@@ -149,36 +146,24 @@ def announce_ranks(engine: Engine) -> None:
     state.device = engine.device
 
 
-def _rival(argument: str, block: dict[str, Any]) -> ConfigError:
-    equivalent = block["name"] if len(block) == 1 else block
+def _rival(argument: str, config: Any, otherwise: str) -> ConfigError:
+    """`config` is the rival's, in a form that our configs translate. `otherwise` is the nearest engine."""
+    from shardwise.configs import engine_block
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of keys that have no equivalent
+            block = engine_block(config or {"name": otherwise})
+    except ConfigError:
+        block = {"name": otherwise}
+    defaults = engine_block({"name": block["name"]})
+    options = {key: value for key, value in block.items() if value != defaults[key]}
+    equivalent = {"name": block["name"]} | options if options else block["name"]
     return ConfigError(
         f"{argument}= is set as well, and only one of the two can spread the model. Remove it, "
-        f"and pass its equivalent: engine={json.dumps(equivalent).replace('true', 'True')}."
+        f"and pass its equivalent: engine={equivalent!r}."
     )
 
 
-def _like_deepspeed(config: Any) -> dict[str, Any]:
-    if not isinstance(config, Mapping):
-        try:
-            config = json.loads(Path(config).read_bytes())
-        except (OSError, ValueError):
-            return {"name": "sharded_ddp"}
-    zero = config.get("zero_optimization") or {}
-    block: dict[str, Any] = {"name": _ZERO_STAGES.get(zero.get("stage", 0), "sharded_ddp")}
-    if (zero.get("offload_param") or zero.get("offload_optimizer") or {}).get("device", "none") != "none":
-        block = {"name": "fsdp", "cpu_offload": True}
-    if any((config.get(precision) or {}).get("enabled") is True for precision in ("bf16", "fp16")):
-        block["master_weights"] = True
-    return block
-
-
-def _like_fsdp(config: Mapping[str, Any]) -> dict[str, Any]:
-    strategy = str(config.get("reshard_after_forward", True)).lower()
-    sharding = {"false": "grad_op", "shard_grad_op": "grad_op", "hybrid_shard": "hybrid", "no_shard": "none"}
-    options = {
-        "sharding": sharding.get(strategy),
-        "cpu_offload": config.get("cpu_offload"),
-        "wrap": config.get("transformer_layer_cls_to_wrap"),
-        "activation_checkpointing": config.get("activation_checkpointing"),
-    }
-    return {"name": "fsdp"} | {key: value for key, value in options.items() if value}
+def _as_accelerate_writes(fsdp: Mapping[str, Any]) -> dict[str, Any]:
+    settings = dict(fsdp) | {"offload_params": fsdp.get("cpu_offload", False)}
+    return {"distributed_type": "FSDP", "fsdp_config": settings}

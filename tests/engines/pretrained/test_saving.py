@@ -130,6 +130,18 @@ def test_a_failure_on_rank_zero_reaches_all_ranks_and_leaves_the_old_folder(rank
     assert_same_state(reloaded(tmp_path).state_dict(), old.state_dict())
 
 
+def test_ranks_whose_weights_differ_save_nothing(ranks, tmp_path):
+    def job():
+        with engine_of("ddp") as engine:
+            model = engine.prepare(build("llama"))
+            model.model.norm.weight.data[0] += engine.rank
+            with pytest.raises(ShardwiseError, match=r"model\.norm\.weight"):
+                save_pretrained(engine, model, tmp_path / "out")
+
+    ranks(2).run(job)
+    assert not any(tmp_path.iterdir())
+
+
 def test_bad_arguments_are_refused(tmp_path):
     engine, model = engine_of("single"), build("llama")
     (tmp_path / "file").touch()

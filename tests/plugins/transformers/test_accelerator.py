@@ -120,6 +120,21 @@ def test_a_saved_state_resumes_within_an_epoch_under_another_engine(ranks, tmp_p
     assert_same_state(ranks(2).run(job, "fsdp", True)[0], expected, 1e-6)
 
 
+def test_hooks_and_registered_objects_take_part_in_a_saved_state(tmp_path):
+    accelerator = start("single")
+    model, counter, seen = accelerator.prepare(parts(accelerator)[0]), nn.BatchNorm1d(1), []
+    accelerator.register_for_checkpointing(counter)
+    accelerator.register_save_state_pre_hook(
+        lambda _, weights, folder: torch.save(weights[0], folder / "own.pt")
+    )
+    accelerator.register_load_state_pre_hook(lambda models, folder: seen.append((models.pop(), folder)))
+    accelerator.save_state(tmp_path / "state")
+    counter.num_batches_tracked += 1
+    accelerator.load_state(tmp_path / "state")
+    assert (seen, counter.num_batches_tracked) == ([(model, tmp_path / "state")], 0)
+    assert_same_state(torch.load(tmp_path / "state/own.pt"), model.state_dict())
+
+
 def test_a_model_is_saved_in_either_of_accelerates_ways(ranks, tmp_path):
     def job():
         accelerator = start("fsdp")
@@ -171,7 +186,7 @@ def test_what_would_go_wrong_in_silence_is_refused(monkeypatch):
         accelerate.skip_first_batches(accelerator.prepare(parts(accelerator)[2]), 1)
     with pytest.raises(ConfigError, match="no rank runs the whole forward"):
         start("pipeline")
-    with pytest.raises(ConfigError, match=r'fsdp_plugin= is set as well.*engine="fsdp"'):
+    with pytest.raises(ConfigError, match=r"fsdp_plugin= is set as well.*engine='fsdp'"):
         start("ddp", fsdp_plugin=object())
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     with pytest.raises(ConfigError, match="pass that config's path as engine="):

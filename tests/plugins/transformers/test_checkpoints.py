@@ -9,6 +9,8 @@ import shutil
 
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from shardwise import CheckpointError
 from tests.engines.pretrained.models import (
@@ -46,6 +48,28 @@ def test_a_run_resumes_within_and_after_an_epoch_on_other_ranks(ranks, tmp_path,
     assert_same_state(
         auto_class("llama").from_pretrained(tmp_path / "checkpoint-5").state_dict(), resumed[0][0]
     )
+
+
+@settings(max_examples=4)
+@example(samples=16, accumulation=1, drop_last=True, is_stream=True, step=2)
+@given(
+    samples=st.integers(6, 26),
+    accumulation=st.integers(1, 3),
+    drop_last=st.booleans(),
+    is_stream=st.booleans(),
+    step=st.integers(1, 4),
+)
+def test_any_epoch_shape_resumes_to_the_stock_trainers_weights(
+    ranks, tmp_path_factory, samples, accumulation, drop_last, is_stream, step
+):
+    folder = tmp_path_factory.mktemp("run")
+    args = {"max_steps": 5, "gradient_accumulation_steps": accumulation, "dataloader_drop_last": drop_last}
+    run = functools.partial(
+        tune, folder=folder, train_dataset=Stream(samples) if is_stream else rows(samples)
+    )
+    ranks(3).run(run, "ddp", args=args | EACH_STEP | {"save_steps": step})
+    resumed = ranks(2).run(run, "sharded_ddp", args=args, resume=folder / f"checkpoint-{step}")[0]
+    assert_same(resumed, run(None, args=args))
 
 
 class Tempered(torch.nn.Module):

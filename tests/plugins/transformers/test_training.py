@@ -192,8 +192,12 @@ def test_the_engine_is_a_name_a_dict_a_file_or_an_engine(tmp_path):
         ("fsdpp", {}, "Did you mean 'fsdp'"),
         (3, {}, "takes a name, a dict"),
         ("ddp_fp16", {"bf16": True}, "ask for bf16, and the engine has precision='fp16'"),
-        ("ddp", {"fsdp": True}, 'fsdp= is set as well.* engine="fsdp"'),
-        ("ddp", {"fsdp": "shard_grad_op offload"}, '"sharding": "grad_op", "cpu_offload": True'),
+        ("ddp", {"fsdp": True}, "fsdp= is set as well.* engine='fsdp'"),
+        (
+            "ddp",
+            {"fsdp": "shard_grad_op offload"},
+            "'name': 'fsdp', 'sharding': 'grad_op', 'cpu_offload': True",
+        ),
         ("ddp", {"save_on_each_node": True}, "all ranks share"),
     ],
 )
@@ -205,7 +209,7 @@ def test_what_cannot_work_is_refused_at_once(tmp_path, engine, args, message):
 def test_deepspeed_is_refused_with_its_equivalent(tmp_path):
     args = transformers.TrainingArguments(tmp_path, use_cpu=True)
     args.deepspeed = {"zero_optimization": {"stage": 1}}  # as an argument, it needs the package
-    with pytest.raises(ConfigError, match=r'deepspeed= is set as well.* engine="oss"'):
+    with pytest.raises(ConfigError, match=r"deepspeed= is set as well.* engine='oss'"):
         ShardwiseTrainer(build("llama"), args, collate, engine="fsdp")
 
 

@@ -27,8 +27,11 @@ def rows(count, seed=0):
 
 
 class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count=19):
+        self.count = count
+
     def __iter__(self):
-        return iter(rows(19))
+        return iter(rows(self.count))
 
 
 def collate(samples):
