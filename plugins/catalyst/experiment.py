@@ -1,6 +1,5 @@
 """One run of a runner on one rank: what Catalyst never asks its engine for, added for that run."""
 
-import contextlib
 import operator
 import warnings
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from torch import nn
 from shardwise.engines import Engine
 from shardwise.plugins.catalyst import stock
 from shardwise.plugins.catalyst.components import members, prepare_components
+from shardwise.plugins.catalyst.loaders import prepare_loader
 from shardwise.plugins.catalyst.metrics import CombinedMetrics, in_fp32
 from shardwise.plugins.catalyst.pipeline import ForwardBackward
 from shardwise.plugins.common.agreement import any_rank, merged
@@ -38,7 +38,7 @@ class Experiment:
         #: Until this is set, the runner's own calls of `prepare` wait, so that all is prepared together.
         self.is_prepared = False
         self._loaders: dict[str, Any] = {}
-        self._during_loader = overrides.enter_context(contextlib.ExitStack())
+        self._during_loader = overrides.enter_context(Overrides())
         self._logs_batches = False
         self._failures = Failures(core)
         # A callback may refer to either, and be copied.
@@ -69,10 +69,12 @@ class Experiment:
 
     def fail(self, error: BaseException) -> None:
         """Gathering from ranks that have not failed too could hang, so then the engine just ends."""
-        if self._failures.is_shared(error):
-            self.finish()
-        else:
+        if not self._failures.is_shared(error):
             self._failures.abandon(error)
+            return
+        self.finish()
+        if not self.models:  # its threads end with it
+            self._core.close()
 
     def _setup_loaders(self, setup: Callable[[], None]) -> None:
         setup()
@@ -82,10 +84,7 @@ class Experiment:
     def _setup_components(self, setup: Callable[[], None]) -> None:
         runner = self.runner
         # Not in _setup_loaders, which one rank runs before the others, and before a scheduler takes lengths.
-        runner.loaders = {key: self._core.prepare_loader(loader) for key, loader in self._loaders.items()}
-        for loader in runner.loaders.values():  # Catalyst's loader wrappers look only into __dict__
-            for name in ("batch_size", "batch_sampler", "sampler", "dataset", "drop_last"):
-                vars(loader)[name] = getattr(loader, name, None)
+        runner.loaders = {key: prepare_loader(self._core, loader) for key, loader in self._loaders.items()}
         setup()
         self.models += prepare_components(self._core, runner)
         self.is_prepared = True
@@ -117,7 +116,8 @@ class Experiment:
             set_global_seed(runner.seed + core.data_rank + runner.epoch_step)
         # Only while batches run: an epoch's tick is due even if its last step overflowed.
         for scheduler in members(runner.scheduler) if core.scaler is not None else ():
-            self._during_loader.callback(setattr, scheduler, "__class__", type(scheduler))
+            for name in ("step", "state_dict"):
+                self._during_loader.restore_later(scheduler, name)
             core.prepare_scheduler(scheduler)
 
     def on_batch_start(self, handler: Callable[[Any], None], runner: Any) -> None:

@@ -3,7 +3,6 @@
 All ranks must call each function, under one `label`. Ranks that meet under different ones get an error.
 """
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,7 +15,7 @@ T = TypeVar("T")
 
 def merged(engine: Engine, value: T, merge: Callable[[T, T], T], *, label: str) -> T:
     """All ranks' plain values as one. `merge(of_lower_ranks, of_higher_ranks)` must be associative."""
-    return functools.reduce(merge, engine.all_gather_object(value, label=label))
+    return engine.parallelism.reduce(label, value, merge)
 
 
 def any_rank(engine: Engine, *flags: object, label: str) -> list[bool]:

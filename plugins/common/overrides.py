@@ -11,12 +11,15 @@ class Overrides(contextlib.ExitStack):
     """Instance attributes that are taken back on exit."""
 
     def set(self, instance: object, name: str, value: Any) -> None:
+        self.restore_later(instance, name)
+        vars(instance)[name] = value
+
+    def restore_later(self, instance: object, name: str) -> None:
         own = vars(instance)
         if name in own:
             self.callback(own.__setitem__, name, own[name])
         else:
             self.callback(own.pop, name, None)
-        own[name] = value
 
     def around(self, instance: object, name: str, wrapper: Callable[..., Any]) -> None:
         """`wrapper` gets the method as it was, and then the call's arguments."""

@@ -42,9 +42,7 @@ def whole_state_dict(engine: Engine, model: nn.Module) -> dict[str, Any]:
     state = made_whole(engine, model, own_state_dict(model))
     if engine.rank != 0:
         return {}
-    plain = collections.OrderedDict((compat.plain_key(key), value) for key, value in state.items())
-    vars(plain).update(getattr(state, "__dict__", {}))  # the modules' versions, which loading reads
-    return _map_tensors(Tensor.cpu, plain)
+    return _map_tensors(Tensor.cpu, _renamed(state, compat.plain_key))
 
 
 def made_whole(engine: Engine, model: nn.Module, content: Any) -> Any:
@@ -118,8 +116,15 @@ def _memory(tensor: Tensor) -> Hashable:
 @contextlib.contextmanager
 def _showing(model: nn.Module, state: Mapping[str, Any]) -> Iterator[None]:
     with Overrides() as overrides:
-        overrides.set(compat.uncompiled(model), "state_dict", lambda *args, **kwargs: copy.copy(state))
+        overrides.set(compat.uncompiled(model), "state_dict", lambda *args, **kwargs: _renamed(state, str))
         yield
+
+
+def _renamed(state: Mapping[str, Any], name: Callable[[str], str]) -> dict[str, Any]:
+    renamed = collections.OrderedDict((name(key), value) for key, value in state.items())
+    if isinstance(state, collections.OrderedDict):
+        vars(renamed).update(vars(state))  # the modules' versions, which loading reads
+    return renamed
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

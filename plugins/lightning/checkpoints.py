@@ -140,7 +140,7 @@ class Checkpointing(SharedLoaders):
         load = functools.partial(super().load_model_state_dict, checkpoint, strict)
         is_meta = any(parameter.is_meta for parameter in module.parameters())
         # A 16-bit module would round the masters away.
-        if is_waiting and (is_meta or getattr(self.engine.options, "master_weights", False)):
+        if is_waiting and (is_meta or self.engine.options.master_weights):
             self._load_later = load
         if not (is_waiting and is_meta):
             load()

@@ -1,11 +1,12 @@
 """Lightning's own precision plugin keeps converting tensors. The engine scales, clips and steps."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import Engine
@@ -25,6 +26,8 @@ _ENGINE_PRECISIONS = {"16-mixed": "fp16", "bf16-mixed": "bf16"} | dict.fromkeys(
 )
 #: With `master_weights` it is the engine that converts them.
 _WITH_MASTERS = {"bf16-true": "bf16", "16-true": "fp16"}
+#: With `master_weights` it is the engine that converts them.
+_WITH_MASTERS = {"bf16-true": "bf16", "16-true": "fp16"}
 _MIXED = {"fp16": "16-mixed", "bf16": "bf16-mixed"}
 
 
@@ -41,10 +44,29 @@ class EnginePrecision(_Precision):
     def _engine(self) -> Engine:
         return self._strategy.engine
 
+    @property
+    def _keeps_masters(self) -> bool:
+        return self._engine.options.master_weights
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        """A model's exact values become the masters, so it must reach the engine as it is."""
+        return module if self._keeps_masters else super().convert_module(module)
+
+    def tensor_init_context(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._keeps_masters else super().tensor_init_context()
+
     def forward_context(self) -> AbstractContextManager[Any]:
         if self.precision in _MIXED.values():
             self.device = self._strategy.root_device.type
+        elif self._keeps_masters:
+            return self._with_autocast(super().forward_context())
         return super().forward_context()
+
+    @contextlib.contextmanager
+    def _with_autocast(self, own: AbstractContextManager[Any]) -> Iterator[None]:
+        """Buffers, and the weights of BatchNorm, stay in fp32 beside the 16-bit weights."""
+        with own, self._engine.autocast():
+            yield
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
         self._engine.unscale(optimizer)
@@ -60,6 +82,11 @@ class EnginePrecision(_Precision):
 
 
 class TrainerPrecision(EnginePrecision):
+    def convert_input(self, data: Any) -> Any:
+        """The first that a strategy sees of a batch, and the last before it is copied."""
+        self._strategy.note_batch(data)
+        return super().convert_input(data)
+
     def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         def run(loss: Tensor, **kwargs: Any) -> None:
             super(TrainerPrecision, self).backward(loss, model, optimizer, *args, **kwargs)
@@ -111,8 +138,10 @@ def adapted_plugin(
         raise ConfigError(
             f"precision='{asked}' contradicts the strategy's {plugin.precision} plugin. Remove one."
         )
-    precision = given.get("precision", _ENGINE_PRECISIONS[plugin.precision])
-    if "precision" in given and asked not in (None, _MIXED.get(precision, "32-true")):
+    narrowing = _WITH_MASTERS if strategy.engine.options.master_weights else {}
+    precision = given.get("precision", (_ENGINE_PRECISIONS | narrowing)[plugin.precision])
+    is_narrowed = narrowing.get(plugin.precision) == precision
+    if "precision" in given and not is_narrowed and asked not in (None, _MIXED.get(precision, "32-true")):
         raise ConfigError(
             f"Lightning was given precision='{asked}' and the strategy precision='{precision}'. "
             "Remove one, or make them agree."
@@ -124,7 +153,7 @@ def adapted_plugin(
                 "Both the precision plugin and the strategy configure the loss scaler. Remove one."
             )
         options["scaler"] = scaler
-    wanted = _MIXED.get(precision, plugin.precision)
+    wanted = plugin.precision if is_narrowed else _MIXED.get(precision, plugin.precision)
     is_usable = plugin.precision == wanted and not isinstance(plugin, MixedPrecisionRequest)
     plugin = with_mixin(plugin if is_usable else plugins.MixedPrecision(wanted, "cpu"), mixin)
     plugin._strategy, plugin.scaler = strategy, None

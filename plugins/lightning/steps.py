@@ -10,8 +10,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwise.engines.data.loader import PreparedLoader
 from shardwise.engines.data.shares import weights_of
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.batches import tensors_in
 from shardwise.plugins.common.agreement import any_rank, by_data_rank
 from shardwise.plugins.common.overrides import Overrides
 from shardwise.plugins.lightning import internals
@@ -38,9 +40,25 @@ class EvenSteps(SharedLoaders):
     def _start_run(self, overrides: Overrides) -> None:
         super()._start_run(overrides)
         overrides.callback(vars(self).update, _weight=1.0, _ends_epoch=False)
+        overrides.set(self, "_raw_batch", None)
         if self.world_size > 1:
+            for seam in (internals.AUTOMATIC_STEP, internals.MANUAL_STEP):
+                seam.around(overrides, self._trainer, self._on_own_batch)
             decisions = Decisions(self.engine, self._trainer, self._host, overrides, self._batch_weight)
             overrides.set(self, "_decisions", decisions)
+
+    def note_batch(self, batch: Any) -> None:
+        if self._overrides is not None:
+            self._raw_batch = batch
+
+    def _using_batch(self, loader: object) -> contextlib.AbstractContextManager[None]:
+        """Lightning may fetch ahead of a prepared loader's batch, and copy it, so the engine is told which it is."""
+        is_known = isinstance(loader, PreparedLoader) and tensors_in(self._raw_batch)
+        return self.engine.use_batch(self._raw_batch) if is_known else contextlib.nullcontext()
+
+    def _on_own_batch(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._using_batch(self._trainer.train_dataloader):
+            return step(*args, **kwargs)
 
     def _batch_weight(self) -> float:
         return self._weight * self.engine.batch_weight
@@ -120,7 +138,7 @@ class EvenSteps(SharedLoaders):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         # A manual step runs backward and the optimizer, neither of which can happen inside a forward.
         is_automatic = self._trainer.lightning_module.automatic_optimization
-        with self._uncounted() if not self._weight else contextlib.nullcontext():
+        with self._uncounted() if not self._batch_weight() else contextlib.nullcontext():
             if not is_automatic:
                 return super().training_step(*args, **kwargs)
             return self._as_forward(super().training_step, *args, **kwargs)
@@ -160,9 +178,7 @@ class EvenSteps(SharedLoaders):
         index = (internals.ACTIVE_RESULTS.of(self._trainer).dataloader_idx or 0) if is_logging else 0
         self._steps[index] += 1
         is_sequential = is_logging and internals.LOADER_MODE.of(loop) == "sequential"
-        is_filler = is_sequential and _is_filler(
-            internals.LOADERS.of(loop).flattened[index], self._steps[index] - 1
-        )
+        loader = internals.LOADERS.of(loop).flattened[index] if is_sequential else None
 
         def run(*, counts: bool) -> Any:
             with Overrides() as overrides:
@@ -173,7 +189,10 @@ class EvenSteps(SharedLoaders):
                     self._meet_decisions()
             return output
 
-        output, fetcher = run(counts=not is_filler), internals.FETCHER.of(loop)
+        with self._using_batch(loader):
+            is_prepared_filler = isinstance(loader, PreparedLoader) and not self.engine.batch_weight
+            output = run(counts=not is_prepared_filler and not _is_filler(loader, self._steps[index] - 1))
+        fetcher = internals.FETCHER.of(loop)
         # The ranks combine what they have logged for one loader before they start on the next.
         is_done = fetcher.done or (is_sequential and self._steps[index] == loop.max_batches[index])
         is_done |= is_sequential and any(later != index for _, _, later in internals.fetched_ahead(fetcher))

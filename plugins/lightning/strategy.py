@@ -20,6 +20,9 @@ else:
 StartMethod = Literal["auto", "popen", "spawn", "fork", "forkserver"]
 CheckpointFormat = Literal["full", "sharded"]
 
+#: `master_weights` needs a 16-bit precision, which the Trainer may be the one to name.
+_UNTIL_CHOSEN = {"precision": "bf16"}
+
 
 class ShardwiseStrategy(_Strategy):
     """Train with the engine called `name`.
@@ -48,7 +51,9 @@ class ShardwiseStrategy(_Strategy):
         if isinstance(options.get("timeout"), datetime.timedelta):  # as Lightning's strategies take it
             options["timeout"] = options["timeout"].total_seconds()
         #: The Trainer's constructor replaces it with one that also has what its own arguments ask for.
-        self.engine: Engine = create_engine(name, **options)
+        self.engine: Engine = create_engine(
+            name, **(_UNTIL_CHOSEN if options.get("master_weights") else {}) | options
+        )
         self.checkpoint_format, self.keep_sharded = checkpoint_format, keep_sharded
         self._given_options = options
         self._launch = {"start_method": start_method, "process_group_backend": process_group_backend}

@@ -1,6 +1,7 @@
 """The engine behind a Trainer's run: preparing the module, and letting go of it at the end."""
 
 import contextlib
+import functools
 import secrets
 import warnings
 from collections.abc import Iterator
@@ -73,6 +74,10 @@ class TrainerAdapter(EvenSteps, Checkpointing):
         # A callback may refer to either, and be copied.
         overrides.share_among_copies(self)
         overrides.share_among_copies(self._trainer)
+        for callback in self._trainer.callbacks:  # through these, a copy would take the whole module along
+            for name in {"log", "log_dict"} & vars(callback).keys():
+                overrides.set(callback, name, method := functools.partial(getattr(callback, name)))
+                overrides.share_among_copies(method)
         self._start_run(overrides)
 
     def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:  # type: ignore[override]
