@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 from catalyst import dl
 from torch import nn
@@ -10,6 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from shardwise.plugins.catalyst import ShardwiseEngine
 
 ENGINES = ["ddp", "oss", "sharded_ddp", "fsdp"]
+#: The adapter only asks whether weights and gradients are whole, so these two reach all of its code.
+both_kinds = pytest.mark.parametrize("engine", ["oss", "fsdp"])
 #: All ranks' samples in one step. The last step of an epoch has 1, so some ranks get none.
 BATCH, SAMPLES, SEED = 6, 19, 42
 

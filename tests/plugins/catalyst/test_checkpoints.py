@@ -9,9 +9,14 @@ from torch.utils.data import DataLoader
 from shardwise.engines.errors import ConfigError
 from shardwise.plugins.catalyst import ShardwiseCheckpointCallback, ShardwiseEngine
 from tests.plugins.catalyst import task
-from tests.plugins.catalyst.task import ENGINES, assert_same, assert_same_metrics, plain_loop, train
-
-every_engine = pytest.mark.parametrize("engine", ENGINES)
+from tests.plugins.catalyst.task import (
+    ENGINES,
+    assert_same,
+    assert_same_metrics,
+    both_kinds,
+    plain_loop,
+    train,
+)
 
 
 class SecondIsBest(dl.Callback):
@@ -22,7 +27,7 @@ class SecondIsBest(dl.Callback):
         runner.loader_metrics["error"] = abs(runner.epoch_step - 2)
 
 
-@every_engine
+@both_kinds
 def test_stock_checkpoints_are_whole_and_the_best_is_the_best(ranks, engine, tmp_path):
     best = {"valid_loader": "valid", "valid_metric": "error", "minimize_valid_metric": True}
     arguments = {"callbacks": [SecondIsBest()], "logdir": str(tmp_path), "load_best_on_end": True, **best}
@@ -33,7 +38,7 @@ def test_stock_checkpoints_are_whole_and_the_best_is_the_best(ranks, engine, tmp
         assert_same(torch.load(tmp_path / f"checkpoints/model.{name}.pth"), history[epoch - 1])
 
 
-@every_engine
+@both_kinds
 def test_a_stock_runner_checkpoint_resumes_and_says_what_it_lacks(ranks, engine, tmp_path):
     def run(**resume):
         callback = dl.CheckpointCallback(str(tmp_path), mode="runner", **resume)
@@ -68,7 +73,7 @@ def test_a_dict_of_models_is_saved_in_catalysts_format(ranks, tmp_path, callback
     assert_same(models["b"].state_dict(), task.network(2).state_dict())
 
 
-@every_engine
+@both_kinds
 def test_engine_save_writes_whole_weights(ranks, engine, tmp_path):
     class Saving(dl.Callback):
         def on_experiment_end(self, runner):
@@ -99,7 +104,7 @@ def test_two_epochs_and_two_resumed_elsewhere_equal_four(ranks, tmp_path, first,
     assert samples == unbroken.sample_step
 
 
-@every_engine
+@both_kinds
 def test_resuming_restores_the_loss_scale_dropout_a_loaders_generator_and_patience(ranks, engine, tmp_path):
     def run(logdir, epochs, **resume):
         host = ShardwiseEngine(engine, precision="fp16", scaler={"init_scale": 2, "growth_interval": 3})

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,12 +14,15 @@ import torch.distributed as dist
 from catalyst import dl
 
 from shardwise.demo import gpt
+from shardwise.engines import create_engine
 from shardwise.engines.launch import RankError
 from shardwise.plugins.catalyst import ShardwiseEngine
 from shardwise.plugins.catalyst.handback import callers_objects
+from shardwise.plugins.common import memory
 from tests.plugins.catalyst import task
 from tests.plugins.catalyst.task import assert_same, assert_same_metrics, plain_loop, train
 from tests.plugins.catalyst.test_training import Custom
+from tests.plugins.slurm import under_srun
 from tests.ranks import free_port
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -117,6 +121,61 @@ def test_a_ranks_error_reaches_the_caller_whose_model_is_untouched():
     with pytest.raises(RankError, match=r"Rank 1.*planted"):
         train(ShardwiseEngine("oss", world_size=2), model=model, ranks=2, callbacks=[FailsOnRankOne(100)])
     assert_same(model.state_dict(), task.network().state_dict(), 0)
+
+
+def test_result_that_the_node_cannot_hold_is_saved_and_named(ranks, tmp_path):
+    runner = Custom("fsdp")
+    runner.engine, runner._logdir = runner.get_engine(), str(tmp_path)
+
+    def run():
+        with mock.patch.object(memory, "free_bytes", return_value=100):
+            return runner.engine._run_spawned(runner._run_local, [])
+
+    with pytest.warns(UserWarning, match="the trained one is saved in") as caught:
+        ranks(2).run(run)[0].apply(runner, [])
+    with create_engine("single") as engine:
+        engine.load(
+            str(caught[-1].message).rpartition(" ")[2], model=(model := engine.prepare(task.network(5)))
+        )
+    assert_same(model.state_dict(), plain_loop()[-1])
+
+
+def test_optuna_trial_stays_in_the_parent_and_a_pruned_one_ends_all_ranks(capfd):
+    optuna = pytest.importorskip("optuna")
+
+    def objective(trial):
+        class Tuned(dl.SupervisedRunner):
+            def get_optimizer(self, model):
+                return torch.optim.SGD(model.parameters(), trial.suggest_float("lr", 0.01, 0.1))
+
+        pruning = dl.OptunaPruningCallback(trial, "valid", "loss", minimize=True)
+        train(
+            ShardwiseEngine("fsdp", world_size=2), runner=Tuned(), ranks=2, callbacks=[pruning], num_epochs=3
+        )
+        return trial.best_score
+
+    class SecondAtItsSecondEpoch(optuna.pruners.BasePruner):
+        def prune(self, study, trial):
+            return (trial.number, trial.last_step) == (1, 2)
+
+    study = optuna.create_study(pruner=SecondAtItsSecondEpoch())
+    study.optimize(objective, n_trials=2)
+    whole, pruned = study.trials
+    assert (whole.state.name, list(whole.intermediate_values), list(whole.params)) == (
+        "COMPLETE",
+        [1, 2, 3],
+        ["lr"],
+    )
+    assert whole.value == min(whole.intermediate_values.values())
+    assert (pruned.state.name, list(pruned.intermediate_values)) == ("PRUNED", [1, 2])
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_tasks_of_srun_train_one_model(tmp_path):
+    outputs = under_srun([EXAMPLES / "catalyst_train.py", "fsdp"], tmp_path)
+    accuracies = [float(*re.findall(r"Best accuracy: ([\d.]+)", output)) for output in outputs]
+    assert accuracies[0] == accuracies[1] > 0.8
+    assert ["epoch" in output.lower() for output in outputs] == [True, False]
 
 
 def output_of(tmp_path, *command):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from shardwise.engines.errors import ShardwiseError
 from shardwise.plugins.catalyst import ShardwiseEngine
 from tests.plugins.catalyst import task
-from tests.plugins.catalyst.task import ENGINES, assert_same_metrics, train
+from tests.plugins.catalyst.task import assert_same_metrics, both_kinds, train
 
 
 class Derived(dl.Callback):
@@ -61,8 +61,7 @@ def logged(engine, **arguments):
     return recorder.rows, runner.experiment_metrics
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize(("engine", "size"), [("sharded_ddp", 3), ("fsdp", 2)])
 def test_stock_metrics_match_at_every_batch_and_on_every_rank(ranks, engine, size):
     rows, epochs = logged(task.OneProcess(), callbacks=stock_callbacks())
     results = ranks(size).run(lambda: logged(engine, callbacks=stock_callbacks()))
@@ -112,7 +111,7 @@ class OwnMeter(dl.Runner):
         super().on_loader_end(runner)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@both_kinds
 def test_a_runners_own_meter_is_weighted_by_samples(ranks, engine):
     def run(host, size):
         loaders = {"valid": task.loaders(size)["valid"]}
@@ -122,7 +121,7 @@ def test_a_runners_own_meter_is_weighted_by_samples(ranks, engine):
         assert_same_metrics(found, expected)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@both_kinds
 def test_plateau_scheduling_and_early_stopping_decide_as_in_one_process(ranks, engine):
     arguments = {
         "schedule": lambda optimizer: torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0),

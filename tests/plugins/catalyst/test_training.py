@@ -15,17 +15,14 @@ from shardwise.engines import registry
 from shardwise.engines.errors import ConfigError
 from shardwise.plugins.catalyst import ShardwiseEngine, ShardwiseOptimizerCallback
 from tests.plugins.catalyst import task
-from tests.plugins.catalyst.task import ENGINES, assert_same, plain_loop, train
-
-every_engine = pytest.mark.parametrize("engine", ENGINES)
+from tests.plugins.catalyst.task import ENGINES, assert_same, both_kinds, plain_loop, train
 
 
 def weights(engine, **arguments):
     return train(engine, **arguments).model.state_dict()
 
 
-@every_engine
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize(("engine", "size"), list(zip(ENGINES, [2, 3, 3, 2], strict=True)))
 def test_supervised_runner_with_a_scheduler_matches(ranks, engine, size):
     for found in ranks(size).run(weights, engine, schedule=task.halving):
         assert_same(found, plain_loop(schedule=task.halving)[-1])
@@ -41,7 +38,7 @@ class OwnStep(dl.Runner):
             self.optimizer.zero_grad()
 
 
-@every_engine
+@both_kinds
 @pytest.mark.parametrize(
     ("precision", "dtype", "tolerance"),
     [("fp32", torch.float32, 1e-6), ("bf16", torch.bfloat16, 2e-2), ("fp16", torch.float16, 2e-3)],
@@ -68,7 +65,7 @@ class Overflow(dl.Callback):
             runner.batch_metrics["loss"] = runner.batch_metrics["loss"] * torch.inf
 
 
-@every_engine
+@both_kinds
 @pytest.mark.parametrize(("mode", "ticks"), [("batch", 6), ("epoch", 2)])
 def test_an_overflow_skips_the_batchs_tick_and_not_the_epochs(ranks, engine, mode, ticks):
     def run():
@@ -80,7 +77,7 @@ def test_an_overflow_skips_the_batchs_tick_and_not_the_epochs(ranks, engine, mod
     assert ranks(2).run(run) == [(ticks, 16)] * 2
 
 
-@every_engine
+@both_kinds
 @pytest.mark.parametrize(
     ("options", "clip"),
     [
@@ -94,7 +91,7 @@ def test_our_optimizer_callback_averages_and_clips(ranks, engine, options, clip)
     assert_same(found, plain_loop(accumulate=3, clip=clip)[-1])
 
 
-@every_engine
+@both_kinds
 def test_stock_accumulation_sums_as_it_does_in_one_process(ranks, engine):
     callbacks = [dl.OptimizerCallback("loss", accumulation_steps=2)]
     found = ranks(2).run(weights, engine, callbacks=callbacks)[0]
@@ -124,7 +121,7 @@ def test_a_loss_that_does_not_divide_by_the_samples_matches(ranks, criterion):
     assert_same(ranks(2).run(run, "fsdp", 2)[0], expected, 1e-5)
 
 
-@every_engine
+@both_kinds
 def test_a_loss_over_the_whole_batch_matches(ranks, engine):
     def arguments():
         soft = dl.BatchTransformCallback(lambda x: x.softmax(1), "on_batch_end", "logits", "logits")
@@ -149,7 +146,7 @@ class Adversarial(dl.Runner):
             self.optimizer[key].step()
 
 
-@every_engine
+@both_kinds
 @pytest.mark.parametrize("layout", ["an optimizer each", "one optimizer", "a shared layer"])
 def test_dicts_of_models_and_optimizers_match(ranks, engine, layout):
     def run(host, size):
@@ -191,12 +188,12 @@ class Custom(dl.IRunner):
     handle_batch = OwnStep.handle_batch
 
 
-@every_engine
+@both_kinds
 def test_a_custom_irunner_matches(ranks, engine):
     assert_same(ranks(2).run(lambda: Custom(engine).run().model.state_dict())[1], plain_loop()[-1])
 
 
-@every_engine
+@both_kinds
 def test_one_runner_trains_twice_evaluates_and_predicts(ranks, engine):
     def run(host, size):
         runner = train(host, num_epochs=1)

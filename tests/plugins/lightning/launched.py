@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import sys
 import time
 
@@ -32,6 +33,10 @@ class Task(pl.LightningModule):
         self.log("loss", self.training_step(batch), sync_dist=True)
         self.log("inference", float(torch.is_inference_mode_enabled()), sync_dist=True)
 
+    def on_after_backward(self):
+        if os.environ.get("WARNED_RANK") == str(self.global_rank) and self.global_step == 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
     def train_dataloader(self):
         return DataLoader(self.data, 6)
 
@@ -55,6 +60,8 @@ if __name__ == "__main__":
             default_root_dir=f"{folder}/{name}",
         )
         trainer.fit(module := Task())
+        if name.endswith(("_fork", "_spawn")):
+            trainer.save_checkpoint(f"{folder}/{name}.ckpt")
         if name == "inference":
             trainer.validate(module, verbose=False)
         if trainer.is_global_zero:

@@ -5,6 +5,7 @@ import logging
 import warnings
 
 import lightning.pytorch as pl
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -13,7 +14,13 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import shardwise.plugins.lightning  # noqa: F401
 
 ENGINES = ["ddp", "oss", "sharded_ddp", "fsdp"]
+#: The adapter only asks whether weights and gradients are whole, so these two reach all of its code.
+both_kinds = pytest.mark.parametrize("engine", ["oss", "fsdp"])
 RANK_BATCH = 2
+#: Lightning's two packages, one with whole weights and one with sharded ones.
+both_packages = pytest.mark.parametrize(
+    ("package", "engine"), [("lightning.pytorch", "fsdp"), ("pytorch_lightning", "sharded_ddp")]
+)
 
 for package in (
     "lightning",
@@ -99,6 +106,21 @@ class Scene:
         self.strategy, self.ranks, self.package = strategy, ranks, package
         self.hosts = []
 
+    @property
+    def pl(self):
+        return importlib.import_module(self.package)
+
+    @property
+    def rank(self):
+        return 0 if self.strategy is None else dist.get_rank()
+
+    def module(self, *mixins, **methods):
+        """The task as a LightningModule of this scene's package."""
+        return type("Task", (*mixins, Regression, self.pl.LightningModule), methods)()
+
+    def callback(self, **methods):
+        return type("Hooks", (self.pl.Callback,), methods)()
+
     def trainer(self, plugins=(), strategy=None, **arguments):
         quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
         arguments = {**dict.fromkeys(quiet, False), "max_epochs": 2, "accelerator": "cpu"} | arguments
@@ -119,7 +141,7 @@ class Scene:
         return DataLoader(samples(count), batch_size)
 
     def fit(self, module=None, count=12, **arguments):
-        module = Task() if module is None else module
+        module = self.module() if module is None else module
         self.trainer(**arguments).fit(module, self.train_loader(count))
         return module.state_dict()
 
@@ -143,5 +165,5 @@ def assert_as_one_device(pool, engine, script, tolerance=1e-6, **kwargs):
     return expected
 
 
-def on_ranks(pool, engine, script):
-    return pool.run(play, script, f"shardwise_{engine}", pool.size)
+def on_ranks(pool, engine, script, **kwargs):
+    return pool.run(play, script, f"shardwise_{engine}", pool.size, **kwargs)

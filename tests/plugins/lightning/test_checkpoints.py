@@ -7,9 +7,8 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from shardwise.engines.errors import CheckpointError, ShardwiseError
 from shardwise.plugins.lightning import ShardedWeightAveraging, ShardwiseStrategy
-from tests.plugins.lightning.scene import ENGINES, Task, assert_as_one_device, on_ranks, play
+from tests.plugins.lightning.scene import ENGINES, Task, assert_as_one_device, both_kinds, on_ranks, play
 
-every_engine = pytest.mark.parametrize("engine", ENGINES)
 close = {"atol": 2e-6, "rtol": 0}
 
 
@@ -31,7 +30,7 @@ def uninterrupted():
     return play(lambda scene: scene.fit(Task("adam")), None, 2)
 
 
-@every_engine
+@pytest.mark.parametrize("engine", ENGINES)
 def test_stock_trainer_and_plain_module_read_our_file(ranks, engine, tmp_path, uninterrupted):
     path = tmp_path / "ours.ckpt"
     weights, _ = on_ranks(ranks(2), engine, lambda scene: saved(scene, path))
@@ -39,7 +38,7 @@ def test_stock_trainer_and_plain_module_read_our_file(ranks, engine, tmp_path, u
     torch.testing.assert_close(play(lambda scene: resumed(scene, path), None, 2), uninterrupted, **close)
 
 
-@every_engine
+@both_kinds
 def test_stock_ddp_file_resumes_under_ours(ranks, engine, tmp_path, uninterrupted):
     def script(scene):
         saved(scene, path := tmp_path / "stock.ckpt", strategy="ddp")
@@ -63,7 +62,7 @@ def test_sharded_folder_resumes_under_another_engine(ranks, engine, other, tmp_p
 
 
 @pytest.mark.parametrize("checkpoint_format", ["full", "sharded"])
-@every_engine
+@both_kinds
 def test_best_is_kept_and_tested_and_a_finished_run_saves(ranks, engine, checkpoint_format, tmp_path):
     class Scored(Task):
         def validation_step(self, batch, batch_idx):
@@ -139,7 +138,7 @@ def test_hook_that_drops_keys_works_on_all_ranks_or_is_refused(ranks, tmp_path):
 
 
 @pytest.mark.parametrize("checkpoint_format", ["full", "sharded"])
-@every_engine
+@both_kinds
 def test_our_average_validates_saves_and_resumes_as_lightnings(ranks, engine, checkpoint_format, tmp_path):
     def script(scene):
         def arguments():
@@ -156,7 +155,7 @@ def test_our_average_validates_saves_and_resumes_as_lightnings(ranks, engine, ch
     assert_as_one_device(ranks(2), engine, script)
 
 
-@every_engine
+@both_kinds
 @pytest.mark.parametrize("kind", ["ema", "swa"])
 def test_lightnings_averages_work_on_whole_weights_and_else_name_ours(ranks, engine, kind):
     def script(scene, module=None):

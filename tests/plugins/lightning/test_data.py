@@ -13,9 +13,14 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from shardwise.engines.errors import ShardwiseError
 from shardwise.plugins.lightning.batches import unrepeated_batches, without_repeats
-from tests.plugins.lightning.scene import ENGINES, Task, assert_as_one_device, on_ranks, play, samples
-
-every_engine = pytest.mark.parametrize("engine", ENGINES)
+from tests.plugins.lightning.scene import (
+    Task,
+    assert_as_one_device,
+    both_kinds,
+    on_ranks,
+    play,
+    samples,
+)
 
 
 @given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 6), st.booleans())
@@ -38,7 +43,7 @@ def test_ranks_get_equally_many_batches_and_each_sample_once(count, size, batch_
     assert sum(weights) == pytest.approx(size)
 
 
-@every_engine
+@both_kinds
 @pytest.mark.parametrize("count", [11, 7], ids=["short-batch", "idle-ranks"])
 def test_training_samples_that_the_ranks_do_not_divide_count_once(ranks, engine, count):
     assert_as_one_device(ranks(3), engine, lambda scene: scene.fit(count=count))
@@ -67,7 +72,7 @@ class Counted(Task):
         self.log("samples", float(len(batch[0])), sync_dist=True, reduce_fx="sum")
 
 
-@every_engine
+@both_kinds
 def test_validation_counts_each_sample_once(ranks, engine):
     def script(scene):
         # A short batch, one to regroup, single samples, and fewer samples than ranks.
@@ -98,7 +103,7 @@ def test_all_gather_of_unequal_outputs_repeats_rows_and_says_so(ranks):
         torch.testing.assert_close(gathered, samples(5).tensors[1][torch.tensor([[0, 2, 4], [1, 3, 1]])])
 
 
-@every_engine
+@both_kinds
 def test_predict_returns_each_sample_once_when_a_rank_has_a_batch_fewer(ranks, engine):
     def script(scene):
         return torch.cat(scene.trainer().predict(Task(), scene.loader(5)))
@@ -128,7 +133,7 @@ class Stream(IterableDataset):
         return (samples(10)[index] for index in self.indices)
 
 
-@every_engine
+@both_kinds
 def test_streams_of_unequal_length_train_to_the_shortest_and_validate_in_full(ranks, engine):
     def script(scene):
         train, validation = Stream(range(6)), Stream(range(8))

@@ -9,15 +9,13 @@ from torch.utils.data import DataLoader
 
 from shardwise.plugins.lightning import ShardwiseStrategy
 from tests.plugins.lightning.scene import (
-    ENGINES,
     Block,
     assert_as_one_device,
+    both_kinds,
     play,
     pool_environment,
     samples,
 )
-
-every_engine = pytest.mark.parametrize("engine", ENGINES)
 
 
 def start(scene, *, jointly=True, strategy=None, **arguments):
@@ -54,7 +52,7 @@ def train(fabric, model, optimizer):
         return norms, model(samples(24).tensors[0])
 
 
-@every_engine
+@both_kinds
 @pytest.mark.parametrize(("package", "jointly"), [("lightning.fabric", True), ("lightning_fabric", False)])
 def test_loop_accumulates_clips_saves_and_resumes(ranks, engine, package, jointly, tmp_path):
     def script(scene):
@@ -77,7 +75,7 @@ def test_loop_accumulates_clips_saves_and_resumes(ranks, engine, package, jointl
     assert_as_one_device(ranks(2), engine, script, 2e-6, package=package)
 
 
-@every_engine
+@both_kinds
 def test_fp16_scales_the_loss_and_clips_unscaled_gradients(ranks, engine):
     def script(scene):
         strategy = ShardwiseStrategy(

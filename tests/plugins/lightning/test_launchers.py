@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tests.plugins.lightning.scene import ENGINES, Task, on_ranks, play
+from tests.plugins.slurm import under_srun
 from tests.ranks import free_port
 
 SCRIPT = Path(__file__).with_name("launched.py")
@@ -46,6 +47,30 @@ def assert_as_alone(folder, names, alone):
 def test_parent_gets_the_weights_from_forked_and_spawned_ranks(started_by_the_parent):
     names = [*(f"{name}_fork" for name in NAMES), "shardwise_fsdp_spawn"]
     assert_as_alone(started_by_the_parent, names, started_by_the_parent)
+
+
+def test_parent_saves_what_a_lone_trainer_would(started_by_the_parent):
+    alone = torch.load(next((started_by_the_parent / "auto").rglob("*.ckpt")))
+    for name in ("shardwise_oss_fork", "shardwise_fsdp_spawn"):
+        saved = torch.load(started_by_the_parent / f"{name}.ckpt")
+        assert saved["global_step"] == alone["global_step"] == 3
+        torch.testing.assert_close(
+            *((one["state_dict"], one["optimizer_states"][0]["state"]) for one in (saved, alone))
+        )
+
+
+def test_parent_of_forked_ranks_resumes_finds_a_rate_and_is_told_of_a_model_too_large(tmp_path):
+    run(tmp_path, SCRIPT.with_name("parent.py"))
+
+
+def test_tasks_of_srun_are_adopted_and_save_at_one_step_when_slurm_warns_one(tmp_path, started_by_the_parent):
+    (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/requeued\n')
+    (tmp_path / "scontrol").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "WARNED_RANK": "1"}
+    under_srun([SCRIPT, "lightning.pytorch", tmp_path, "shardwise_fsdp"], tmp_path, variables)
+    assert_as_alone(tmp_path, ["shardwise_fsdp"], started_by_the_parent)
+    assert (tmp_path / "requeued").read_text() == "requeue 4711\n"
+    assert torch.load(tmp_path / "shardwise_fsdp/hpc_ckpt_1.ckpt")["global_step"] == 2
 
 
 def test_fsdp_validates_where_lightning_chooses_inference_mode(started_by_the_parent):

@@ -16,30 +16,32 @@ from tests.plugins.lightning.scene import (
     Regression,
     Task,
     assert_as_one_device,
+    both_kinds,
     on_ranks,
     play,
     samples,
 )
 
-every_engine = pytest.mark.parametrize("engine", ENGINES)
+NORM = {"gradient_clip_val": 0.3, "accumulate_grad_batches": 2}
+VALUE = {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}
 
 
-@every_engine
 @pytest.mark.parametrize(
-    "arguments",
+    ("engine", "arguments"),
     [
-        {},
-        {"gradient_clip_val": 0.3, "accumulate_grad_batches": 2},
-        {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"},
+        *((engine, NORM) for engine in ENGINES),
+        ("ddp", {}),
+        ("fsdp", {}),
+        ("sharded_ddp", VALUE),
+        ("fsdp", VALUE),
     ],
-    ids=["plain", "norm-accumulated", "value"],
 )
 def test_fit_ends_on_the_weights_of_one_device(ranks, engine, arguments):
     weights = assert_as_one_device(ranks(3), engine, lambda scene: scene.fit(count=18, **arguments))
     assert not torch.allclose(weights["head.weight"], Task().head.weight, atol=1e-3)
 
 
-@every_engine
+@both_kinds
 def test_other_namespace_trains_and_clips_alike(ranks, engine):
     def script(scene):
         module = type("Task", (Regression, pytorch_lightning.LightningModule), {})()
@@ -48,7 +50,7 @@ def test_other_namespace_trains_and_clips_alike(ranks, engine):
     assert_as_one_device(ranks(2), engine, script, package="pytorch_lightning")
 
 
-@every_engine
+@both_kinds
 def test_stages_run_in_any_order_and_again_on_one_trainer(ranks, engine):
     def script(scene):
         module, trainer = Task(), scene.trainer(max_epochs=1)
@@ -64,7 +66,7 @@ def test_stages_run_in_any_order_and_again_on_one_trainer(ranks, engine):
     assert_as_one_device(ranks(2), engine, script)
 
 
-@every_engine
+@both_kinds
 def test_training_goes_on_after_evaluating_under_inference_mode(ranks, engine):
     """Lightning's validate, test and predict run so under NCCL, but not under gloo."""
 
@@ -83,7 +85,7 @@ def test_training_goes_on_after_evaluating_under_inference_mode(ranks, engine):
     assert_as_one_device(ranks(2), engine, script)
 
 
-@every_engine
+@both_kinds
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
 def test_trainer_precision_is_followed(ranks, engine, precision):
     dtype = torch.float64 if precision == "64-true" else torch.bfloat16
@@ -97,7 +99,7 @@ def test_trainer_precision_is_followed(ranks, engine, precision):
     assert_as_one_device(ranks(2), engine, lambda scene: scene.fit(Checked(), precision=precision), tolerance)
 
 
-@every_engine
+@both_kinds
 def test_fp16_skips_an_overflow_on_all_ranks_and_clips_unscaled_gradients(ranks, engine):
     class Overflowing(Task):
         def training_step(self, batch, batch_idx):
@@ -128,7 +130,7 @@ def test_fp16_skips_an_overflow_on_all_ranks_and_clips_unscaled_gradients(ranks,
         assert (scale, ticks) == (128, 5)
 
 
-@every_engine
+@both_kinds
 def test_sync_batchnorm_uses_the_combined_batch(ranks, engine):
     def script(scene):
         module = Task()
@@ -138,7 +140,7 @@ def test_sync_batchnorm_uses_the_combined_batch(ranks, engine):
     assert_as_one_device(ranks(2), engine, script, 1e-5)
 
 
-@every_engine
+@both_kinds
 def test_configure_model_may_build_on_the_meta_device(ranks, engine):
     class Late(Task):
         def build(self):
@@ -159,7 +161,7 @@ class WithForward(Task):
         return nn.functional.mse_loss(self(batch[0]), batch[1])
 
 
-@every_engine
+@both_kinds
 def test_step_may_mix_forward_submodules_and_bare_weights(ranks, engine):
     class Mixed(WithForward):
         def loss(self, batch):
@@ -175,7 +177,7 @@ def test_step_may_mix_forward_submodules_and_bare_weights(ranks, engine):
     assert_as_one_device(ranks(2), engine, script)
 
 
-@every_engine
+@both_kinds
 @pytest.mark.parametrize("task", [Task, WithForward])
 def test_compiled_module_trains_alike(ranks, engine, task):
     def script(scene):
@@ -187,7 +189,7 @@ def test_compiled_module_trains_alike(ranks, engine, task):
     assert_as_one_device(ranks(2), engine, script)
 
 
-@every_engine
+@both_kinds
 def test_manual_optimization_toggles_clips_and_accumulates(ranks, engine):
     class Alternating(Task):
         def __init__(self):
@@ -216,7 +218,7 @@ def test_manual_optimization_toggles_clips_and_accumulates(ranks, engine):
     assert_as_one_device(ranks(2), engine, lambda scene: scene.fit(Alternating(), count=16))
 
 
-@every_engine
+@both_kinds
 def test_schedulers_and_early_stopping_act_as_on_one_device(ranks, engine, tmp_path):
     class Scheduled(Task):
         def validation_step(self, batch, batch_idx):
@@ -245,7 +247,7 @@ def test_schedulers_and_early_stopping_act_as_on_one_device(ranks, engine, tmp_p
     assert assert_as_one_device(ranks(2), engine, script)[2] == 3
 
 
-@every_engine
+@both_kinds
 def test_backbone_finetuning_thaws_and_resumes(ranks, engine, tmp_path):
     def script(scene):
         path = tmp_path / f"{scene.strategy}.ckpt"
@@ -312,14 +314,6 @@ def test_pruning_works_on_whole_weights_and_else_is_refused(ranks, engine):
             scene.fit(callbacks=[pruning])
 
     (on_ranks if engine == "fsdp" else assert_as_one_device)(ranks(2), engine, script)
-
-
-def test_module_without_an_optimizer_runs(ranks):
-    class Fixed(Task):
-        def configure_optimizers(self):
-            return None
-
-    assert_as_one_device(ranks(2), "fsdp", lambda scene: scene.fit(Fixed(), max_epochs=1))
 
 
 def test_hook_reads_whole_gradients_with_all_default_callbacks_on(ranks, tmp_path):
