@@ -83,7 +83,7 @@ KEYS: dict[str, Rule] = {
     "training.find_unused_parameters": when(True, find_unused_parameters=True),
     "optimizer.enable_state_sharding": when(True, name="oss"),
 }
-_VISSL_TASKS = {
+_VISSL_TASKS: dict[str, Block] = {
     "self_supervision_sdp_task": {"name": "sharded_ddp"},
     "self_supervision_fsdp_task": {"name": "fsdp"},
 }

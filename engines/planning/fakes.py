@@ -1,6 +1,6 @@
 """Tensors that have a shape and no memory, and a count of the memory that they would have.
 
-The planner's two private torch names are here. `tests/engines/planning/test_fakes.py` fails when they change.
+The planner's private torch names are here. `tests/engines/planning/test_fakes.py` fails when they change.
 """
 
 import copy
@@ -15,6 +15,8 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.engines import compat
+
+_GROUPED_MM = torch.ops.aten._grouped_mm.default
 
 
 class Fakes:
@@ -57,7 +59,7 @@ class Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            result = func(*args, **(kwargs or {}))
+            result = (_grouped_mm if func is _GROUPED_MM else func)(*args, **(kwargs or {}))
         except DataDependentOutputException:
             self.guessed = True
             is_number = func is torch.ops.aten._local_scalar_dense.default and args[0].dtype != torch.bool
@@ -79,6 +81,12 @@ class Allocations(TorchDispatchMode):
         for finalizer in self._live.values():
             finalizer.detach()
         super().__exit__(*exception)
+
+
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *others: Any, **named: Any) -> Tensor:
+    """That of a mixture of experts. torch's fake one takes only bf16, where the real one takes any dtype."""
+    groups = () if a.ndim != b.ndim else (len(a if offs is None else offs),)
+    return a.new_empty(*groups, a.shape[-2], b.shape[-1])
 
 
 def _by_storage(value: Any) -> dict[int, Tensor]:

@@ -139,6 +139,21 @@ def test_a_model_folder_needs_no_weights_and_activations_follow_the_tokens(outpu
     assert adapted["state_bytes"] == pytest.approx(2 * parameters, rel=0.05)
 
 
+def test_a_mixture_of_experts_keeps_activations_for_each_expert_that_a_token_takes(output, llama):
+    config = json.loads((llama / "config.json").read_bytes()) | {
+        "model_type": "mixtral",
+        "num_key_value_heads": 4,
+    }
+    (llama / "config.json").write_text(json.dumps(config | {"architectures": None}))
+    one, three = (
+        json.loads(output(str(llama), "--seq-len", "4096", "--json", f"model.num_experts_per_tok={count}"))[
+            "fsdp"
+        ]
+        for count in (1, 3)
+    )
+    assert three["activation_bytes"] - one["activation_bytes"] > 2 * 2 * 4096 * 3 * 1024 * 4
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -44,7 +44,7 @@ class Output:
         self.config = self._folder / "config.yaml"
         self._summary = self._folder / "summary.json"
         #: Where the files that grow are written. A store cannot append, so `flush` copies them there.
-        self._logs: Path = self.path
+        self._logs: Any = self.path
         self._events: Any = None
 
     @classmethod

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -128,11 +129,10 @@ def from_config(config: Any, maker: Any, dtype: torch.dtype) -> Any:
     transformers = library("transformers", "A Hugging Face folder")
     if maker is None:
         saved = (getattr(transformers, name, None) for name in config.architectures or ())
-        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        maker = next(
-            filter(None, saved), transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-        )
-    if not inspect.isclass(maker) or not hasattr(maker, "from_pretrained"):
+        kinds = "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM"
+        usual = (getattr(transformers, f"MODEL_FOR_{kind}_MAPPING").get(type(config), None) for kind in kinds)
+        maker = next(filter(None, itertools.chain(saved, usual)), transformers.AutoModel)
+    if not hasattr(maker, "from_pretrained"):
         raise ConfigError(
             "With `pretrained`, model._target_ must be a class of transformers, such as "
             "transformers.AutoModelForSequenceClassification. Or leave it out."

@@ -175,7 +175,8 @@ def read_recipe(sources: Sequence[Any], overrides: Sequence[str] = ()) -> Recipe
             values[key] = str(values[key])
     if isinstance(values.get("lora"), bool):
         values["lora"] = {} if values["lora"] else None
-    recipe = Recipe(**(canonical_options(values, Recipe) | targets | {"engine": engine}))
+    values = canonical_options(values, Recipe) | targets | {"engine": engine}
+    recipe = Recipe(**values)
     if recipe.validation is not None:
         checked_target("validation.data", recipe.validation.data)
     return recipe

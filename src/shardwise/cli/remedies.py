@@ -77,7 +77,7 @@ def _joined(changes: Sequence[Change]) -> Change:
 def _switches(options: dict[str, Any], *, has_activations: bool) -> list[Change]:
     """Those that are still off, from the one that costs least time."""
     narrow = {} if options.get("precision", "fp32") != "fp32" else {"precision": "bf16"}
-    switches = {
+    switches: dict[str, dict[str, Any]] = {
         "master_weights": narrow | {"master_weights": True},
         **({"activation_checkpointing": {"activation_checkpointing": True}} if has_activations else {}),
         "cpu_offload": {"cpu_offload": True},

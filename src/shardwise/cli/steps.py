@@ -46,8 +46,9 @@ class Steps:
 
     def counter(self, count: int) -> DataLoader[Any]:
         """`count` batches on every rank, which hold only their numbers."""
-        numbers = _Numbers(range(count), self._share[1], self._share[0], shuffle=False)
-        return DataLoader(numbers.dataset, sampler=numbers, collate_fn=lambda batch: [torch.tensor(batch)])
+        dataset: Any = range(count)
+        numbers = _Numbers(dataset, self._share[1], self._share[0], shuffle=False)
+        return DataLoader(dataset, sampler=numbers, collate_fn=lambda batch: [torch.tensor(batch)])
 
     def begin(self, engine: Engine, prepared: nn.Module, steps_done: int) -> None:
         """`prepared` is the model, or the module around it that the host gave to the engine."""
