@@ -81,7 +81,7 @@ class Buckets:
             arrivals = [
                 b.layout.sizes[self._rank] * b.wire_dtype.itemsize * (ranks - 1) for b in self._trainable
             ]
-            ledger.add("buffers", pool_bytes(arrivals, setting.buffers_in_flight))
+            ledger.add("buffers", pool_bytes(arrivals, setting.buffers_in_flight if stage else 1))
 
     def owned(self, parameter: Tensor) -> int:
         """The elements that this rank's optimizer updates."""

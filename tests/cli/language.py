@@ -35,6 +35,15 @@ def pairs(samples):
     return batch["input_ids"], batch["labels"]
 
 
+def labelled_twice(samples):
+    batch = pad(samples)
+    return batch, batch["labels"].clone()
+
+
+def loss_of(output, labels):
+    return output["loss"]
+
+
 def next_word_loss(logits, labels):
     return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 

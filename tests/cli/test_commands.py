@@ -241,6 +241,7 @@ def test_two_runs_cannot_share_an_output(ranks, tmp_path):
         assert "Another run is writing" in ranks(2).run(refused)[0]
 
 
+@pytest.mark.scripts
 def test_a_reader_that_leaves_early_gets_no_error_message():
     reading, writing = os.pipe()
     os.close(reading)

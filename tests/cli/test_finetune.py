@@ -96,6 +96,35 @@ def test_all_weights_start_as_the_folders_and_are_exported(ranks, job, alone, tm
 
 
 @pytest.mark.parametrize(
+    ("host", "settings"),
+    [("lightning", "engine.master_weights=true lora=null"), ("plain", "model.dtype=bf16")],
+)
+def test_16_bits_stay_near_fp32(ranks, job, alone, tmp_path, host, settings):
+    ranks(2).run(
+        train, *job, "engine.precision=bf16", f"host={host}", *settings.split(), f"output={tmp_path}"
+    )
+    assert losses(tmp_path)[0] == pytest.approx(losses(alone)[0], abs=0.02)
+    assert validation_loss(tmp_path / "model", job) == pytest.approx(losses(tmp_path)[-1], abs=0.05)
+
+
+def reviews():
+    return [{"input_ids": [1 + at % 3] * (2 + at % 4), "labels": at % 3} for at in range(9)]
+
+
+def test_another_class_gets_a_new_head_that_lora_trains_and_exports(job, tmp_path):
+    head = {"_target_": "transformers.AutoModelForSequenceClassification", "num_labels": 3, "pad_token_id": 0}
+    data = {"_target_": f"{__name__}.reviews"}
+    config = {"engine": "single", "model": head, "data": data, "validation": {"data": data}, "lora": True}
+    config |= {"collate": {"_target_": "shardwise.demo.pad"}, "optimizer": {"_target_": "torch.optim.Adam"}}
+    (tmp_path / "a.json").write_text(json.dumps(config))
+    with pytest.warns(UserWarning, match="Left unfilled: score.weight"):
+        assert main(["train", str(tmp_path / "a.json"), job[1], "steps=2", f"output={tmp_path / 'run'}"]) == 0
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "merged"), "--merge"]) == 0
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
+    assert model(**pad(reviews())).loss.item() == pytest.approx(losses(tmp_path / "run")[-1], abs=1e-5)
+
+
+@pytest.mark.parametrize(
     ("override", "message"),
     [
         ("lora.rank=4", "Unknown key 'lora.rank'"),

@@ -75,6 +75,12 @@ def test_microbatches_are_weighed_by_their_samples_by_default(ranks, reference, 
     assert_ends_as(tmp_path / "run", reference)
 
 
+def test_a_loss_that_passes_the_models_own_on_is_weighed_by_shifted_tokens_too(curve, tmp_path):
+    blocks = "collate._target_=tests.cli.language.labelled_twice", "loss._target_=tests.cli.language.loss_of"
+    assert main(["train", JOB, *blocks, "devices=1", "microbatch_size=1", f"output={tmp_path}"]) == 0
+    assert_follows(tmp_path, curve)
+
+
 def test_padding_without_token_weights_is_warned_of(tmp_path):
     arguments = ["devices=1", "steps=1", "loss_weight=samples", "microbatch_size=5", "validation=null"]
     with pytest.warns(UserWarning, match="set loss_weight: tokens"):

@@ -15,7 +15,7 @@ from shardwise.engines.data.counting import loss_denominator
 from shardwise.engines.errors import ConfigError
 
 PADDING = -100
-_LABELS = "labels"
+_TARGET_KEYS = ("labels", "label", "targets", "target")
 
 
 @dataclasses.dataclass
@@ -47,7 +47,7 @@ class Objective:
             targets[:, 0] = self._padding
         tokens = int((targets != self._padding).sum())
         if not tokens:  # its mean would be 0 / 0, which no weight of 0 removes
-            return Microbatch(*self._pair(batch, torch.full_like(targets, self._padding == 0)), 0, 0)
+            return Microbatch(*self._pair(batch, torch.full_like(targets, self._some_tokens[0])), 0, 0)
         count = float(loss_denominator(self.loss, targets, tokens))
         return Microbatch(inputs, targets, count * bool(samples), tokens * bool(samples))
 
@@ -61,12 +61,16 @@ class Objective:
         Nothing says so, except that the loss over first tokens alone is then a mean over nothing.
         """
         _, targets = self._pair(batch)
-        if self._by_tokens and _is_sequences(targets) and not isinstance(self.loss, nn.CrossEntropyLoss):
+
+        @torch.no_grad()
+        def counts(token: int) -> bool:
             first = torch.full_like(targets, self._padding)
-            first[:, 0] = self._padding == 0
-            with torch.no_grad():
-                loss = evaluate(*self._pair(batch, first), self.loss)
-            self._skips_first = not loss.abs() > 0
+            first[:, 0] = token
+            return bool(evaluate(*self._pair(batch, first), self.loss).abs() > 0)
+
+        if self._by_tokens and _is_sequences(targets) and not isinstance(self.loss, nn.CrossEntropyLoss):
+            # Two, because a model may be so sure of one that its loss is 0 as well.
+            self._skips_first = not any(map(counts, self._some_tokens))
 
     def is_miscounted(self, batch: Any) -> bool:
         """Whether the batch has padding, which a mean over tokens leaves out and a count of samples does not."""
@@ -77,32 +81,47 @@ class Objective:
     def _padding(self) -> int:
         return getattr(self.loss, "ignore_index", PADDING)
 
+    @property
+    def _some_tokens(self) -> list[int]:
+        return [token for token in range(3) if token != self._padding][:2]
+
     def _pair(self, batch: Any, other_targets: Tensor | None = None) -> tuple[Any, Any]:
-        if isinstance(batch, Mapping):
-            inputs, targets = dict(batch), batch.get(_LABELS)
-            if not self._model_has_loss:
-                targets = inputs.pop(_LABELS, dict(batch))
-        elif is_pair(batch):
-            inputs, targets = dict(batch[0]) if isinstance(batch[0], Mapping) else batch[0], batch[1]
-        else:
-            raise ConfigError(
-                f"collate: a batch must be a pair (input, target) or a dict, not a {type(batch).__name__}."
-            )
+        inputs, targets = self._split(batch)
         if self._by_tokens and not isinstance(targets, Tensor):
             raise ConfigError(
                 f"loss_weight: tokens counts the targets that are not {PADDING}, so a batch needs them as one "
-                f"tensor: the second of a pair, or '{_LABELS}' in a dict."
+                "tensor: the second of a pair, or 'labels' in a dict."
             )
-        targets = targets if other_targets is None else other_targets
-        if not self._model_has_loss or (isinstance(batch, Mapping) and _LABELS not in batch):
+        key = _target_key(inputs)
+        if other_targets is not None:
+            if key is not None and isinstance(inputs[key], Tensor) and inputs[key].equal(targets):
+                inputs[key] = other_targets
+            targets = other_targets
+        if not self._model_has_loss or key is not None or isinstance(batch, Mapping):
             return inputs, targets
         if isinstance(inputs, dict):
-            return inputs | {_LABELS: targets}, targets
+            return inputs | {"labels": targets}, targets
         if type(inputs) in (tuple, list):
             return (*inputs, targets), targets
         if not self._takes_target:
             raise _needs_loss("The model takes no target, so it cannot compute its own.")
         return (inputs, targets), targets
+
+    def _split(self, batch: Any) -> tuple[Any, Any]:
+        if isinstance(batch, Mapping):
+            inputs, key = dict(batch), _target_key(batch)
+            if self._model_has_loss:
+                return inputs, inputs.get(key)
+            return inputs, inputs.pop(key, dict(batch))
+        if not is_pair(batch):
+            raise ConfigError(
+                f"collate: a batch must be a pair (input, target) or a dict, not a {type(batch).__name__}."
+            )
+        return dict(batch[0]) if isinstance(batch[0], Mapping) else batch[0], batch[1]
+
+
+def _target_key(batch: Any) -> str | None:
+    return next((key for key in _TARGET_KEYS if isinstance(batch, Mapping) and key in batch), None)
 
 
 class WeightedLoss:
@@ -132,9 +151,7 @@ def _own_loss(output: Any, targets: Any) -> Tensor:
     candidates = compat.tree_leaves(output) if isinstance(output, Tensor | tuple | list) else []
     loss = next((one for one in (named, *candidates) if isinstance(one, Tensor) and not one.ndim), None)
     if loss is None:
-        raise _needs_loss(
-            f"The model's output holds no loss. One of Hugging Face's needs '{_LABELS}' for that."
-        )
+        raise _needs_loss("The model's output holds no loss. One of Hugging Face's needs 'labels' for that.")
     return loss
 
 

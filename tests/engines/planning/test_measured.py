@@ -41,6 +41,7 @@ def test_the_demo_peaks_as_predicted(ranks, size):
     assert_within_a_tenth(compare(ranks, DEMO, size, [*DATA_PARALLEL, "pipeline"])[0])
 
 
+@pytest.mark.scripts
 @pytest.mark.parametrize(("size", "name"), DISTILGPT2_RUNS)
 def test_distilgpt2_peaks_as_predicted(ranks, size, name):
     assert_within_a_tenth(compare(ranks, DISTILGPT2, size, [name])[0])
