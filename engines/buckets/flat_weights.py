@@ -12,8 +12,8 @@ from shardwise.engines.collectives import Collectives, Finish
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.sharding.shards import Shard, flat_boxes
 
-#: The most elements of a parameter that enter its history in each step.
-_SAMPLES = 128
+#: About as many elements of a bucket enter its history in each step, and the first of each parameter.
+_SAMPLES = 4096
 
 
 class FlatWeights:
@@ -38,12 +38,15 @@ class FlatWeights:
         for slot in slots:
             self._move_in(slot)
         words = max(size // 4, 1)
-        sampled = [_spread(slot.start, slot.shape.numel()) * words for slot in slots]
-        self._sampled = torch.cat(sampled).to(
-            flat.device, torch.int32 if len(flat) * words < 2**31 else torch.int64
-        )
-        self._history = torch.zeros_like(self._sampled, dtype=torch.int16 if size == 2 else torch.int32)
-        self._histories = dict(zip(slots, self._history.split([len(one) for one in sampled]), strict=True))
+        self._stride = len(flat) * words // _SAMPLES | 1
+        spans = [(slot.start * words, (slot.start + slot.shape.numel()) * words) for slot in slots]
+        places = [
+            (start, max(start - 1, 0) // self._stride, (stop - 1) // self._stride) for start, stop in spans
+        ]
+        #: For each slot its first word, the last sample before it, and the last sample in it.
+        self._places = torch.tensor(places, device=flat.device).T.contiguous()
+        self._history = flat.new_zeros(len(slots), dtype=torch.int16 if size == 2 else torch.int32)
+        self._histories = dict(zip(slots, self._history, strict=True))
 
     def shard(self, slot: Slot) -> Shard | None:
         return self._shards[slot] if self._is_inside(slot) else self._cut(slot, slot.parameter.data)
@@ -68,7 +71,9 @@ class FlatWeights:
 
     def extend_history(self) -> None:
         """Before an update, whose all-gather would hide that the ranks' weights had differed."""
-        self._history += self._current().view(self._history.dtype).index_select(0, self._sampled)
+        words, (first, before, last) = self._current().view(self._history.dtype), self._places
+        running = words[:: self._stride].cumsum(0, dtype=words.dtype)
+        self._history += running[last] - running[before] + words[first]
 
     def take_history(self, slot: Slot) -> Tensor:
         history = self._histories[slot].clone()
@@ -125,9 +130,3 @@ class FlatWeights:
             return Shard(weights, primary=True)
         boxes = functools.partial(flat_boxes, shape=slot.shape, strides=slot.strides, start=start)
         return Shard(weights.as_strided((weights.numel(),), (1,))[start:stop].data, True, boxes)
-
-
-def _spread(start: int, length: int) -> Tensor:
-    """Evenly spaced positions from the first of a run to its last."""
-    count = min(length, _SAMPLES)
-    return start + torch.arange(count, device="cpu") * (length - 1) // max(count - 1, 1)

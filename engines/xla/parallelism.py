@@ -172,7 +172,7 @@ class XlaFullySharded(Parallelism):
     def _refuse_line_search(self, optimizer: Optimizer) -> None:
         if needs_closure(optimizer):
             raise ShardwiseError(
-                f"{type(optimizer).__name__} decides on the CPU what to compute next, so XLA would compile "
+                f"{type(optimizer).__name__} decides on the host what to compute next, so XLA would compile "
                 "for ever. Use another optimizer, or engine 'ddp'."
             )
 
