@@ -38,7 +38,7 @@ class ShardwiseAccelerator(Accelerator):
         super().__init__(**kwargs | {"mixed_precision": None, "dynamo_backend": None, "dynamo_plugin": None})
         self.native_amp, self.scaler = self.mixed_precision != "no", self.engine.scaler
         #: In place of the share of the last batch drawn, and a factor on the loss beside that share's.
-        self._held: tuple[Share, Tensor | float] | None = None
+        self._held: tuple[Share, Callable[[Tensor], Tensor] | None] | None = None
 
     @property
     def mixed_precision(self) -> str:
@@ -114,8 +114,8 @@ class ShardwiseAccelerator(Accelerator):
         return contextlib.nullcontext()
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        if self._held is not None:
-            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * self._held[1]
+        if self._held is not None and (factor_for := self._held[1]) is not None:
+            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor_for(loss)
         self.engine.backward(loss / self.gradient_accumulation_steps, **kwargs)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
@@ -237,9 +237,11 @@ class ShardwiseAccelerator(Accelerator):
         return share
 
     @contextlib.contextmanager
-    def working_on(self, share: Share, factor: Tensor | float) -> Iterator[None]:
-        """For a caller that draws batches ahead. `backward` multiplies the loss by `factor`."""
-        outer, self._held = self._held, (share, factor)
+    def working_on(
+        self, share: Share, factor_for: Callable[[Tensor], Tensor] | None = None
+    ) -> Iterator[None]:
+        """For a caller that draws batches ahead. `backward` multiplies the loss by `factor_for(loss)`."""
+        outer, self._held = self._held, (share, factor_for)
         try:
             yield
         finally:

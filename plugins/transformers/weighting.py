@@ -12,15 +12,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import Trainer
 
 from shardwise.engines import Engine
 from shardwise.plugins.common.overrides import Overrides
 from shardwise.plugins.transformers.loader import Share
 
 if TYPE_CHECKING:
-    from transformers import Trainer as _Trainer
+    _Trainer = Trainer
 else:
     _Trainer = object
+
+#: autograd's nodes that only scale or cast, where one of their inputs varies, and its code for "mean".
+_SCALING, _MEAN = ("MulBackward0", "DivBackward0", "ToCopyBackward0"), 1
 
 
 class _Microbatch(NamedTuple):
@@ -40,7 +44,8 @@ class Weighting(_Trainer):
     def loss_weight(self, inputs: Any) -> Tensor | float | None:
         """What the loss of this batch is a mean over: its labels that are not -100, or if None, its samples.
 
-        Override it for a loss that is another mean. A loss that divides by `num_items_in_batch` needs nothing.
+        Override it for a loss that is another mean. Training needs that neither for a loss that divides by
+        `num_items_in_batch`, nor for one `cross_entropy`.
         """
         if (items := self._get_num_items_in_batch([inputs], self.args.device)) is not None:
             return items
@@ -85,18 +90,39 @@ class Weighting(_Trainer):
         if not self._microbatches:  # not drawn by get_batch_samples
             return step(model, inputs, num_items_in_batch)
         batch, share, weight = self._microbatches.pop(0)
-        self._trained_share, counts = share, weight > 0
+        self._trained_share = share
         if num_items_in_batch is not None:
-            num_items_in_batch = num_items_in_batch * torch.where(counts, weight, 1.0)
-        # The engine applies the share's own weight, which goes by samples.
-        factor = weight / (share.weight or 1.0)
+            num_items_in_batch = num_items_in_batch * torch.where(weight > 0, weight, 1.0)
+
+        def factor_for(loss: Tensor) -> Tensor:
+            nonlocal weight
+            if self._has_unknown_loss:
+                weight = self._weight_in_graph(loss, share, weight)
+            return weight / (share.weight or 1.0)  # which the engine applies
+
         with (
             self._counting_alone(),
             self.engine.use_batch(batch),
-            self.accelerator.working_on(share, factor),
+            self.accelerator.working_on(share, factor_for),
         ):
             loss = step(model, inputs, num_items_in_batch)
-        return torch.where(counts, loss * weight, 0.0)  # a mean over nothing is NaN
+        return torch.where(weight > 0, loss * weight, 0.0)  # a mean over nothing is NaN
+
+    @property
+    def _has_unknown_loss(self) -> bool:
+        if self.engine.data_world_size == 1 or type(self).loss_weight is not Weighting.loss_weight:
+            return False
+        return self.compute_loss_func is not None or type(self).compute_loss is not Trainer.compute_loss
+
+    def _weight_in_graph(self, loss: Tensor, share: Share, otherwise: Tensor) -> Tensor:
+        """A mean cross-entropy knows its own denominator, with class weights and whatever its targets are."""
+        count = _denominator(loss)
+        own = [
+            self._on_device(count if count is not None and share.weight else 0),
+            self._on_device(count is None),
+        ]
+        mean, unknown = self.engine.mean(torch.stack(own), label="a loss's denominator")
+        return torch.where((mean > 0) & (unknown == 0), own[0] / mean, otherwise)
 
     def _predict_on(
         self, step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
@@ -111,7 +137,7 @@ class Weighting(_Trainer):
         return loss, *rest
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
-        with self.accelerator.working_on(self._trained_share, 1.0):  # so that a filler's do not count
+        with self.accelerator.working_on(self._trained_share):  # so that a filler's do not count
             super()._track_num_input_tokens(inputs)
 
     def _count(self, batch: Any, share: Share) -> Tensor:
@@ -128,3 +154,12 @@ class Weighting(_Trainer):
         overrides = Overrides()
         overrides.set(self.args, "average_tokens_across_devices", False)
         return overrides
+
+
+def _denominator(loss: Tensor) -> Tensor | None:
+    node: Any = loss.grad_fn
+    while node is not None and node.name() in _SCALING:
+        first, *others = (source for source, _ in node.next_functions)
+        node = None if any(others) else first
+    is_mean = node is not None and node.name().startswith("NllLoss") and node._saved_reduction == _MEAN
+    return node._saved_total_weight.detach() if is_mean else None

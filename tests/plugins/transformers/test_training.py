@@ -102,12 +102,17 @@ def test_split_batches_takes_the_combined_size(ranks, tmp_path):
 class MeanOverSamples(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         logits = model(input_ids=inputs["input_ids"]).logits
-        return functional.cross_entropy(logits[:, 0], inputs["input_ids"][:, 1])
+        return logits[:, 0].square().mean()
 
 
 class OursOverSamples(ShardwiseTrainerMixin, MeanOverSamples):
     def loss_weight(self, inputs):
         return None
+
+
+def with_class_weights(outputs, labels, num_items_in_batch):
+    weights = torch.linspace(0.1, 3, outputs.logits.shape[-1])
+    return functional.cross_entropy(outputs.logits.flatten(0, 1), labels.flatten(), weights) / 2
 
 
 def own_step(self, model, inputs, num_items_in_batch=None):
@@ -118,6 +123,7 @@ def own_step(self, model, inputs, num_items_in_batch=None):
 
 def test_a_subclass_with_its_own_loss_or_step(ranks, tmp_path):
     assert_tunes_as_one_process(ranks(3), "fsdp", tmp_path, kinds=(MeanOverSamples, OursOverSamples))
+    assert_tunes_as_one_process(ranks(3), "ddp", tmp_path, compute_loss_func=with_class_weights)
 
     def job(engine):
         bases = transformers.Trainer, ShardwiseTrainer
