@@ -158,7 +158,8 @@ class Run:
         state = self.engine.broadcast(state)
         for key, parameter in model.named_parameters():
             if type(parameter) is nn.Parameter and not parameter.is_meta:
-                assert torch.equal(parameter.detach().cpu(), state[key.replace("_orig_mod.", "")]), key
+                stored = state[key.replace("_orig_mod.", "")].to(parameter.dtype)  # it may be a master
+                assert torch.equal(parameter.detach().cpu(), stored), key
         return state
 
 
@@ -170,14 +171,15 @@ def on_rank(script, name, options):
 
 @contextlib.contextmanager
 def refused(kind, match=None):
-    """As `pytest.raises`, but a subclass will not do: a `PeerError` is no refusal, only a rank left waiting."""
+    """As `pytest.raises`, but a subclass will not do, unless it is a `PeerError` that quotes another rank's `kind`."""
     with pytest.raises(kind, match=match) as caught:
         yield caught
-    assert caught.type is kind, f"expected {kind.__name__}, got {caught.value!r}"
+    is_quoted = caught.type is shardwise.PeerError and f": {kind.__name__}: " in str(caught.value)
+    assert caught.type is kind or is_quoted, f"expected {kind.__name__}, got {caught.value!r}"
 
 
-def error_on_rank(script, name, options, kind=None):
-    with refused(kind) if kind else pytest.raises(shardwise.ShardwiseError) as caught:
+def error_on_rank(script, name, options, kind=shardwise.ShardwiseError):
+    with refused(kind) as caught:
         on_rank(script, name, options)
     return str(caught.value)
 
@@ -217,6 +219,6 @@ class Cluster:
             assert_close(result, expected, tolerance if device == "cpu" else 10 * tolerance)
         return expected
 
-    def errors(self, script, kind=None, **options):
+    def errors(self, script, kind=shardwise.ShardwiseError, **options):
         """The messages of the error, of exactly the class `kind`, that the script must raise on every rank."""
         return self.pool.run(error_on_rank, script, self.name, self._options(options), kind)

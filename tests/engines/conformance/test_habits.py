@@ -213,7 +213,7 @@ class Lookahead(torch.optim.Optimizer):
             fast.data.copy_(slow.lerp_(fast.data, 0.5))
 
 
-@pytest.mark.parametrize("prepared", ["inner"])
+@pytest.mark.parametrize("prepared", ["inner", "outer"])
 def test_an_optimizer_wraps_another(cluster, prepared):
     def script(run):
         model = Net()
@@ -226,7 +226,10 @@ def test_an_optimizer_wraps_another(cluster, prepared):
         optimizer.pull_back()  # at the end of an epoch, outside any step
         return run.weights(model)
 
-    cluster.assert_parity(script)
+    if prepared == "outer" and cluster.name != "ddp":
+        assert all("Lookahead" in message for message in cluster.errors(script))
+    else:
+        cluster.assert_parity(script)
 
 
 def test_batch_norm_statistics_are_averaged_over_the_ranks_by_hand(cluster):

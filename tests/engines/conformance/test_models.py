@@ -197,10 +197,7 @@ def test_sparse_gradients(cluster, optimizer):
             run.step(made)
         return run.weights(model)
 
-    if cluster.name == "fsdp" and optimizer is torch.optim.SparseAdam:
-        assert all("'sharded_ddp'" in text for text in cluster.errors(script, ShardwiseError))
-    else:
-        cluster.assert_parity(script)
+    cluster.assert_parity(script)
 
 
 def test_in_place_operations_on_a_blocks_input_and_output(cluster):

@@ -86,10 +86,7 @@ def with_muon(run):
     ids=["Adafactor", "Lamb", "Muon"],
 )
 def test_optimizers_that_need_whole_tensors(cluster, script, tolerance):
-    if cluster.name == "fsdp":
-        assert all("Use engine 'sharded_ddp'" in text for text in cluster.errors(script, ShardwiseError))
-    else:
-        cluster.assert_parity(script, tolerance)
+    cluster.assert_parity(script, tolerance)
 
 
 def test_lbfgs_searches_on_the_shared_loss_or_is_refused(cluster):
