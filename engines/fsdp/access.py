@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import operator
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -32,6 +34,8 @@ class Access:
     #: While a meta model is initialised, which must draw the numbers that it would without master weights.
     is_initialising: bool = True
     is_released: bool = False
+    #: For each tensor that in one process would share the shard's memory, whether it still would.
+    _sharers: list[Callable[[], bool]] = dataclasses.field(default_factory=list)
 
     def gathered(self, padded: Tensor, *, differentiable: bool) -> Gathered:
         read = functools.partial(
@@ -79,6 +83,26 @@ class Access:
         if self.parallelism.options.on_drift == "raise":
             raise ShardwiseError(f"{text} If the ranks differ on purpose, set on_drift='warn'.")
         warnings.warn(text, stacklevel=1)
+
+    def holds(self, padded: Tensor) -> Callable[[], bool]:
+        """Tells whether that is still the member's shard, without keeping it alive."""
+        reference = weakref.ref(padded)
+        return lambda: reference() is self.member.padded and not self.is_released
+
+    def note_sharing(self, padded: Tensor, other_holds: Callable[[], bool]) -> None:
+        """Another tensor got a copy of `padded` through `data`. That is right if either lets go before a step."""
+        holds = self.holds(padded)
+        self._sharers = [*filter(operator.call, self._sharers), lambda: holds() and other_holds()]
+
+    def refuse_shared_update(self) -> None:
+        if self._sharers and self.member.gradient is not None:
+            if any(map(operator.call, self._sharers)):
+                raise ShardwiseError(
+                    f"An assignment to `data` asked that '{self.member.name}' share its memory with another tensor, "
+                    "which a shard cannot, so this step would change only one of them. To copy, assign "
+                    "`data.clone()`. To tie, assign the parameter itself before prepare."
+                )
+            self._sharers = []
 
     def follow_hooks(self) -> None:
         """Call it when the parameter may have got a hook."""

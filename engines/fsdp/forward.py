@@ -66,6 +66,10 @@ class Forward:
         self._residency.free(units)
 
     def _before(self, unit: Unit, *_: object) -> None:
+        with internals.outside_transforms():
+            self._start(unit)
+
+    def _start(self, unit: Unit) -> None:
         recomputing = compat.in_backward()
         if recomputing:
             self.backward.join()
@@ -93,6 +97,14 @@ class Forward:
 
     def _after(self, unit: Unit, _: object, args: Any, output: Any) -> Any:
         """Also runs when forward has raised."""
+        if not internals.in_transform():
+            return self._end(unit, output)
+        # Its tensors wrap those of the graph that backward will run, so no hook can be put on that.
+        with internals.outside_transforms():
+            self._residency.pin(unit)
+            return self._end(unit, None)
+
+    def _end(self, unit: Unit, output: Any) -> Any:
         if not self._running or self._running[-1][0].unit is not unit:  # an earlier hook raised
             return None
         (call, handling), recomputing = self._running[-1], compat.in_backward()

@@ -217,6 +217,8 @@ class FullySharded(DataParallel):
         if not self._shards_anything:
             super().update(optimizer, step)
             return
+        for access in filter(None, map(self._accesses.get, parameters_of(optimizer))):
+            access.refuse_shared_update()
         if self._trees:
             self._forward.drift.before_update()
         self._owners.step(optimizer, step)

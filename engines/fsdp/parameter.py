@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.engines import compat
 from shardwise.engines.compat import fsdp as internals
+from shardwise.engines.compat.assignment import give_memory
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.fsdp.access import Access
 from shardwise.engines.modules.replaced import current
@@ -73,6 +75,14 @@ class ShardedParameter(DTensor, GatheredOnDemand):
 
     def gathered(self) -> Gathered:
         return self._access.gathered(self._padded, differentiable=self._aliased is None)
+
+    def before_it_becomes_data(self) -> None:
+        if self._aliased is None or self.device != self._access.member.memory.device:
+            return super().before_it_becomes_data()
+        whole = self._access.read(self._aliased)
+        give_memory(self, whole)
+        memory = StorageWeakRef(whole.untyped_storage())
+        return self._access.note_sharing(self._aliased, lambda: not memory.expired())
 
     def to_local(self, **_: Any) -> Tensor:
         return compat.local_tensor(self).detach()
@@ -152,6 +162,9 @@ class ShardedParameter(DTensor, GatheredOnDemand):
         access.agree_on_edit(whole)
         self._hold(padded := member.copy_of_shard(self._padded))
         access.write(padded, whole)
+        if isinstance(values, ShardedParameter):
+            values._access.note_sharing(values._padded, access.holds(padded))
+            access.note_sharing(padded, values._access.holds(values._padded))
 
     def _set_trainable(self, trainable: bool) -> None:
         member = self._access.member

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.engines import compat
+from shardwise.engines.compat.assignment import before_data_is_assigned
 from shardwise.engines.errors import ShardwiseError
 
 #: Functions that describe a tensor without reading its values, besides plain attributes.
@@ -111,6 +112,21 @@ class GatheredOnDemand:
 
     def gathered(self) -> Gathered:
         raise NotImplementedError
+
+    def before_it_becomes_data(self) -> None:
+        """Of a plain tensor, which would get a shape and no memory, and crash the next kernel."""
+        raise ShardwiseError(
+            "A whole tensor cannot share the memory of a sharded one, as `whole.data = sharded` asks. "
+            "Assign `sharded.data.clone()`, or use `whole.data.copy_(sharded)`."
+        )
+
+
+def _before_assignment(target: Tensor, source: Tensor) -> None:
+    if isinstance(source, GatheredOnDemand) and not isinstance(target, GatheredOnDemand):
+        source.before_it_becomes_data()
+
+
+before_data_is_assigned(_before_assignment)
 
 
 class _Source:

@@ -34,6 +34,24 @@ def test_an_average_is_swapped_in_and_out_through_data(cluster):
     cluster.assert_parity(script)
 
 
+def test_data_is_swapped_with_a_plain_models_and_another_sharded_ones(cluster):
+    def swap(first, second):
+        for a, b in zip(first.parameters(), second.parameters(), strict=True):
+            a.data, b.data = b.data, a.data
+
+    def script(run):
+        model, optimizer = run.prepared()
+        plain, other = copy.deepcopy(model), run.engine.prepare(Net())
+        run.train(model, optimizer, [0])
+        swap(model, plain)
+        seen = plain(run.batch(0, rank=0)[0]).detach(), run.train(model, optimizer, [1])
+        swap(plain, model)
+        swap(model, other)
+        return seen, run.train(model, optimizer, [2]), plain.state_dict(), run.weights(other)
+
+    cluster.assert_parity(script)
+
+
 def test_kernels_that_move_no_version_counter_write_to_it(cluster):
     def script(run):
         model, optimizer = run.prepared()
@@ -239,7 +257,16 @@ def load_on_rank_zero(run, model):
         model.head.load_state_dict(nn.Linear(13, 5).state_dict())
 
 
+def share_with_a_plain_tensor(run, model):
+    model.kept = torch.ones(5, device=run.engine.device)
+    model.kept.data = model.head.bias.data
+
+
 REFUSED = {
+    "'head.bias' share its memory": share_with_a_plain_tensor,
+    "'blocks.0.up.bias' share its memory": lambda run, model: setattr(
+        model.blocks[0].up.bias, "data", model.blocks[1].up.bias.data
+    ),
     "'head.weight' was replaced": lambda run, model: setattr(
         model.head, "weight", nn.Parameter(torch.ones(5, 13, device=run.engine.device))
     ),

@@ -120,6 +120,19 @@ def test_forward_may_differentiate_its_own_result(cluster):
     cluster.assert_parity(lambda run: run.train(*run.prepared(Forces())))
 
 
+def test_function_transforms_may_call_the_model(cluster):
+    def script(run):
+        model, optimizer = run.prepared()
+        for seed in range(2):
+            x, y = run.batch(seed)
+            slopes = torch.vmap(torch.func.jacrev(model))(x)
+            run.engine.backward(mse(torch.vmap(model)(x), y) + slopes.pow(2).mean())
+            run.step(optimizer)
+        return run.weights(model)
+
+    cluster.assert_parity(script)
+
+
 def test_what_inference_mode_started_does_not_spoil_training(cluster):
     def script(run):
         model, optimizer = run.prepared()

@@ -136,8 +136,9 @@ def test_one_parameter_may_take_anothers_gradient(cluster):
         (lambda gradient: gradient.t_(), "cannot become (13, 5)"),
         (lambda gradient: setattr(gradient, "data", gradient.double()), "torch.float64"),
         (lambda gradient: dist.send(gradient, (dist.get_rank() + 1) % dist.get_world_size()), "clone()"),
+        (lambda gradient: setattr(torch.ones(5, 13), "data", gradient.data), "cannot share the memory"),
     ],
-    ids=["transposed", "cast", "sent"],
+    ids=["transposed", "cast", "sent", "shared"],
 )
 def test_what_cannot_be_written_back_is_refused(several, edit, words):
     def script(run):
