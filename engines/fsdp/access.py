@@ -34,6 +34,8 @@ class Access:
     #: While a meta model is initialised, which must draw the numbers that it would without master weights.
     is_initialising: bool = True
     is_released: bool = False
+    #: A master as it was before the edits since its last update, so that undoing them in 16 bits restores it.
+    unedited: Tensor | None = None
     #: For each tensor that in one process would share the shard's memory, whether it still would.
     _sharers: list[Callable[[], bool]] = dataclasses.field(default_factory=list)
 
@@ -58,8 +60,14 @@ class Access:
         """Needs no other rank. Unless `exactly`, a master keeps its value where its rounding is written."""
         member = self.member
         whole = member.own_slice(whole.detach())
-        is_rounded = whole.dtype == member.parameter.dtype and not exactly
-        (copy_changes if is_rounded else Tensor.copy_)(member.unpadded(padded), whole[member.rows])
+        values, rows = member.unpadded(padded), whole[member.rows]
+        if exactly or whole.dtype != member.parameter.dtype:
+            values.copy_(rows)
+            self.unedited = None
+        elif self.unedited is not None and padded is member.padded:
+            copy_changes(values.copy_(member.unpadded(self.unedited)), rows)
+        else:
+            copy_changes(values, rows)
         if padded is member.padded and self.unit.is_fetched:
             self.unit.finish_gather()
             member.memory.copy_(whole)
@@ -70,8 +78,10 @@ class Access:
             self.write(self.member.padded, self.read(self.member.padded))
 
     def agree_on_edit(self, whole: Tensor | None) -> None:
-        """Each rank keeps its own rows of what it wrote, so different values would leave a patchwork."""
-        name, lockstep = self.member.name, self.parallelism.world.lockstep
+        """Call it first. Each rank keeps its own rows, so different values would leave a patchwork."""
+        member, name, lockstep = self.member, self.member.name, self.parallelism.world.lockstep
+        if self.unedited is None and member.padded.dtype != member.parameter.dtype:
+            self.unedited = member.copy_of_shard(member.padded)
         if lockstep.size == 1 or lockstep.same(
             f"writing to '{name}'", whole is None or checksum(whole).item()
         ):

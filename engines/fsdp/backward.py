@@ -56,6 +56,8 @@ class Backward:
         self._prefetches = options.backward_prefetch and self._overlaps
         #: The last call that has ended since the last backward.
         self.latest: Call | None = None
+        #: Set by a backward that the engine did not run.
+        self.was_plain = False
         #: The ids of the running backwards: more than one inside a reentrant checkpoint.
         self._running: set[int] = set()
         #: The calls that backward is in, each with the id of that backward.
@@ -80,7 +82,7 @@ class Backward:
         self._is_engines, self._reached = True, None
         try:
             yield
-            self._collectives.turns.after_backward()
+            self._collectives.turns.after_backward(is_engines=True)
         except RuntimeError as error:
             if not any(words in str(error) for words in _READ_WHILE_FREED):
                 raise
@@ -226,7 +228,8 @@ class Backward:
         self._collectives.finish_reductions()
         self.latest, self._residency.pins_are_spent = None, not create_graph
         if not self._is_engines:
-            self._collectives.turns.after_backward()
+            self._collectives.turns.after_backward(is_engines=False)
+            self.was_plain = True
 
     def _fail(self, backward: int) -> None:
         if backward in self._running and not self._is_engines:

@@ -18,6 +18,7 @@ from shardwise.engines.precision import DTYPES
 from shardwise.engines.sharding.gradient import GradientPieces, ShardedGradient
 from shardwise.engines.sharding.on_demand import Gathered
 from shardwise.engines.sharding.shards import Box, Shard, is_dtensor, local
+from shardwise.engines.tensor_parallel.split_activation import SplitActivation
 
 
 class Member:
@@ -99,6 +100,8 @@ class Member:
         self.memory = memory[: self.shape.numel()].view(self.shape)
         # Through `data`, so that autograd does not take a gather for a change of the weights.
         self.whole = nn.Parameter(self.as_seen(self.memory.data), self.trainable)
+        if self.split is not None:  # a forward may mix it with plain tensors, as DoRA's does
+            self.whole.__class__ = SplitActivation
 
     def as_seen(self, values: Tensor) -> Tensor:
         return values if self.split is None else internals.spread(values, self.split)

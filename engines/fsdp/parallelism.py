@@ -172,6 +172,7 @@ class FullySharded(DataParallel):
         with super().no_sync(), self._forward.backward.no_sync() if self._trees else contextlib.nullcontext():
             yield
 
+    @override
     def before_own_collective(self) -> None:
         if self._trees:
             self._collectives.turns.meet()
@@ -221,13 +222,22 @@ class FullySharded(DataParallel):
             access.refuse_shared_update()
         if self._trees:
             self._forward.drift.before_update()
+            # The reducer does this after each backward that it sees, and it may have no parameter to see one by.
+            if self._forward.backward.was_plain or self.options.find_unused_parameters:
+                self._forward.backward.was_plain = False
+                self._follow_first_replica()
+        if self.tensor_parallel is not None:
+            self.tensor_parallel.equalise_gradients(parameters_of(optimizer), self)
         self._owners.step(optimizer, step)
         self.publish(parameters_of(optimizer))
 
     @override
     def publish(self, parameters: Sequence[Tensor]) -> None:
         super().publish(parameters)
-        if units := dict.fromkeys(access.unit for access in map(self._accesses.get, parameters) if access):
+        accesses = list(filter(None, map(self._accesses.get, parameters)))
+        for access in accesses:
+            access.unedited = None
+        if units := dict.fromkeys(access.unit for access in accesses):
             expire_views()
             self._forward.free(units)
 

@@ -91,8 +91,10 @@ class SameOrder:
         if not recorded:
             self._lockstep.barrier("the end of forward")
 
-    def after_backward(self) -> None:
-        pass
+    def after_backward(self, *, is_engines: bool) -> None:
+        """The engine's own ends with a message. Another needs one, to learn whether it raised on some rank."""
+        if not is_engines:
+            self._lockstep.barrier("the end of backward")
 
     def meet(self) -> None:
         """Before a collective that a layer makes by itself, in forward or backward."""
@@ -121,7 +123,7 @@ class AnyOrder(SameOrder):
         if is_root:
             self._wait(Phase.AFTER_FORWARD)
 
-    def after_backward(self) -> None:
+    def after_backward(self, *, is_engines: bool) -> None:
         self._wait(Phase.AFTER_BACKWARD)
 
     def meet(self) -> None:

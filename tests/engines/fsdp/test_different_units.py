@@ -85,6 +85,19 @@ def test_any_routes_under_hybrid_sharding(ranks, steps):
     Cluster(ranks(4), "fsdp", {"sharding": "hybrid", "shard_size": 2}).assert_parity(script, **ANY_ORDER)
 
 
+def test_synchronised_batchnorm_may_follow_units_that_only_some_ranks_ran(cluster):
+    def script(run):
+        model = nn.ModuleDict({"routed": Routed(), "norm": nn.BatchNorm1d(5), "last": Block(5)})
+        model, optimizer = run.prepared(model)
+        for seed, routes in enumerate(ROUTES):
+            hidden = torch.cat([model.routed(run.batch(seed, rank)[0], routes[rank]) for rank in run.ranks])
+            run.engine.backward(mse(model.last(model.norm(hidden)), run.batch(seed)[1]))
+            run.step(optimizer)
+        return run.weights(model)
+
+    cluster.assert_parity(script, 1e-5, sync_bn=True, **ANY_ORDER)
+
+
 class TwoTowers(nn.Module):
     def __init__(self):
         super().__init__()

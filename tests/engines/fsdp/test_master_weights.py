@@ -39,7 +39,9 @@ def test_reading_swapping_and_running_leave_the_masters_exact(cluster):
         for parameter in model.parameters():
             kept, parameter.data = parameter.data, torch.zeros_like(parameter)
             parameter.data = kept
-            parameter.data.copy_(parameter.data.clone())
+            rounded = parameter.data.clone()
+            parameter.data.add_(1)
+            parameter.data.copy_(rounded)
         run.backward(model.bfloat16(), 0)
         assert_close(run.weights(model), before, 0)
         return before["head.weight"]

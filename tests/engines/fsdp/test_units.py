@@ -216,7 +216,8 @@ def test_an_error_in_backward_leaves_nothing_behind(cluster, how):
 @pytest.mark.parametrize(
     "options", [{}, {"find_unused_parameters": True, "wrap": [Block]}], ids=["same", "any"]
 )
-def test_an_error_on_one_rank_reaches_all_and_they_go_on(several, options):
+@pytest.mark.parametrize("plain", [False, True], ids=["engine", "plain"])
+def test_an_error_on_one_rank_reaches_all_and_they_go_on(several, options, plain):
     def script(run):
         model, optimizer = run.prepared()
         fails = run.engine.rank == 0
@@ -224,8 +225,8 @@ def test_an_error_on_one_rank_reaches_all_and_they_go_on(several, options):
             lambda *args: Failing.apply(args[2]) if fails else None
         ):
             loss = run.loss(model, 9)
-        with pytest.raises(torch.OutOfMemoryError if fails else PeerError, match="out of memory"):
-            run.engine.backward(loss)
+        with pytest.raises(torch.OutOfMemoryError if fails else PeerError, match="out of memory|raised"):
+            loss.backward() if plain else run.engine.backward(loss)
         optimizer.zero_grad(set_to_none=False)
         return run.train(model, optimizer)
 
@@ -255,6 +256,17 @@ def test_a_step_after_an_interrupted_forward_leaves_no_stale_weights(cluster):
             run.loss(model, 9)
         run.step(optimizer)
         return run.train(model, optimizer)
+
+    cluster.assert_parity(script)
+
+
+def test_buffers_follow_rank_zero_after_a_plain_backward(cluster):
+    def script(run):
+        model, optimizer = run.prepared(nn.Sequential(nn.BatchNorm1d(7), nn.Linear(7, 5)))
+        x, y = run.batch(0, rank=0) if run.is_reference else run.batch(0)
+        mse(model(x), y).backward()
+        run.step(optimizer)
+        return model[0].running_mean
 
     cluster.assert_parity(script)
 
