@@ -16,6 +16,8 @@ Hooks = dict[int, Callable[..., Any]]
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 #: Names the running backward, of which a reentrant checkpoint starts another. -1 outside one.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
+#: In a backward, whether it goes to all leaves, as `torch.autograd.grad` does not.
+reaches_all_leaves: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 #: Whether a `torch.func` transform is running, and the context in which it sees nothing.
 in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 outside_transforms: Callable[[], Any] = torch._C._DisableFuncTorch

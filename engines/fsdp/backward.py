@@ -64,6 +64,8 @@ class Backward:
         self._entered: dict[Call, int] = {}
         self._with_gradients: set[Unit] = set()
         self._sync, self._is_engines = True, False
+        #: Whether it makes gradients of parameters.
+        self._trains = False
         #: A unit that has got gradients in the last backward.
         self._reached: Unit | None = None
         #: After a failure, the members that were given a NaN gradient, which is gone if the user has zeroed it.
@@ -104,6 +106,8 @@ class Backward:
     def join(self) -> None:
         """From inside a backward, whose end is then seen too."""
         if (backward := internals.backward_id()) not in self._running:
+            if not self._running:
+                self._trains = internals.reaches_all_leaves()
             self._running.add(backward)
             end = functools.partial(self._end, backward, create_graph=torch.is_grad_enabled())
             compat.after_backward(end, functools.partial(self._fail, backward))
@@ -201,7 +205,7 @@ class Backward:
         if (unit := self._collectives.units.get(index)) is not None and unit not in self._with_gradients:
             self.join()
             self._with_gradients.add(unit)
-            self._reached = unit
+            self._reached, self._trains = unit, True
 
     def _on_stray_gradient(self, place: tuple[int, int]) -> None:
         """An autograd `Function` that is given a sharded parameter links that into the graph, unasked."""
@@ -228,7 +232,7 @@ class Backward:
         self._collectives.finish_reductions()
         self.latest, self._residency.pins_are_spent = None, not create_graph
         if not self._is_engines:
-            self._collectives.turns.after_backward(is_engines=False)
+            self._collectives.turns.after_backward(is_engines=False, trains=self._trains)
             self.was_plain = True
 
     def _fail(self, backward: int) -> None:

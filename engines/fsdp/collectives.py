@@ -5,6 +5,7 @@ from torch import Tensor
 
 from shardwise.engines import compat
 from shardwise.engines.collectives.lockstep import Lockstep
+from shardwise.engines.compat import fsdp as internals
 from shardwise.engines.fsdp.member import Member
 from shardwise.engines.fsdp.packs import Reduction, Traffic
 from shardwise.engines.fsdp.turns import Action, AnyOrder, Phase, Request, SameOrder
@@ -102,4 +103,5 @@ class UnitCollectives:
 
 
 def _phase() -> Phase:
-    return Phase.BACKWARD if compat.in_backward() else Phase.FORWARD
+    """A derivative by the inputs is a part of computing the loss, which only some ranks may take."""
+    return Phase.BACKWARD if compat.in_backward() and internals.reaches_all_leaves() else Phase.FORWARD

@@ -91,7 +91,7 @@ class SameOrder:
         if not recorded:
             self._lockstep.barrier("the end of forward")
 
-    def after_backward(self, *, is_engines: bool) -> None:
+    def after_backward(self, *, is_engines: bool, trains: bool = True) -> None:
         """The engine's own ends with a message. Another needs one, to learn whether it raised on some rank."""
         if not is_engines:
             self._lockstep.barrier("the end of backward")
@@ -123,8 +123,8 @@ class AnyOrder(SameOrder):
         if is_root:
             self._wait(Phase.AFTER_FORWARD)
 
-    def after_backward(self, *, is_engines: bool) -> None:
-        self._wait(Phase.AFTER_BACKWARD)
+    def after_backward(self, *, is_engines: bool, trains: bool = True) -> None:
+        self._wait(Phase.AFTER_BACKWARD if trains else Phase.AFTER_FORWARD)
 
     def meet(self) -> None:
         self._wait(Phase.AFTER_BACKWARD if compat.in_backward() else Phase.AFTER_FORWARD)

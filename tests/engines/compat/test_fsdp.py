@@ -58,6 +58,35 @@ def test_backward_runs_the_latest_ready_node_first():
     assert internals.backward_id() == -1 < order[0][1]
 
 
+def test_a_backward_says_whether_it_reaches_all_leaves():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = x.sin()
+    y.grad_fn.register_prehook(lambda _: seen.append(internals.reaches_all_leaves()))
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward()
+    assert seen == [False, True]
+
+
+def test_a_transform_can_be_left():
+    def inside(x):
+        assert internals.in_transform()
+        with internals.outside_transforms():
+            outer.add_(1)  # which a transform forbids
+        return x
+
+    outer = torch.zeros(1)
+    torch.func.grad(inside)(torch.ones(()))
+    assert outer == 1
+    assert not internals.in_transform()
+
+
+def test_forward_hooks_are_listed():
+    module = nn.Identity()
+    module.register_forward_pre_hook(print)
+    module.register_forward_hook(max)
+    assert internals.forward_hooks(module) == [print, max]
+
+
 def test_shared_hooks_run_and_their_handles_remove_them():
     source, target, calls = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1)), []
     handles = [source.register_hook(calls.append), source.register_post_accumulate_grad_hook(calls.append)]

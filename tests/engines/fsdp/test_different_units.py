@@ -98,6 +98,26 @@ def test_synchronised_batchnorm_may_follow_units_that_only_some_ranks_ran(cluste
     cluster.assert_parity(script, 1e-5, sync_bn=True, **ANY_ORDER)
 
 
+def test_one_rank_may_differentiate_by_its_inputs_before_all_zero_their_gradients(cluster):
+    def script(run):
+        model, optimizer = run.prepared()
+
+        def loss(seed, rank):
+            x, y = run.batch(seed, rank)
+            if rank == 0:  # an adversarial example
+                x = x + torch.autograd.grad(mse(model(x.requires_grad_()), y), x)[0]
+            return mse(model(x.detach()), y)
+
+        for seed in range(2):
+            total = mean_loss(run, lambda rank, seed=seed: loss(seed, rank))
+            optimizer.zero_grad()
+            run.engine.backward(total)
+            optimizer.step()
+        return run.weights(model)
+
+    cluster.assert_parity(script, **ANY_ORDER)
+
+
 class TwoTowers(nn.Module):
     def __init__(self):
         super().__init__()

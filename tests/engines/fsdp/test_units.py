@@ -225,7 +225,7 @@ def test_an_error_on_one_rank_reaches_all_and_they_go_on(several, options, plain
             lambda *args: Failing.apply(args[2]) if fails else None
         ):
             loss = run.loss(model, 9)
-        with pytest.raises(torch.OutOfMemoryError if fails else PeerError, match="out of memory|raised"):
+        with pytest.raises(torch.OutOfMemoryError if fails else PeerError, match=r"out of memory|raised"):
             loss.backward() if plain else run.engine.backward(loss)
         optimizer.zero_grad(set_to_none=False)
         return run.train(model, optimizer)
