@@ -19,7 +19,7 @@ from shardwise.engines.checkpoint.masters import widen_unprepared
 from shardwise.engines.checkpoint.models import plan_average, plan_module
 from shardwise.engines.checkpoint.optimizers import parameter_names, plan_optimizer
 from shardwise.engines.checkpoint.plain_files import open_plain_file
-from shardwise.engines.checkpoint.storage import Location
+from shardwise.engines.checkpoint.storage import DiskPath, Location
 from shardwise.engines.checkpoint.values import Replacement, access, plan_randomness, read_value
 from shardwise.engines.errors import CheckpointError, suggest
 from shardwise.engines.parallelism import Parallelism
@@ -144,6 +144,8 @@ def _find(path: Location, *, missing_ok: bool) -> Found:
         return found
     if not names and not path.is_folder():
         raise CheckpointError("It does not exist. Pass missing_ok=True to start afresh in that case.")
+    if "config.json" in names and not isinstance(path, DiskPath):
+        raise CheckpointError("It is a model folder, and those are read from a disk. Download it first.")
     if by_token(names):
         raise CheckpointError(f"{path / MANIFEST} is missing: it was deleted, or the save never finished.")
     raise CheckpointError(" ".join([f"It has no {MANIFEST}, and nor has any folder in it.", *found.doubts]))

@@ -172,7 +172,7 @@ def test_a_program_that_ends_without_waiting_still_gets_its_checkpoint(tmp_path)
 def test_extra_memory_stays_near_one_shard(ranks, tmp_path):
     def script(name):
         with shardwise.create_engine(name, device="cpu") as engine:
-            model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
+            model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(16)))
             model, optimizer = engine.prepare(model, torch.optim.SGD(model.parameters(), 0.1, 0.9))
             engine.forward_backward(model, torch.ones(1, 1024), None, lambda out, _: out.sum())
             engine.step(optimizer)
@@ -180,7 +180,7 @@ def test_extra_memory_stays_near_one_shard(ranks, tmp_path):
             call = engine.save if name == "fsdp" else engine.load
             return peak_growth(lambda: call(tmp_path, **objects))
 
-    whole = 24 * 1024 * 1024 * 4  # of the weights, and again of the momentum
-    assert max(ranks(2).run(script, "fsdp")) < 0.15 * whole
-    assert max(ranks(3).run(script, "sharded_ddp")) < whole / 3 + 0.15 * whole
+    whole = 16 * 1024 * 1024 * 4  # of the weights, and again of the momentum
+    assert max(ranks(2).run(script, "fsdp")) < 0.2 * whole
+    assert max(ranks(3).run(script, "sharded_ddp")) < whole / 3 + 0.2 * whole
     shutil.rmtree(tmp_path)

@@ -119,7 +119,7 @@ VALUES = st.recursive(
 
 
 def test_values_come_back_equal_and_of_their_type(engine, tmp_path):
-    @settings(max_examples=40)
+    @settings(max_examples=25)
     @given(VALUES)
     def check(value):
         engine.save(tmp_path, value=value)

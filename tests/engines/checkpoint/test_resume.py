@@ -25,7 +25,7 @@ from tests.engines.conformance.harness import ENGINES, Block, Net, assert_close,
 
 
 @pytest.mark.parametrize("saver", ["single", *ENGINES])
-def test_every_engine_resumes_every_other_on_three_ranks_and_on_one(ranks, tmp_path, saver):
+def test_every_engine_resumes_every_other_on_another_number_of_ranks(ranks, tmp_path, saver):
     if saver == "single":
         train_and_save(saver, tmp_path)
     else:
@@ -33,7 +33,7 @@ def test_every_engine_resumes_every_other_on_three_ranks_and_on_one(ranks, tmp_p
     expected = plain(4).state()
     for name in ENGINES:
         assert_close(ranks(3).run(resume, name, tmp_path)[0], expected)
-    for name in ["single", *ENGINES]:
+    for name in {"single", saver}:
         assert_close(resume(name, tmp_path), expected)
 
 

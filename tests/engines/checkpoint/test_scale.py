@@ -30,7 +30,6 @@ def test_the_metadata_of_a_save_summed_over_the_ranks_is_linear_in_them(ranks, t
         sent = {pool.size: sum(pool.run(script)) for pool in (ranks(2), ranks(4), many)}
     finally:
         many.stop()
-    print(sent, (tmp_path / "shardwise.jsonl").stat().st_size)
     for size in (4, 8):  # rank 0 sends nothing to itself
         assert sent[size] / (size - 1) == pytest.approx(sent[2], rel=0.25)
 

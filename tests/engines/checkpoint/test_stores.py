@@ -285,6 +285,11 @@ def test_a_mistyped_bucket_is_not_created_and_an_object_in_the_way_stays(s3):
     assert "is a file" in refusal(save_filled, f"{s3.url}/notes", 1)
 
 
+def test_a_model_folder_in_a_store_is_refused_with_the_remedy(s3):
+    s3.fs.pipe_file(f"{s3.url}/model/config.json", b"{}")
+    assert "Download it first" in refusal(read_filled, f"{s3.url}/model")
+
+
 def test_a_url_that_cannot_work_is_refused_with_its_cause(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     driver = {"class": "absentfs.FileSystem", "err": "Install absentfs to use it"}
@@ -323,5 +328,4 @@ def test_memory_is_a_few_pieces_however_large_the_tensor(ranks, s3, shape):
             return saving, loading
 
     growths = on_ranks(ranks(1), s3, script)[0]
-    print([growth / 2**20 for growth in growths])
     assert max(growths) < 64 * 2**20  # of 192 MiB
