@@ -1,8 +1,17 @@
 """DTensor's private state that outlives a call: its random-state tracker, and the groups of its meshes."""
 
-from typing import Any
+from typing import Any, TypeVar
 
+from torch._dynamo import config
 from torch.distributed.tensor import _random
+
+Subclass = TypeVar("Subclass", bound=type)
+
+
+def never_traced(subclass: Subclass) -> Subclass:
+    """`torch.compile` cannot follow a subclass of DTensor. It then runs what touches one as it is."""
+    config.nontraceable_tensor_subclasses.add(subclass)
+    return subclass
 
 
 def forget_groups(mesh: Any) -> None:

@@ -122,22 +122,9 @@ class _SplitForward(ForwardOverride):
         self._style = style
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from torch.distributed.tensor import Replicate, Shard
+        from shardwise.engines.tensor_parallel.split_activation import run_layer
 
-        from shardwise.engines.tensor_parallel.split_activation import joined, placed
-
-        weight: Any = self.module.weight
-        if not is_dtensor(weight) or weight.device_mesh.ndim > 1:  # a deep copy, or outside its unit of fsdp
-            return self.__wrapped__(*args, **kwargs)
-        by_feature = self._style == "rowwise" and isinstance(self.module, nn.Linear)
-
-        def place(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            return placed(value, weight.device_mesh, Shard(value.ndim - 1) if by_feature else Replicate())
-
-        output = self.__wrapped__(*map(place, args), **{key: place(value) for key, value in kwargs.items()})
-        return joined(output) if self._style != "colwise" and is_dtensor(output) else output
+        return run_layer(self.module, self._style, self.__wrapped__, args, kwargs)
 
 
 class _Entry:

@@ -4,15 +4,17 @@ import re
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn import functional
 
 from shardwise.engines import compat
 from shardwise.engines.collectives.watchdog import is_about_a_peer
+from shardwise.engines.compat.dtensor import never_traced
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.in_place import writes_in_place
 from shardwise.engines.sharding.on_demand import function_name, reads_only_metadata
+from shardwise.engines.tensor_parallel.plan import Style
 
 #: Functions with one of these in their name draw random numbers, which DTensor would draw alike for each part.
 _RANDOM = re.compile(
@@ -42,6 +44,7 @@ class SplitTensor(DTensor):
                 tensor.__class__ = kind
 
 
+@never_traced
 class SplitActivation(SplitTensor):
     """A DTensor that also mixes with plain tensors, such as masks, which every rank of the group has alike.
 
@@ -51,6 +54,7 @@ class SplitActivation(SplitTensor):
     __slots__ = ()
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         with compat.without_subclass_overrides():
             name, kwargs = function_name(func), kwargs or {}
@@ -90,13 +94,26 @@ def joined(value: Any) -> Tensor:
     return whole.clone() if whole.requires_grad else whole
 
 
-def placed(value: Tensor, mesh: Any, placement: Placement) -> Tensor:
-    """A layer's input, split or whole as the layer needs it."""
-    with compat.without_subclass_overrides():
-        _require_unchanged_views(value)
-        spread = _lifted(value, mesh).redistribute(placements=[placement])
-    spread.__class__ = SplitActivation
-    return spread
+@torch.compiler.disable
+def run_layer(layer: Any, style: Style, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A split layer's own `forward`, on an input that is split or whole as its weight needs it."""
+    weight = layer.weight
+    if not isinstance(weight, DTensor) or weight.device_mesh.ndim > 1:  # a copy, or outside its unit of fsdp
+        return forward(*args, **kwargs)
+    by_feature = style == "rowwise" and isinstance(layer, nn.Linear)
+
+    def place(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        with compat.without_subclass_overrides():
+            _require_unchanged_views(value)
+            placement = Shard(value.ndim - 1) if by_feature else Replicate()
+            spread = _lifted(value, weight.device_mesh).redistribute(placements=[placement])
+        spread.__class__ = SplitActivation
+        return spread
+
+    output = forward(*map(place, args), **{key: place(value) for key, value in kwargs.items()})
+    return joined(output) if style != "colwise" and isinstance(output, DTensor) else output
 
 
 def _call(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], mesh: Any) -> Any:

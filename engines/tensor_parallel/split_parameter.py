@@ -13,6 +13,7 @@ from shardwise.engines import compat
 from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.compat import fsdp as dtensor
 from shardwise.engines.compat import hooks
+from shardwise.engines.compat.dtensor import never_traced
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.sharding.on_demand import (
@@ -29,6 +30,7 @@ from shardwise.engines.tensor_parallel.split_activation import SplitActivation, 
 _SCALINGS = frozenset(["mul_", "div_", "__imul__", "__itruediv__"])
 
 
+@never_traced
 class SplitParameter(SplitTensor, GatheredOnDemand):
     """Outside its layer, each use gathers it within the tensor group and writes any change back.
 
@@ -65,6 +67,7 @@ class SplitParameter(SplitTensor, GatheredOnDemand):
         return nn.Parameter(whole, self.requires_grad) if isinstance(self, nn.Parameter) else whole
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         leaves = compat.tree_leaves((args, kwargs))

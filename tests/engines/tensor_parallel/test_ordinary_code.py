@@ -97,6 +97,14 @@ def test_hooks_from_before_and_after_prepare_see_whole_gradients(ranks, name):
     Cluster(ranks(4), name, TENSOR).assert_parity(script, 1e-5, replicas=1 if name == "pipeline" else 2)
 
 
+def test_a_compiled_model_runs_its_split_layers_as_they_are(two):
+    def script(run):
+        model, optimizer = run.prepared(mlp())
+        return run.train(model if run.is_reference else torch.compile(model, backend="aot_eager"), optimizer)
+
+    two.assert_parity(script, 1e-5, replicas=1)
+
+
 def assigned(x):
     x = x * 2
     x[:, 2:6] = x[:, :4].tanh()
