@@ -139,6 +139,7 @@ def torch_pipelining(workload, device):
 def ours(name, variant, workload, device):
     options = {"chunks": CHUNKS} if name == "pipeline" else {}
     options |= {"master_weights": True} if workload.master_weights else {}
+    options |= {"overlap_all_gather": True} if variant == "overlap" else {}
     transport = "network" if variant else "auto"
     engine = shardwise.create_engine(name, transport=transport, precision=workload.precision, **options)
     model = workload.model()
@@ -173,7 +174,10 @@ def is_installed(label):
 
 
 def build(label, workload, device):
-    """A label is a peer's, or one of our engines: alone, as `engine/network`, or as `engine/no-overlap`."""
+    """A label is a peer's, or one of our engines: alone, or over the network as `engine/network`.
+
+    `engine/overlap` adds `overlap_all_gather` to that, and `engine/no-overlap` reduces only after backward.
+    """
     if label in PEERS:
         return PEERS[label](workload, device)
     name, _, variant = label.partition("/")

@@ -15,6 +15,7 @@ from benchmarks.workloads import Workload
 
 ENGINES = ["ddp", "oss", "sharded_ddp", "fsdp"]
 OURS = [engine + transport for engine in ENGINES for transport in ("", "/network")]
+OVERLAPS = ["sharded_ddp/overlap", "sharded_ddp/no-overlap"]
 SHARDED_PEERS = ["FSDP2", "DeepSpeed stage 2", "DeepSpeed stage 3"]
 PEERS = ["torch DDP", "torch ZeRO", "fairscale", *SHARDED_PEERS]
 
@@ -25,7 +26,7 @@ TIME_TARGETS = {
         ("fsdp", "torch DDP", 1.05),
         ("fsdp/network", "torch DDP", 1.35),
     ],
-    "slow-link": [("sharded_ddp/network", "torch DDP", 0.95)],
+    "slow-link": [("sharded_ddp/overlap", "torch DDP", 0.95)],
     "small-tensors": [("fsdp/network", "FSDP2", 1.0)],
 }
 #: Peak and sent bytes per parameter at 4 ranks, at most, by precision.
@@ -191,7 +192,7 @@ def large_suite(arguments):
 
 
 def slow_link_suite(arguments):
-    labels = ["limit", "FSDP2", *(f"{engine}/network" for engine in ENGINES), "sharded_ddp/no-overlap"]
+    labels = ["limit", "FSDP2", *(f"{engine}/network" for engine in ENGINES), *OVERLAPS]
     time_table(labels, Workload(arguments.model, tokens=256), arguments, rate=arguments.rate)
 
 
@@ -243,7 +244,7 @@ def main():
     parser.add_argument("--memory-ranks", type=int, default=min(gpus, 4) or 4, help="for memory and traffic")
     parser.add_argument("--rate", default="2gbit", help="of the slow link, for both directions together")
     parser.add_argument(
-        "--only", nargs="+", metavar="ROW", choices=["limit", *PEERS, *OURS], help="such as fsdp"
+        "--only", nargs="+", metavar="ROW", choices=["limit", *PEERS, *OURS, *OVERLAPS], help="such as fsdp"
     )
     part = parser.add_mutually_exclusive_group()
     part.add_argument("--time-only", action="store_true")
