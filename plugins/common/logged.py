@@ -27,7 +27,7 @@ def combine(engine: Engine, logged: Mapping[str, Logged], *, label: str) -> dict
     Tensors that all ranks log stay on the device, and nothing waits for their values.
     """
     # None stands for a tensor.
-    outline = {
+    outline: dict[str, Any] = {
         name: (None if isinstance(one.value, Tensor) else one.value, *one[1:]) for name, one in logged.items()
     }
     told = engine.all_gather_object((engine.data_rank, outline), label=label)

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import psutil
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -33,32 +34,39 @@ def shortage(
     moved = [p for p in parameters if copies or is_dtensor(p) or p.device.type != "cpu"]
     weights = sum(parameter.numel() * parameter.element_size() for parameter in moved)
     state = sum(_whole_state_bytes(engine, optimizer) for optimizer in optimizers)
-    told = engine.all_gather_object(
-        (socket.gethostname(), free_bytes(), weights, state), label="checking the memory for whole weights"
-    )
-    weights, state = (max(row[column] for row in told) for column in (2, 3))
+    own = socket.gethostname(), free_bytes(), _own_allowance(), weights, state
+    told = engine.all_gather_object(own, label="checking the memory for whole weights")
     # Optimizer state arrives as a message and is then unpacked, so for a moment a rank has it twice.
-    each = weights + (1 if copies else 2) * state
-    counts = {told[0][0]: copies} if copies else collections.Counter(node for node, *_ in told)
-    for node, free, *_ in told:
-        if (needed := counts.get(node, 0) * each) > free:
+    each = max(row[3] for row in told) + (1 if copies else 2) * max(row[4] for row in told)
+    counts = {told[0][0]: copies} if copies else collections.Counter(row[0] for row in told)
+    for node, free, allowance, _, _ in told:
+        count = counts.get(node, 0)
+        if count and count * each > (free := min(free, count * allowance)):
             return (
-                f"Gathering the whole model and optimizer state would take {format_bytes(needed)} of memory on "
-                f"{node}, which has {format_bytes(max(free, 0))} free."
+                f"Gathering the whole model and optimizer state would take {format_bytes(count * each)} of "
+                f"memory on {node}, which has {format_bytes(max(free, 0))} free."
             )
     return None
 
 
 def free_bytes() -> float:
     """The least of what the machine has available and what its limits leave to this process."""
-    return min(_allowances(), default=math.inf)
+    return min(_allowances())
+
+
+def _own_allowance() -> float:
+    """What `ulimit -v`, which some schedulers set, leaves to this process."""
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return math.inf
+    process = psutil.Process()
+    limit, _ = process.rlimit(psutil.RLIMIT_AS)
+    return math.inf if limit == psutil.RLIM_INFINITY else limit - process.memory_info().vms
 
 
 def _allowances() -> Iterator[float]:
     with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf
         yield os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, KeyError):
-        yield _figures(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+    yield psutil.virtual_memory().available
     # A container or a SLURM job sees the machine's memory, and is killed at the limit of a control group.
     for folder in _control_groups():
         for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):

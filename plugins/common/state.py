@@ -54,7 +54,12 @@ def made_whole(engine: Engine, model: nn.Module, content: Any) -> Any:
 
     def wanted() -> list[int]:
         found: list[Tensor] = []
-        _map_tensors(lambda tensor: (found.append(tensor), tensor)[1], content)
+
+        def note(tensor: Tensor) -> Tensor:
+            found.append(tensor)
+            return tensor
+
+        _map_tensors(note, content)
         positions = list(map(tensors.position, found))
         if any(tensor.is_meta and at is None for tensor, at in zip(found, positions, strict=True)):
             raise CheckpointError(

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise.engines import Engine, create_engine
-from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.errors import ConfigError, PeerError, ShardwiseError
 from shardwise.plugins.common.agreement import any_rank
 from shardwise.plugins.common.overrides import Overrides
 from shardwise.plugins.lightning.children import await_children_at_exit
@@ -45,6 +45,8 @@ class Adapter(_Strategy):
         self._device: torch.device | None = None
         #: Whether a run or a model keeps the engine's connections open.
         self._is_open = False
+        #: Whether the last run ended in an error that only some ranks had.
+        self._is_abandoned = False
         if launch["start_method"] == "auto":
             launch["start_method"] = "fork" if host.is_interactive else "popen"
         kept: dict[str, Any] = {
@@ -95,7 +97,7 @@ class Adapter(_Strategy):
                 f"{self.world_size}. Make them equal."
             )
         await_children_at_exit(self.launcher, engine.options.timeout)
-        self._is_open = True
+        self._is_open, self._is_abandoned = True, False
         # Ranks that were seeded apart would each shuffle their own way, and so overlap and miss samples.
         seed = engine.broadcast(int(os.environ.get("PL_GLOBAL_SEED", 0)), label="starting a run")
         self._sharing = {"num_replicas": engine.data_world_size, "rank": engine.data_rank, "seed": seed}
@@ -104,6 +106,8 @@ class Adapter(_Strategy):
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Engine]:
         """An engine for all ranks to use together, also between runs. A parent's is a lone one."""
+        if self._is_abandoned:
+            raise PeerError("The last run failed on some ranks only, so the others can no longer be reached.")
         if self._device is None or not dist.is_initialized():
             with create_engine("single", device="cpu") as lone:
                 yield lone
@@ -166,6 +170,8 @@ class TrainerBase(Adapter):
 
     #: The module that the engine holds.
     _prepared: nn.Module | None = None
+    #: Whether this rank lacks weights, so that its forward needs the other ranks to run theirs.
+    _shards_weights = False
     #: What this run has changed on Lightning's objects. None between runs.
     _overrides: Overrides | None = None
 

@@ -64,7 +64,12 @@ class ShardedWeightAveraging(_Callback):
             if isinstance(state, InFolder):
                 state.load(trainer.strategy.engine, average=self._average)
             else:
-                self._average.load_full_state_dict(state, count)
+                # A weight that the checkpoint leaves out is frozen, and so is its own average.
+                saved = {compat.plain_key(key): value for key, value in state.items()}
+                for name, part in self._average.parts().items():
+                    for box in part.boxes if name in saved else ():
+                        box.values.copy_(box.within(saved[name]))
+                self._average.resume_at(count)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._latest_step = trainer.global_step
@@ -107,4 +112,6 @@ class ShardedWeightAveraging(_Callback):
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and "averaging_state" in checkpoint:
             self._saved = checkpoint["state_dict"], int(checkpoint["averaging_state"]["n_averaged"])
-            trainer.strategy.load_model_state_dict({"state_dict": checkpoint["current_model_state"]})
+            trainer.strategy.load_model_state_dict(
+                {"state_dict": checkpoint["current_model_state"]}, pl_module.strict_loading
+            )

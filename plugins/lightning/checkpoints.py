@@ -17,6 +17,7 @@ from shardwise.plugins.common.state import made_whole, own_state_dict
 from shardwise.plugins.lightning import internals
 from shardwise.plugins.lightning.folders import (
     InFolder,
+    can_locate,
     is_folder,
     last_checkpoint,
     mark_as_latest,
@@ -34,10 +35,12 @@ class Checkpointing(SharedLoaders):
 
     #: Loads weights that had nowhere to go before the module was prepared.
     _load_later: Callable[[], object] | None = None
+    #: The module, or the part of it that a pipeline splits.
+    _spread: nn.Module
     #: The optimizers whose state the engine holds in shards.
     _bound: Sequence[Optimizer] = ()
-    #: Whether the module was left in shards by an error that only some ranks had.
-    _is_abandoned = False
+    #: Whether this is the only save of the trained weights, which no hook's edits may then prevent.
+    _is_rescue = False
     #: In a parent: the entries of a checkpoint that only the spawned ranks had objects for.
     _handed_back: Mapping[str, Any] = {}
 
@@ -57,9 +60,16 @@ class Checkpointing(SharedLoaders):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         optimizer = unwrapped(optimizer)
-        if self._prepared is not None and self.checkpoint_format == "full" and optimizer in self._bound:
+        if self._prepared is not None and self.checkpoint_format == "full" and optimizer.param_groups:
+            self._bind(optimizer)
             return self.engine.full_optimizer_state_dict(optimizer) or optimizer.state_dict()
         return super().optimizer_state(optimizer)
+
+    def _bind(self, optimizer: Optimizer) -> None:
+        """A callback may give the Trainer other optimizers in the middle of a run."""
+        if self._prepared is not None and optimizer.param_groups and optimizer not in self._bound:
+            self.engine.prepare(self._spread, optimizer)
+            self._bound = [*self._bound, optimizer]
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if storage_options is not None and self.checkpoint_format != "full":
@@ -68,18 +78,22 @@ class Checkpointing(SharedLoaders):
             )
         module = self._trainer.lightning_module
         if self._device is None and "optimizer_states" in checkpoint:
-            checkpoint = checkpoint | self._handed_back
+            checkpoint = {**checkpoint, **self._handed_back}
         with self._connected() as engine:
             checkpoint = self._with_positions(engine, checkpoint)
+            if self._prepared is not None and self._shards_weights:
+                checkpoint = _without_live_modules(checkpoint, module)
             if self.checkpoint_format != "full":
                 # As for a file, rank 0's path counts.
                 path = engine.broadcast(str(filepath), label="saving a checkpoint")
-                save_folder(engine, path, checkpoint, module, self._real_optimizers)
+                save_folder(
+                    engine, path, checkpoint, module, self._real_optimizers, strict=not self._is_rescue
+                )
                 return
             if self._prepared is not None:  # a hook may have added the model's own tensors
                 checkpoint = made_whole(engine, module, checkpoint)
             save_file(engine, self._host, self.checkpoint_io, checkpoint, filepath, storage_options)
-        if self.is_global_zero and self._writes_plain_files:
+        if self.is_global_zero and self._writes_plain_files and can_locate(filepath):
             mark_as_latest(filepath, [one for one in self._model_checkpoints if one.save_last])
 
     def remove_checkpoint(self, filepath: Any) -> None:
@@ -92,7 +106,8 @@ class Checkpointing(SharedLoaders):
         """All ranks must call. Rank 0's, unless the user gave a path: nodes may see other files, or other times."""
         label, saving = "choosing the checkpoint to load", self._model_checkpoints
         others = len(self._trainer.checkpoint_callbacks) - len(saving)
-        if asked == "last" and self._writes_plain_files and not others:
+        is_ours = self._writes_plain_files and all(can_locate(callback.dirpath) for callback in saving)
+        if asked == "last" and is_ours and not others:
             found = on_rank_zero(
                 self.engine, lambda: last_checkpoint(saving), label=label, kind=CheckpointError
             )
@@ -168,6 +183,19 @@ class Checkpointing(SharedLoaders):
     @property
     def _writes_plain_files(self) -> bool:
         return type(self.checkpoint_io) is self._host.module("plugins").TorchCheckpointIO
+
+
+def _without_live_modules(checkpoint: dict[str, Any], module: Any) -> dict[str, Any]:
+    """`save_hyperparameters` keeps a submodule that was an argument, which is now in shards.
+
+    The copy that it made then serves as well, because `state_dict` has the weights.
+    """
+    key, own = module.CHECKPOINT_HYPER_PARAMS_KEY, set(module.modules())
+    if not isinstance(given := checkpoint.get(key), dict):
+        return checkpoint
+    live = [name for name, value in given.items() if isinstance(value, nn.Module) and value in own]
+    initial = module.hparams_initial if live else {}
+    return checkpoint | {key: given | {name: initial[name] for name in live if name in initial}}
 
 
 def _under_own_keys(state: Any, module: nn.Module) -> Any:

@@ -16,7 +16,7 @@ from shardwise.engines.checkpoint.folder import is_checkpoint
 from shardwise.engines.checkpoint.history import in_order
 from shardwise.engines.checkpoint.manifest import MANIFEST
 from shardwise.engines.checkpoint.storage import Location, locate
-from shardwise.engines.errors import CheckpointError
+from shardwise.engines.errors import CheckpointError, ConfigError
 from shardwise.engines.training.averaging import WeightAverage
 from shardwise.plugins.common.agreement import any_rank, on_rank_zero
 from shardwise.plugins.common.files import write_whole
@@ -54,6 +54,8 @@ def save_folder(
     checkpoint: Mapping[str, Any],
     module: nn.Module,
     optimizers: Sequence[Optimizer],
+    *,
+    strict: bool,
 ) -> None:
     """All ranks must call. Weights and optimizer state come from the objects, and the rest from `checkpoint`."""
     rest = dict(checkpoint)
@@ -61,7 +63,12 @@ def save_folder(
     weights = rest.pop("state_dict")
     if isinstance(weights, WeightAverage):
         objects["average"], weights = weights, rest.pop("current_model_state")
-    if any_rank(engine, weights.keys() != module.state_dict().keys(), label="saving a checkpoint")[0]:
+    elif "current_model_state" in rest:  # of Lightning's own average, on which training has ended
+        del rest["current_model_state"], rest["averaging_state"]
+    if (
+        strict
+        and any_rank(engine, weights.keys() != module.state_dict().keys(), label="saving a checkpoint")[0]
+    ):
         raise CheckpointError(
             "on_save_checkpoint changed the keys of state_dict, but a sharded checkpoint is written from the "
             "model itself. Leave them, or use checkpoint_format='full'."
@@ -86,7 +93,11 @@ def save_file(
 ) -> None:
     """All ranks must call. Rank 0 writes its `checkpoint`, through `writer` if that is the user's."""
     # Lightning's own holds the file in memory, and moves it from the temporary folder without an fsync.
-    if type(writer) is host.module("plugins").TorchCheckpointIO and storage_options is None:
+    if (
+        type(writer) is host.module("plugins").TorchCheckpointIO
+        and storage_options is None
+        and can_locate(path)
+    ):
         write_whole(engine, checkpoint, path)
         return
 
@@ -114,12 +125,19 @@ def open_folder(engine: Engine, path: str, weights_only: bool | None) -> dict[st
     return checkpoint
 
 
-def is_folder(path: object) -> bool:
-    """Lightning also reads files from the web, whose servers list no folders."""
+def can_locate(path: Any) -> bool:
+    """Lightning also reads from the web and through fsspec's caches, and a CheckpointIO may take any name."""
     if not isinstance(path, str | os.PathLike) or str(path).startswith(("http://", "https://")):
         return False
-    location = locate(path)
-    return not location.is_file() and location.is_folder()
+    try:
+        locate(path)
+    except ConfigError:
+        return False
+    return True
+
+
+def is_folder(path: Any) -> bool:
+    return can_locate(path) and locate(path).is_folder()
 
 
 def last_checkpoint(callbacks: Sequence[Any]) -> str | None:

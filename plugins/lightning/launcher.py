@@ -46,7 +46,13 @@ def _run(trainer: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) 
     with Overrides() as overrides:
         internals.SELECT_CHECKPOINT.around(overrides, trainer, put_off)
         internals.RESTORE_CHECKPOINT.around(overrides, trainer, restore)
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            strategy = trainer.strategy
+            if not strategy.spawns_ranks and not isinstance(error, strategy.tuner_exit):
+                strategy.on_exception(error)
+            raise
 
 
 def _run_spawned(

@@ -30,8 +30,6 @@ from shardwise.plugins.lightning.streams import Stream, is_stateful
 class EvenSteps(SharedLoaders):
     """The steps of the Trainer's strategy."""
 
-    #: Whether this rank lacks weights, so that its forward needs the other ranks to run theirs.
-    _shards_weights = False
     _ends_epoch = False
     _weight = 1.0
     #: None outside a run, and for a lone rank.

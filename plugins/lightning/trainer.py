@@ -26,7 +26,7 @@ from shardwise.plugins.lightning.handback import Handback, finders
 from shardwise.plugins.lightning.hosts import Host, with_mixin
 from shardwise.plugins.lightning.launcher import Launcher
 from shardwise.plugins.lightning.pipeline import SplitStep
-from shardwise.plugins.lightning.precision import TrainerPrecision
+from shardwise.plugins.lightning.precision import TrainerPrecision, unwrapped
 from shardwise.plugins.lightning.steps import EvenSteps
 
 
@@ -37,8 +37,8 @@ class TrainerAdapter(EvenSteps, Checkpointing):
         self._failures: Failures | None = None
         #: What a spawned rank has to tell its parent.
         self._notice: str | None = None
-        #: An error after which the other ranks may be anywhere, so that gathering from them could hang.
-        self._lone_error: BaseException | None = None
+        #: The error that has ended this run.
+        self._error: BaseException | None = None
 
     @property
     def precision_plugin(self) -> Any:
@@ -68,7 +68,7 @@ class TrainerAdapter(EvenSteps, Checkpointing):
     def setup_environment(self) -> None:
         super().setup_environment()
         self._end_run()  # of one that Lightning did not tear down
-        self._lone_error, self._load_later, self._is_abandoned = None, None, False
+        self._load_later = None
         self._overrides = overrides = Overrides()
         overrides.set(self, "_failures", Failures(self.engine))
         # A callback may refer to either, and be copied.
@@ -153,7 +153,12 @@ class TrainerAdapter(EvenSteps, Checkpointing):
                     part.to(self.root_device)
             assert self._overrides is not None
             internals.SKIPS_BACKWARD.set(self._overrides, self._trainer, True)
-        self.engine.prepare(module if self._split_step is None else self._split_step.layers, *optimizers)
+        self._spread = module if self._split_step is None else self._split_step.layers
+        self.engine.prepare(self._spread, *optimizers)
+
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        self._bind(unwrapped(optimizer))
+        return super().optimizer_step(optimizer, *args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._split_step is None:
@@ -203,15 +208,25 @@ class TrainerAdapter(EvenSteps, Checkpointing):
         return reduced.div_(copies) if copies > 1 and is_sum else reduced
 
     def on_exception(self, exception: BaseException) -> None:
-        if self._failures is not None and not self._failures.is_shared(exception):
-            self._lone_error = exception
+        """The launcher calls it before the callbacks' own, which may try to save a checkpoint."""
+        if self._failures is None or self._overrides is None or self._error is not None:
+            return
+        self._overrides.set(self, "_error", exception)
+        if self._failures.is_shared(exception):
+            return
+        # The other ranks may be anywhere, and gathering from them could hang.
+        self._failures.abandon(exception)
+        self._is_abandoned, self._prepared, self._is_open = True, None, False
+        stock = self._host.module("callbacks")
+        for callback in self._trainer.callbacks:
+            if isinstance(callback, stock.OnExceptionCheckpoint) or getattr(
+                callback, "save_on_exception", False
+            ):
+                self._overrides.set(callback, "on_exception", lambda *args: None)
+                exception.add_note("No checkpoint was saved for this error, because it takes all ranks.")
 
     def teardown(self) -> None:
-        error, self._lone_error = self._lone_error, None
-        if error is not None and self._failures is not None:
-            self._failures.abandon(error)
-            self._is_abandoned, self._prepared, self._is_open = self._prepared is not None, None, False
-        elif not self.keep_sharded and self._fits_in_memory():
+        if not self.keep_sharded and self._fits_in_memory():
             self._release()
         self._end_run()
         if self._prepared is None and self._is_open:
@@ -242,6 +257,7 @@ class TrainerAdapter(EvenSteps, Checkpointing):
             path = self.broadcast(str(locate(trainer.default_root_dir) / name))
             with Overrides() as overrides:
                 overrides.set(self, "checkpoint_format", "sharded")
+                overrides.set(self, "_is_rescue", True)
                 trainer.save_checkpoint(path)
             self._notice = f"{lack} Your module is left as it was, and the trained one is saved in {path}"
         return False

@@ -163,3 +163,16 @@ def test_learning_rate_finder_suggests_what_it_does_on_one_device(ranks, package
         return found.results, module.lr, module.state_dict()
 
     assert assert_as_one_device(ranks(2), engine, script, 1e-5, package=package)[1] != 0.1
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_epoch_that_one_rank_alone_cuts_short_raises_on_all(ranks, engine):
+    def script(scene):
+        module = scene.module(
+            on_train_batch_start=lambda self, batch, index: -1 if index and scene.rank else None
+        )
+        with pytest.raises(ShardwiseError) as caught:
+            scene.fit(module, strategy=ShardwiseStrategy(engine, timeout=40))
+        return f"{caught.value}{getattr(caught.value, '__notes__', '')}"
+
+    assert all("parted ways" in message for message in on_ranks(ranks(2), engine, script))

@@ -61,14 +61,20 @@ def test_error_inside_the_step_on_all_ranks_is_survived_by_the_same_trainer(rank
 
 
 @both_packages
-def test_error_on_one_rank_ends_the_others_who_quote_it(ranks, package, engine):
+def test_error_on_one_rank_ends_the_others_who_quote_it(ranks, package, engine, tmp_path):
     def script(scene):
         def slip(self, trainer, module, loss):
             if trainer.global_step == 1 and scene.rank == 1:
                 raise KeyError("a missing label")
 
         strategy = ShardwiseStrategy(engine, timeout=100)
-        trainer = scene.trainer(callbacks=[scene.callback(on_before_backward=slip)], strategy=strategy)
+        callbacks = [
+            scene.callback(on_before_backward=slip),
+            scene.pl.callbacks.OnExceptionCheckpoint(tmp_path),
+        ]
+        trainer = scene.trainer(
+            callbacks=callbacks, strategy=strategy, enable_checkpointing=True, default_root_dir=tmp_path
+        )
         impatient = mock.patch.object(failures, "_GRACE_SECONDS", 0.3)
         with impatient, pytest.raises([PeerError, KeyError][scene.rank]) as caught:
             trainer.fit(scene.module(), scene.train_loader())
@@ -82,6 +88,7 @@ def test_error_on_one_rank_ends_the_others_who_quote_it(ranks, package, engine):
     assert "a missing label" in witness
     assert "stalled" not in witness
     assert "failed first" not in cause
+    assert "No checkpoint was saved" in cause
 
 
 @both_packages

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from shardwise.plugins.lightning import ShardwiseStrategy
+from shardwise.plugins.lightning import ShardedWeightAveraging, ShardwiseStrategy
 from tests.plugins.lightning.scene import Task, assert_as_one_device, both_packages, on_ranks, play
 from tests.s3 import s3  # noqa: F401
 
@@ -139,3 +139,52 @@ def test_last_is_the_one_saved_last_whatever_the_clock_said(ranks, checkpoint_fo
         return run_until(scene, tmp_path, 1, checkpoint_format)[1]
 
     assert on_ranks(ranks(2), "fsdp", script) == [str(tmp_path / "last-v1.ckpt")] * 2
+
+
+def test_average_of_a_module_that_drops_its_trunk_resumes(ranks, tmp_path):
+    def script(scene):
+        def run(epochs, path=None):
+            callbacks = [ShardedWeightAveraging(0.5), scene.pl.callbacks.ModelCheckpoint(tmp_path)]
+            trainer = scene.trainer(callbacks=callbacks, enable_checkpointing=True, max_epochs=epochs)
+            trainer.fit(
+                module := frozen(scene, **OVERRIDES["takes none"]), scene.train_loader(), ckpt_path=path
+            )
+            return nn.Module.state_dict(module), callbacks[1].best_model_path
+
+        torch.testing.assert_close(run(2, run(1)[1])[0], run(2)[0])
+
+    on_ranks(ranks(2), "fsdp", script)
+
+
+class Wrapping(Task):
+    def __init__(self, head):
+        super().__init__()
+        self.save_hyperparameters()
+        self.head = head
+
+
+def test_submodule_among_the_hyperparameters_is_saved_and_loads(ranks, tmp_path):
+    def script(scene):
+        saving = scene.pl.callbacks.ModelCheckpoint(tmp_path, "wrapping")
+        return scene.fit(
+            Wrapping(nn.Linear(7, 3)), callbacks=[saving], enable_checkpointing=True, max_epochs=1
+        )
+
+    weights, _ = on_ranks(ranks(2), "fsdp", script)
+    loaded = Wrapping.load_from_checkpoint(tmp_path / "wrapping.ckpt", weights_only=False)
+    torch.testing.assert_close(loaded.state_dict(), weights, atol=0, rtol=0)
+
+
+@both_packages
+def test_optimizer_that_a_callback_swaps_in_steps_and_is_saved_whole(ranks, package, engine, tmp_path):
+    def swap(self, trainer, module):
+        trainer.strategy.setup_optimizers(trainer)
+
+    def script(scene):
+        saving = scene.pl.callbacks.ModelCheckpoint(tmp_path / str(scene.strategy))
+        weights = scene.fit(
+            callbacks=[scene.callback(on_train_epoch_start=swap), saving], enable_checkpointing=True
+        )
+        return weights, torch.load(saving.best_model_path)["optimizer_states"][0]["state"]
+
+    assert_as_one_device(ranks(2), engine, script, package=package)

@@ -68,6 +68,7 @@ def test_ranks_that_were_seeded_apart_see_each_sample_once_in_each_epoch(ranks, 
         for loader in (
             DataLoader(numbered(20), 2, sampler=SubsetRandomSampler(range(11))),
             StatefulDataLoader(numbered(11), 2, shuffle=True),
+            DataLoader(numbered(11), 2, sampler=SubsetRandomSampler(range(scene.rank, 11, 2))),
             DataLoader(Whole(11, shuffles=True), 2),
         ):
             module = scene.module(Recording)
