@@ -41,7 +41,7 @@ def serving_trials(candidates: Iterable[Any]) -> Iterator[None]:
         if optuna
         else []
     )
-    trials = {id(one): one for one in found if optuna and isinstance(one, optuna.trial.BaseTrial)}
+    trials = {id(one): one for one in found if optuna and isinstance(one, optuna.Trial)}
     with Overrides() as overrides:
         for trial in trials.values():
             remote = RemoteTrial, overrides.enter_context(_serving(trial))
