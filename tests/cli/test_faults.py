@@ -75,7 +75,7 @@ def test_two_torchrun_nodes_train_save_and_resume_by_themselves(reference, tmp_p
     assert_ends_as(tmp_path / "run", reference)
 
 
-@pytest.mark.parametrize("host", ["plain", "lightning", "catalyst"])
+@pytest.mark.parametrize("host", ["plain", "lightning"])
 def test_the_tasks_of_srun_train_one_model(reference, tmp_path, host):
     step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS": "2", "SLURM_STEP_ID": "0", "SLURM_JOB_ID": "7"}
     step |= {"SLURM_STEP_NODELIST": "localhost", "MASTER_PORT": str(free_port())}

@@ -38,11 +38,12 @@ class Display:
         self._progress.update(self._task, completed=step)
         if row is not None:
             norm = [] if row["grad_norm"] is None else [f"grad norm {row['grad_norm']:.3g}"]
-            text = "  ".join([f"loss {_loss(row['loss'])}", *norm, *_speeds(row)])
+            # The bar has a column for the time left.
+            left = [f"{datetime.timedelta(seconds=round(seconds_left))} left"] * self._progress.disable
+            text = "  ".join([f"loss {_loss(row['loss'])}", *norm, *left, *_speeds(row)])
             self._progress.update(self._task, description=text)
             if self._progress.disable:
-                left = datetime.timedelta(seconds=round(seconds_left))
-                self.say(f"step {step}/{self._steps}  {text}  {left} left")
+                self.say(f"step {step}/{self._steps}  {text}")
             if "validation_loss" in row:
                 self.say(f"validation loss {_loss(row['validation_loss'])} after step {step}")
 
@@ -78,7 +79,7 @@ def _loss(value: float | None) -> str:
 
 
 def _speeds(row: dict[str, Any]) -> list[str]:
-    rates = {unit: row[f"{unit}_per_second"] for unit in ("samples", "tokens")}
+    rates = {unit: row[f"{unit}_per_second"] for unit in ("tokens", "samples")}
     return [f"{rate:,.{0 if rate >= 10 else 2}f} {unit}/s" for unit, rate in rates.items() if rate]
 
 

@@ -1,5 +1,6 @@
 """The loop of Catalyst's `Runner`, through `ShardwiseEngine`. One of its batches is a whole step."""
 
+import warnings
 from typing import Any
 
 from catalyst.core.callback import Callback, CallbackOrder
@@ -42,6 +43,9 @@ class Update(Callback):
 
 
 def train(run: Run, engine: Engine) -> None:
+    warnings.filterwarnings(
+        "ignore", message="No ``I(Backward|Optimizer)Callback"
+    )  # `Task` and `Update` do both
     host = ShardwiseEngine(**run.recipe.engine, world_size=engine.world_size)
     with host.core:
         Task(run).train(
