@@ -39,7 +39,7 @@ from shardwise.engines.sharding.gradient import gatherer
 from shardwise.engines.sharding.on_demand import expire_views
 from shardwise.engines.sharding.shards import Shard, is_dtensor
 from shardwise.engines.training.owners import Owners
-from shardwise.engines.training.update import is_elementwise, parameters_of
+from shardwise.engines.training.update import is_elementwise, parameters_of, sparse_gradients_for
 
 
 class FullySharded(DataParallel):
@@ -228,7 +228,12 @@ class FullySharded(DataParallel):
                 self._follow_first_replica()
         if self.tensor_parallel is not None:
             self.tensor_parallel.equalise_gradients(parameters_of(optimizer), self)
-        self._owners.step(optimizer, step)
+
+        def step_on_what_is_shown() -> None:
+            with sparse_gradients_for(optimizer):
+                step()
+
+        self._owners.step(optimizer, step_on_what_is_shown)
         self.publish(parameters_of(optimizer))
 
     @override
