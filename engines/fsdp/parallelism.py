@@ -289,7 +289,8 @@ class FullySharded(DataParallel):
         tensor_groups = self.grid.groups("tensor")
         rows = [row for row in tensor_groups if set(row) & set(dist.get_process_group_ranks(shards))]
         groups = [shards, self.world.new_group(tensor_groups)]
-        return DeviceMesh.from_group(groups, self.device.type, torch.tensor(rows), mesh_dim_names=self._dims)
+        ranks = torch.tensor(rows, device="cpu")
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=self._dims)
 
     @override
     def make_tensor_mesh(self) -> Any:
