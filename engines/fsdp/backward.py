@@ -23,6 +23,7 @@ from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.fsdp.collectives import UnitCollectives
 from shardwise.engines.fsdp.member import Member
 from shardwise.engines.fsdp.options import FullyShardedOptions
+from shardwise.engines.fsdp.packs import keep_heap_for
 from shardwise.engines.fsdp.residency import Residency
 from shardwise.engines.fsdp.unit import Unit
 from shardwise.engines.ranks.world import World
@@ -228,6 +229,8 @@ class Backward:
     def _end_outermost(self, *, create_graph: bool) -> None:
         for unit in sorted(self._with_gradients, key=lambda unit: -unit.index):
             self._hand_over(unit)
+        if self._reached is not None and self._world.device.type == "cpu":
+            keep_heap_for(max(unit.nbytes for unit in self._collectives.units.values()))
         self._residency.expect_nothing()
         self._collectives.finish_reductions()
         self.latest, self._residency.pins_are_spent = None, not create_graph

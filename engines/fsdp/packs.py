@@ -5,9 +5,11 @@ ones are interleaved in a buffer with a row for each rank, which costs a copy an
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +25,15 @@ _ALIGNMENT = 64  # elements, since kernels are fastest on aligned weights
 def alone_from_bytes(*, on_gpu: bool) -> int:
     """The size from which a copy costs more than another collective."""
     return 32 * 2**20 if on_gpu else 512 * 2**10
+
+
+@functools.cache
+def keep_heap_for(unit_bytes: int) -> None:
+    """Stop glibc from trimming the few units that each step frees, whose pages the next would fault in again.
+
+    It leaves twice the largest block that it has seen freed, if that is under 32 MiB. This one is never touched.
+    """
+    numpy.empty(min(2 * unit_bytes, 31 * 2**20), numpy.uint8)
 
 
 @dataclasses.dataclass
@@ -54,9 +65,9 @@ class Pack:
         sizes = [length * ranks.size for length in self._lengths]
         starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
         self._memory = torch.empty(starts[-1], dtype=members[0].dtype, device=ranks.device)
-        self.storage, self._nbytes = self._memory.untyped_storage(), self._memory.nbytes
+        self.storage, self.nbytes = self._memory.untyped_storage(), self._memory.nbytes
         # Between a GPU's own tensors, or small ones, copying back is cheaper than knowing whether to.
-        self._watches = members[0].padded.is_cpu and self._nbytes >= alone_from_bytes(on_gpu=False)
+        self._watches = members[0].padded.is_cpu and self.nbytes >= alone_from_bytes(on_gpu=False)
         flats = [self._memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
         self._by_rank = [flat.view(ranks.size, -1) for flat in flats]
         self._own = [rows[ranks.rank] for rows in self._by_rank]
@@ -68,7 +79,7 @@ class Pack:
         """Without `keep`, this rank only adds its shards to a gather that others need."""
         ranks, length = self.traffic.shards, sum(self._lengths)
         if keep and len(self.members) == 1:
-            self._resize(self._nbytes)
+            self._resize(self.nbytes)
             self._own[0].copy_(self.members[0].padded, non_blocking=True)
             return ranks.start_all_gather(self._by_rank[0].view(-1), [length] * ranks.size)
         with torch.inference_mode(False):  # which may have ended when they arrive
@@ -82,7 +93,7 @@ class Pack:
         def finish() -> None:
             arrive()
             if keep:
-                self._resize(self._nbytes)
+                self._resize(self.nbytes)
                 torch.split_with_sizes_copy(rows, self._lengths, 1, out=self._by_rank)
 
         return finish

@@ -23,6 +23,7 @@ class Unit:
     ) -> None:
         self.name, self.module, self.members, self.is_root = name, module, members, is_root
         self._packs = make_packs(members, traffic)
+        self.nbytes = sum(pack.nbytes for pack in self._packs)
         #: Its place among all units of the engine, in order of definition.
         self.index = 0
         #: The unit that is defined after it in its root.
