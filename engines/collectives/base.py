@@ -15,7 +15,7 @@ from shardwise.engines.collectives.watchdog import CLOSED
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.sharding.shards import as_bytes
 
-#: Completes a started collective. On CUDA it makes the current stream wait, not the host.
+#: Completes a started collective. On CUDA it makes the current stream wait, not the CPU.
 Finish = Callable[[], None]
 Waiting = Callable[[str], AbstractContextManager[None]]
 

@@ -115,12 +115,18 @@ class Watchdog:
         while not self._closed.wait(_BEAT_SECONDS):
             since = min(self._blocked_since.copy().values(), default=None)
             blocked = since is not None and time.monotonic() - since > _BEAT_SECONDS
-            with contextlib.suppress(RuntimeError):  # the store may have been in the process that died
+            try:
                 if blocked:
                     self.store.add(f"beat/{self._rank}", 1)
                     self.adopt_verdict()
                 for inspect in list(self.inspections) if self.verdict is None else ():
                     inspect(self.store, blocked)
+            except (
+                dist.DistNetworkError
+            ):  # the store has ended with its process, and torch logs every attempt
+                return
+            except RuntimeError:
+                continue
 
     def _inquire(self, error: Exception) -> ShardwiseError:
         timed_out = isinstance(error, TimeoutError) or bool(_TIMED_OUT.search(str(error)))

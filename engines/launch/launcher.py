@@ -189,7 +189,7 @@ def _environment(address: str, port: int, ranks: range, world_size: int) -> dict
         "OMP_NUM_THREADS": str(max(torch.get_num_threads() // len(ranks), 1)),
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
     }
-    # gloo otherwise listens wherever the host name points, and fails where that does not resolve.
+    # gloo otherwise listens wherever the node's name points, and fails where that does not resolve.
     if len(ranks) == world_size or address in ("127.0.0.1", "localhost"):
         defaults |= {interface.VARIABLE: name} if (name := interface.loopback()) else {}
     variables = {

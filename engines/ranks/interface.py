@@ -53,10 +53,10 @@ def loopback() -> str | None:
 
 def _agree(store: dist.Store, size: int, timeout: datetime.timedelta) -> str | None:
     """On the store's own node, its name may mean loopback. That node learns its address from the others."""
-    if (host := _host_of(store)) is None:
+    if (server := _server_of(store)) is None:
         return None
     meeting = dist.PrefixStore("shardwise/interface", store)
-    own, target = _route_to(host)
+    own, target = _route_to(server)
     beside_the_store = own == target or ipaddress.ip_address(own).is_loopback
     if not beside_the_store:
         meeting.set("address", target)
@@ -79,24 +79,24 @@ def _agree(store: dist.Store, size: int, timeout: datetime.timedelta) -> str | N
     return _interface_with(own)
 
 
-def _host_of(store: dist.Store) -> str | None:
+def _server_of(store: dist.Store) -> str | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store.host if isinstance(store, dist.TCPStore) else None
 
 
-def _route_to(host: str) -> tuple[str, str]:
-    """This node's address towards `host`, and the address of that. Connecting a UDP socket sends nothing."""
+def _route_to(server: str) -> tuple[str, str]:
+    """This node's address towards `server`, and the address of that. Connecting a UDP socket sends nothing."""
     with contextlib.suppress(socket.gaierror):
         # IPv4 first, as gloo takes an interface's first address.
-        for family, kind, _, _, target in sorted(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)):
+        for family, kind, _, _, target in sorted(socket.getaddrinfo(server, 1, type=socket.SOCK_DGRAM)):
             with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
                 probe.connect(target)
                 return probe.getsockname()[0], str(target[0])
     if VARIABLE in os.environ:
-        return "127.0.0.1", host
+        return "127.0.0.1", server
     raise ShardwiseError(
-        f"This node has no route to {host}, so it cannot tell which interface gloo should use. "
+        f"This node has no route to {server}, so it cannot tell which interface gloo should use. "
         f"Set {VARIABLE} on each node to an interface through which the nodes reach each other."
     )
 

@@ -24,15 +24,15 @@ def step(engine, model, optimizer, batch):
 
 
 def messages_of_a_step(name, blocks):
-    """The lockstep's calls, and this rank's sends and their bytes, in the cheapest of some later steps."""
+    """The lockstep's calls, and this rank's sends and their bytes, in a step after the first few."""
     with shardwise.create_engine(name) as engine:
         model = nn.Sequential(*(Block() for _ in range(blocks)))
         model, optimizer = engine.prepare(model, sgd(model.parameters()))
         lockstep, totals = engine.parallelism.world.lockstep, []
-        for _ in range(7):
+        for _ in range(5):
             step(engine, model, optimizer, torch.ones(2, 13))
             totals.append((lockstep.calls, lockstep.messages_sent, lockstep.bytes_sent))
-        return min(map(tuple, torch.tensor(totals).diff(dim=0).tolist()))
+        return tuple(after - before for before, after in zip(*totals[-2:], strict=True))
 
 
 def test_a_ranks_messages_grow_as_log_n_and_not_with_the_model(ranks):
@@ -79,7 +79,7 @@ def test_a_planted_read_is_counted_also_inside_backward(fault):
 
 
 def reads_of_a_step(name, **options):
-    """In the step with the fewest: now and then, the ranks compare their weights."""
+    """After the first steps, in which the ranks compare their weights."""
     with strict_nccl(), shardwise.create_engine(name, **options) as engine:
         model, batch, steps = Net(), torch.ones(2, 7), []
         model, optimizer = engine.prepare(model, sgd(model.parameters()))
@@ -87,7 +87,7 @@ def reads_of_a_step(name, **options):
             with ValueReads(batch) as reads:
                 step(engine, model, optimizer, batch)
             steps.append(reads.ours)
-        return min(steps, key=len)
+        return steps[-1] + steps[-2]
 
 
 @pytest.mark.parametrize("name", ENGINES)

@@ -25,7 +25,7 @@ def train(engine, failing_layers, *, plain_backward=False):
         block.register_forward_hook(lambda _, __, y, at=index: OutOfMemory.apply(y) if at == layer else None)
     model, optimizer = engine.prepare(model, sgd(model.parameters()))
     for layers in failing_layers:
-        layer, batch = layers[engine.rank], torch.randn(6, 13).chunk(engine.world_size)[engine.rank]
+        layer, batch = layers[engine.rank], torch.randn(12, 13).chunk(engine.world_size)[engine.rank]
         if isinstance(engine, Plain) and set(layers) != {None}:
             continue
         try:
@@ -38,9 +38,9 @@ def train(engine, failing_layers, *, plain_backward=False):
     return engine.full_state_dict(model), errors
 
 
-def assert_skipped_together(pool, name, transport, failing_layers, plain_backward):
+def assert_skipped_together(pool, name, transport, failing_layers, plain_backward, **options):
     def script():
-        with engine_on(transport, name, bucket_mb=0.002, timeout=100) as engine:
+        with engine_on(transport, name, bucket_mb=0.002, timeout=100, **options) as engine:
             return train(engine, failing_layers, plain_backward=plain_backward)
 
     results = pool.run(script, seconds=90)

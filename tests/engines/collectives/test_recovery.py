@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise
+from shardwise.engines.collectives import recovery
 from tests.engines.collectives.test_collectives import engine_on
 
 
@@ -92,9 +93,11 @@ def test_the_others_hear_of_it_while_the_failed_rank_does_something_else(ranks, 
 
 def test_a_rank_that_is_stuck_in_a_group_of_its_own_is_freed(ranks):
     def script():
-        with shardwise.create_engine("ddp", timeout=100) as engine:
+        with pytest.MonkeyPatch.context() as patch, shardwise.create_engine("ddp", timeout=100) as engine:
+            patch.setattr(recovery, "_FOREIGN_SECONDS", 0.5)
             world = engine.parallelism.world
             group = world.new_group()
+            dist.barrier()
             with pytest.raises((ValueError, shardwise.PeerError)) as first, world.failing_together():  # noqa: PT012
                 if engine.rank == 0:
                     raise ValueError("bad batch")
