@@ -302,7 +302,7 @@ class Engine:
         With `background`, it returns once the state is copied. `keep_last` removes all but that many of the
         checkpoints beside `path` whose names differ from it only in their numbers.
         """
-        self.check_agreement(label="save")
+        self.check_agreement(label="engine.save")
         return self._checkpoints.save(path, objects, background=background, keep_last=keep_last)
 
     def load(

@@ -29,6 +29,7 @@ from shardwise.engines.training.checksums import checksum
 from shardwise.engines.training.prepared import Prepared
 
 FIRST_STEPS = 3
+#: Steps between comparisons of everything. With many tensors there are more, since each costs some kernels.
 INTERVAL = 100
 #: How many forward passes before the first step are watched for changes of the weights.
 _WATCHED_FORWARDS = 2
@@ -90,7 +91,7 @@ class Agreement:
         self._parameters: list[Tensor] = []
         self._counted: list[Tensor] = []
         self._versions: list[int] = []
-        self._state_versions: dict[Optimizer, tuple[list[int], list[int]]] = {}
+        self._state_versions: dict[Optimizer, list[int]] = {}
         self._steps = self._forwards = 0
         self._compared_all_at = -1
         self._changed_in_forward: dict[Tensor, Tensor] = {}
@@ -102,7 +103,6 @@ class Agreement:
         """Before an update. Call the result once the gradients are reduced: it raises if the ranks differ."""
         if self._is_alone:
             return lambda: None
-        binding.refresh()
         edited, optimizer = self._edited(), binding.optimizer
         state = _state_versions(optimizer)
         is_edited = self._state_versions.setdefault(optimizer, state) != state
@@ -173,7 +173,8 @@ class Agreement:
                 f"The ranks' optimizers differ: one has {first}, and another {other}. Step schedulers on every "
                 "rank, from values that all share such as engine.mean(loss), and load state on every rank.",
             )
-        if (self._steps < FIRST_STEPS or not self._steps % INTERVAL) and self._compared_all_at != self._steps:
+        is_due = self._steps < FIRST_STEPS or not self._steps % max(INTERVAL, len(self._parameters))
+        if is_due and self._compared_all_at != self._steps:
             self._compared_all_at = self._steps
             self._compare_all(edited)
         elif report.edited_on_any or report.edited_state:
@@ -355,10 +356,15 @@ def _has_values(parameter: Tensor) -> bool:
     return not nn.parameter.is_lazy(parameter) and parameter.numel() > 0
 
 
-def _state_versions(optimizer: Optimizer) -> tuple[list[int], list[int]]:
-    entries = [entry.values() for entry in optimizer.state.values() if isinstance(entry, dict)]
-    tensors = [value for value in itertools.chain.from_iterable(entries) if type(value) is Tensor]
-    return list(map(id, tensors)), compat.versions(tensors)
+def _state_versions(optimizer: Optimizer) -> list[int]:
+    """A tensor that takes another's place shows too, since its counter starts anew."""
+    try:
+        return compat.versions(
+            list(itertools.chain.from_iterable(map(dict.values, optimizer.state.values())))
+        )
+    except (AttributeError, TypeError):  # it keeps more than tensors
+        entries = [entry.values() for entry in optimizer.state.values() if isinstance(entry, dict)]
+        return compat.versions([one for one in itertools.chain(*entries) if type(one) is Tensor])
 
 
 def _settings(binding: Binding) -> list[str]:

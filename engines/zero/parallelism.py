@@ -7,7 +7,7 @@ and one all-gather for each bucket brings the new weights to all, in place.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,8 @@ class ShardedOptimizer(DataParallel):
     def __init__(self, name: str, options: Options, world: World) -> None:
         super().__init__(name, options, world)
         self._whole: set[Tensor] = set()
-        self._in_order: dict[Tensor, None] = {}
+        #: In the order of the models' parameters.
+        self._bucket_of: dict[Tensor, ShardedBucket] = {}
         overlaps = isinstance(options, ZeroOptions) and options.overlap_all_gather
         self._arrivals = Arrivals() if overlaps else None
 
@@ -92,28 +93,32 @@ class ShardedOptimizer(DataParallel):
             p for optimizer in optimizers if not is_elementwise(optimizer) for p in parameters_of(optimizer)
         }
         self._whole |= set(model.parameters()) - split
-        self._in_order |= dict.fromkeys(model.parameters())
         make_bucket = functools.partial(
             ShardedBucket, resident=self.keeps_gradient_buffers, gather_gradient=self.gather_gradient
         )
         alone = avoids_packing(self.options, on_gpu=self.device.type != "cpu")
         self.reducer.add(list(model.parameters()), make_bucket, self._whole, avoid_packing=alone)
+        for parameter in filter(self.reducer.slots.__contains__, model.parameters()):
+            self._bucket_of[parameter] = cast(ShardedBucket, self.reducer.slots[parameter].bucket)
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
         self.settle()
         self._whole -= set(model.parameters())
         for parameter in model.parameters():
-            self._in_order.pop(parameter, None)
             parameter.data = parameter.data.to(device, copy=True)
         super().unwrap(model, device)
+        kept = self.reducer.slots
+        self._bucket_of = {
+            p: one for p, one in self._bucket_of.items() if p in kept and kept[p].bucket is one
+        }
 
     @override
     def bind(self, optimizer: Optimizer) -> None:
         if is_elementwise(optimizer):
             return
         for parameter in parameters_of(optimizer):
-            if parameter not in self._whole and self._bucket(parameter) is not None:
+            if parameter not in self._whole and self._bucket_of.get(parameter) is not None:
                 raise ShardwiseError(
                     f"{type(optimizer).__name__} needs whole tensors, but '{self.name}' has already split these "
                     "for an elementwise optimizer. Pass all optimizers at once: prepare(model, first, second)."
@@ -132,7 +137,7 @@ class ShardedOptimizer(DataParallel):
     @override
     def weight_shard(self, tensor: Tensor) -> Shard | None:
         self.settle()
-        bucket = self._bucket(tensor)
+        bucket = self._bucket_of.get(tensor)
         return (
             super().weight_shard(tensor)
             if bucket is None
@@ -145,7 +150,7 @@ class ShardedOptimizer(DataParallel):
 
     @override
     def take_history(self, parameter: Tensor) -> Tensor | None:
-        bucket = self._bucket(parameter)
+        bucket = self._bucket_of.get(parameter)
         return None if bucket is None else bucket.weights.take_history(self.reducer.slots[parameter])
 
     @override
@@ -178,12 +183,8 @@ class ShardedOptimizer(DataParallel):
 
     def _buckets(self, parameters: Sequence[Tensor]) -> list[ShardedBucket]:
         """In the order in which forward needs them, whatever the optimizer's groups are."""
-        wanted = set(parameters)
-        return list(filter(None, dict.fromkeys(self._bucket(p) for p in self._in_order if p in wanted)))
-
-    def _bucket(self, tensor: Tensor) -> ShardedBucket | None:
-        slot = self.reducer.slots.get(tensor)
-        return slot.bucket if slot is not None and isinstance(slot.bucket, ShardedBucket) else None
+        wanted = set(map(self._bucket_of.get, parameters))
+        return [bucket for bucket in dict.fromkeys(self._bucket_of.values()) if bucket in wanted]
 
 
 class ShardedGradients(ShardedOptimizer):
