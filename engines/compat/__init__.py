@@ -202,9 +202,11 @@ def local_offsets(dtensor: Any) -> tuple[int, ...]:
     """Where a DTensor's local tensor starts in the whole tensor."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-    return tuple(
-        compute_local_shape_and_global_offset(dtensor.shape, dtensor.device_mesh, dtensor.placements)[1]
-    )
+    with torch.device("cpu"):  # it makes tensors on the default device, and reads them
+        _, offsets = compute_local_shape_and_global_offset(
+            dtensor.shape, dtensor.device_mesh, dtensor.placements
+        )
+    return tuple(offsets)
 
 
 def dtensor_like(local: Tensor, like: Any) -> Tensor:
