@@ -53,7 +53,12 @@ def assert_skipped_together(pool, name, transport, failing_layers, plain_backwar
 
 @pytest.mark.parametrize(
     ("name", "transport", "plain_backward"),
-    [("ddp", "auto", True), ("sharded_ddp", "network", False), ("fsdp", "nccl", False)],
+    [
+        ("ddp", "auto", False),
+        ("sharded_ddp", "network", True),
+        ("fsdp", "nccl", False),
+        ("fsdp", "auto", True),
+    ],
 )
 def test_all_ranks_skip_the_batch_and_training_goes_on_exactly(ranks, name, transport, plain_backward):
     fine = (None,) * 3
