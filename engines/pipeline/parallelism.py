@@ -230,8 +230,12 @@ class Pipeline(DataParallel):
             return self._holders[tensor][0]
         if isinstance(tensor, nn.Parameter):  # of no prepared model, so on every rank
             return 0
-        places = (key for key in self._holders if isinstance(key, tuple) and getattr(*key) is tensor)
-        return self._holders.get(next(places, None), [0])[0]
+        for module in (module for model in self._partitions for module in model.modules()):
+            for name, buffer in compat.own_buffers(module).items():
+                if buffer is tensor:  # one from after prepare, such as a pruning mask, goes with its module
+                    keys = [(module, name), *module.parameters(recurse=False)]
+                    return next((self._holders[key][0] for key in keys if key in self._holders), 0)
+        return 0
 
     def _run(
         self,

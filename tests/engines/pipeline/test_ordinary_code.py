@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
 from shardwise import ShardwiseError
@@ -143,6 +144,15 @@ def test_hooks_run_also_on_the_modules_that_are_cut_and_stay_after_release(two, 
         return results, model.head.weight.grad
 
     two.assert_parity(script, 1e-5, replicas=1, split_points=["blocks.1.down"], schedule=schedule)
+
+
+def test_a_layer_may_be_pruned_after_prepare(two):
+    def script(run):
+        model, optimizer = run.prepared(stack())
+        prune.custom_from_mask(model[5], "bias", torch.arange(5) % 2)
+        return dict(step(run, model, optimizer))
+
+    two.assert_parity(script, replicas=1)
 
 
 def test_a_backward_hook_on_a_module_that_is_cut_is_refused(two):
