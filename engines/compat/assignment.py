@@ -23,4 +23,4 @@ def before_data_is_assigned(check: Callable[[Tensor, Tensor], None]) -> None:
 def give_memory(wrapper: Tensor, values: Tensor) -> None:
     """Make `values` what `plain.data = wrapper` takes from a subclass that has no memory of its own."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
-        Tensor.set_(wrapper, values)
+        Tensor.set_(wrapper, values)  # type: ignore[call-overload]

@@ -101,7 +101,7 @@ class Member:
         # Through `data`, so that autograd does not take a gather for a change of the weights.
         self.whole = nn.Parameter(self.as_seen(self.memory.data), self.trainable)
         if self.split is not None:  # a forward may mix it with plain tensors, as DoRA's does
-            self.whole.__class__ = SplitActivation
+            self.whole.__class__ = SplitActivation  # type: ignore[assignment]
 
     def as_seen(self, values: Tensor) -> Tensor:
         return values if self.split is None else internals.spread(values, self.split)
