@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from shardwise import ConfigError
 from tests.engines.pretrained.models import assert_same_state, auto_class, build
+from tests.s3 import s3  # noqa: F401
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -133,6 +134,15 @@ def test_hooks_and_registered_objects_take_part_in_a_saved_state(tmp_path):
     accelerator.load_state(tmp_path / "state")
     assert (seen, counter.num_batches_tracked) == ([(model, tmp_path / "state")], 0)
     assert_same_state(torch.load(tmp_path / "state/own.pt"), model.state_dict())
+
+
+def test_a_state_goes_to_an_object_store(s3):  # noqa: F811
+    accelerator = start("single")
+    model = accelerator.prepare(parts(accelerator)[0])
+    accelerator.save_state(f"{s3.url}/state")
+    nn.init.zeros_(model[0].weight)
+    accelerator.load_state(f"{s3.url}/state")
+    assert_same_state(model.state_dict(), parts(accelerator)[0].state_dict())
 
 
 def test_a_model_is_saved_in_either_of_accelerates_ways(ranks, tmp_path):

@@ -12,6 +12,7 @@ import pytest
 
 import shardwise
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 pytest.importorskip("accelerate")
 
 from examples import finetune_smollm2
@@ -21,15 +22,14 @@ pytestmark = [pytest.mark.scripts, pytest.mark.timeout(900)]
 
 def test_the_example_is_killed_during_a_save_and_resumes_on_other_ranks(tmp_path):
     command = [sys.executable, finetune_smollm2.__file__, tmp_path]
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
-    with subprocess.Popen([*command, "2"], env=environment, start_new_session=True) as first:
+    with subprocess.Popen([*command, "2"], start_new_session=True) as first:
         while first.poll() is None and not any(tmp_path.glob("unfinished-checkpoint-4/*rank*")):
             time.sleep(0.02)
         os.killpg(first.pid, signal.SIGKILL)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
     before = json.loads((tmp_path / "checkpoint-2/trainer_state.json").read_text())["log_history"]
 
-    written = subprocess.check_output([*command, "3"], env=environment, text=True)
+    written = subprocess.check_output([*command, "3"], text=True)
     assert written.splitlines()[-1] == finetune_smollm2.ANSWER
     assert written.count("'loss'") == 4
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-6", "model"]

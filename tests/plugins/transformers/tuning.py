@@ -1,14 +1,11 @@
 """One small fine-tuning, run by a stock Trainer on one process or by ours on several ranks."""
 
-import os
-
 import pytest
 import torch
 
 from tests.engines.pretrained.models import VOCABULARY, build, transformers
 
 pytest.importorskip("accelerate")
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # in the ranks too
 transformers.logging.disable_progress_bar()
 
 from shardwise.plugins.transformers import ShardwiseTrainer  # noqa: E402
