@@ -95,10 +95,10 @@ class Sums(DataParallel):
 class ForgetsToGatherLater(ShardedGradients):
     steps = 0
 
-    def publish(self, parameters):
+    def _publish(self, *arguments):
         self.steps += 1
         if self.steps == 1:
-            super().publish(parameters)
+            super()._publish(*arguments)
 
 
 class SkipsTheSecondStep(DataParallel):
@@ -214,10 +214,9 @@ def test_an_optimizer_that_cannot_be_sharded_is_named(check, across, words):
 
 
 def test_an_engine_that_refuses_the_model_fails_with_its_reason(check):
-    message = check(
-        net(), F.mse_loss, lambda model: torch.optim.Adafactor(model.parameters()), engines="fsdp"
-    )
-    assert "fsdp: Adafactor may need whole tensors" in message
+    message = check(lambda: nn.Sequential(nn.Linear(5, 3)), engines="pipeline")
+    assert "pipeline  refused" in message
+    assert "too few for 2 stages" in message
 
 
 @pytest.mark.parametrize(
