@@ -62,6 +62,7 @@ class ShardedOptimizer(DataParallel):
         self._bucket_of: dict[Tensor, ShardedBucket] = {}
         overlaps = isinstance(options, ZeroOptions) and options.overlap_all_gather
         self._arrivals = Arrivals() if overlaps else None
+        self._may_overlap = False
 
     @classmethod
     @override
@@ -166,13 +167,15 @@ class ShardedOptimizer(DataParallel):
         with stepping_on_shards(optimizer, self.shard, self.stored_gradient):
             super().update(optimizer, step)
         idle = is_torchs_own(optimizer)  # which leave a parameter without a gradient alone
-        self._publish([p for p in parameters if not idle or p.grad is not None], self._arrivals)
+        self._may_overlap = True
+        try:
+            self.publish([parameter for parameter in parameters if not idle or parameter.grad is not None])
+        finally:
+            self._may_overlap = False
 
     @override
     def publish(self, parameters: Sequence[Tensor]) -> None:
-        self._publish(parameters, None)
-
-    def _publish(self, parameters: Sequence[Tensor], arrivals: Arrivals | None) -> None:
+        arrivals = self._arrivals if self._may_overlap else None
         self.settle()
         super().publish(parameters)
         for bucket, finish in [(one, one.weights.start_gather()) for one in self._buckets(parameters)]:
