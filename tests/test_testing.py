@@ -95,10 +95,10 @@ class Sums(DataParallel):
 class ForgetsToGatherLater(ShardedGradients):
     steps = 0
 
-    def _publish(self, *arguments):
+    def publish(self, parameters):
         self.steps += 1
         if self.steps == 1:
-            super()._publish(*arguments)
+            super().publish(parameters)
 
 
 class SkipsTheSecondStep(DataParallel):
