@@ -79,6 +79,16 @@ def test_lora_under_fsdp_with_a_plan_of_the_users_and_recomputation(ranks):
     )
 
 
+def test_dora_under_fsdp_with_the_models_own_plan(ranks):
+    pytest.importorskip("peft")
+    Cluster(ranks(4), "fsdp", {}).assert_parity(
+        lambda run: train_and_generate(run, with_lora(llama(), use_dora=True)),
+        2e-5,
+        replicas=2,
+        tensor_parallel={"size": 2},
+    )
+
+
 def styles(model):
     chosen = choose_layers(model, {}, 2)
     return {name.split(".")[-1]: chosen[module] for name, module in model.named_modules() if module in chosen}
