@@ -33,7 +33,7 @@ class CombinedMetrics:
 
     def __init__(self, core: Engine) -> None:
         self._core = core
-        #: The samples of the batch in hand on all ranks, on this one, and of the loader so far on this one.
+        #: The samples of the current batch on all ranks, on this one, and of the loader so far on this one.
         self.batch_size = self.own_batch_size = self.own_loader_size = 0
         self._gathered: dict[str, tuple[Any, Any]] = {}
 

@@ -39,7 +39,7 @@ class ShardwiseOptimizerCallback(OptimizerCallback, IBackwardCallback):
         self.max_norm, self.norm_type, self.clip_value = max_norm, norm_type, clip_value
 
     def batches_in_step(self, runner: Any) -> int:
-        """How many batches the step has that the batch in hand belongs to."""
+        """How many batches the step has that the current batch belongs to."""
         first = (runner.loader_batch_step - 1) // self.accumulation_steps * self.accumulation_steps
         return min(self.accumulation_steps, runner.loader_batch_len - first)
 

@@ -45,7 +45,7 @@ def refusal(core: Engine, cause: str) -> ShardwiseError:
 
 
 class ForwardBackward:
-    """Runs `forward_backward` for the batch in hand, and knows which losses need no backward after it."""
+    """Runs `forward_backward` for the current batch, and knows which losses need no backward after it."""
 
     def __init__(self, runner: Any, core: Engine, metrics: CombinedMetrics) -> None:
         self._runner, self._core, self._metrics = runner, core, metrics

@@ -105,8 +105,8 @@ class EvenSteps(SharedLoaders):
         trainer = self._trainer
         progress, loader = internals.BATCH_PROGRESS.of(trainer), trainer.train_dataloader
         has_batch = internals.draws_for_the_step(internals.TRAINING_FETCHER.of(trainer))
-        samples = loader.in_hand.samples if has_batch and isinstance(loader, Stream) else None
-        own = progress.is_last_batch, samples, tuple(one.in_hand.mark for one in streams if has_batch)
+        samples = loader.current.samples if has_batch and isinstance(loader, Stream) else None
+        own = progress.is_last_batch, samples, tuple(one.current.mark for one in streams if has_batch)
         ends, sizes, marks = zip(*by_data_rank(self.engine, own, label="drawing a batch"), strict=True)
         if len(set(marks)) > 1:
             raise ShardwiseError(

@@ -95,7 +95,7 @@ class Stream:
         return self._rounds(source)
 
     @property
-    def in_hand(self) -> Drawn:
+    def current(self) -> Drawn:
         """The batch that Lightning is running, or ran last."""
         return self._recent[max(len(self._recent) - 1 - self._ahead(), 0)]
 
@@ -142,7 +142,7 @@ class StatefulStream(Stream):
     """Its state is that after the last batch that was trained on, where Lightning's is a batch ahead."""
 
     def state_dict(self) -> Any:
-        return self.in_hand.state
+        return self.current.state
 
     def load_state_dict(self, state: Any) -> None:
         self._probed = None

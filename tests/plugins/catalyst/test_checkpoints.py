@@ -135,3 +135,9 @@ def test_our_callback_loads_the_best_epoch_and_never_overwrites_a_run(tmp_path):
 def test_a_resume_that_catalyst_would_ignore_is_refused():
     with pytest.raises(ConfigError, match=r"ignores train.*ShardwiseCheckpointCallback"):
         train("single", resume="model.last.pth")
+
+
+def test_a_first_save_that_was_killed_does_not_block_the_logdir(tmp_path):
+    (tmp_path / "last").mkdir()
+    runner = train("single", callbacks=[ShardwiseCheckpointCallback(tmp_path, resume=True)])
+    assert_same(runner.model.state_dict(), plain_loop()[-1])

@@ -185,9 +185,9 @@ def test_error_on_one_rank_ends_the_other_who_quotes_it(ranks):
         dist.barrier()
         return f"{caught.value}{getattr(caught.value, '__notes__', '')}"
 
-    witness, _ = ranks(2).run(run)
-    assert "planted" in witness
-    assert "stalled" not in witness
+    secondary, _ = ranks(2).run(run)
+    assert "planted" in secondary
+    assert "stalled" not in secondary
 
 
 def test_model_that_the_node_cannot_hold_whole_stays_sharded_and_can_be_saved(ranks):

@@ -83,10 +83,10 @@ def test_error_on_one_rank_ends_the_others_who_quote_it(ranks, package, engine, 
         dist.barrier()
         return f"{caught.value}{getattr(caught.value, '__notes__', '')}"
 
-    witness, cause = on_ranks(ranks(2), engine, script, package=package)
-    assert "Rank 1 failed first" in witness
-    assert "a missing label" in witness
-    assert "stalled" not in witness
+    secondary, cause = on_ranks(ranks(2), engine, script, package=package)
+    assert "Rank 1 failed first" in secondary
+    assert "a missing label" in secondary
+    assert "stalled" not in secondary
     assert "failed first" not in cause
     assert "No checkpoint was saved" in cause
 

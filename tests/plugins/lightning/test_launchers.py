@@ -94,7 +94,7 @@ def test_subprocesses_train_and_one_that_fails_after_rank_0_fails_the_job(tmp_pa
     assert "the report could not be written" in done.stderr
 
 
-def test_witness_of_a_failure_quotes_its_cause(ranks):
+def test_rank_that_fails_because_another_did_quotes_the_cause(ranks):
     class Failing(Task):
         def training_step(self, batch, batch_idx):
             if self.global_rank == 1:
@@ -109,8 +109,8 @@ def test_witness_of_a_failure_quotes_its_cause(ranks):
             torch.distributed.barrier()
         return "".join(getattr(caught.value, "__notes__", []))
 
-    witness, cause = on_ranks(ranks(2), "ddp", script)
-    assert re.fullmatch(r"\nRank 1 failed first:.*KeyError: 'a missing label'", witness, re.DOTALL)
+    secondary, cause = on_ranks(ranks(2), "ddp", script)
+    assert re.fullmatch(r"\nRank 1 failed first:.*KeyError: 'a missing label'", secondary, re.DOTALL)
     assert not cause
 
 

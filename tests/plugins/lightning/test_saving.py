@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from shardwise.engines.errors import CheckpointError
 from shardwise.plugins.lightning import ShardedWeightAveraging, ShardwiseStrategy
 from tests.plugins.lightning.scene import Task, assert_as_one_device, both_packages, on_ranks, play
 from tests.s3 import s3  # noqa: F401
@@ -188,3 +189,15 @@ def test_optimizer_that_a_callback_swaps_in_steps_and_is_saved_whole(ranks, pack
         return weights, torch.load(saving.best_model_path)["optimizer_states"][0]["state"]
 
     assert_as_one_device(ranks(2), engine, script, package=package)
+
+
+def test_ranks_that_see_different_checkpoints_all_raise(ranks, tmp_path):
+    def script(scene):
+        saving = scene.pl.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+        scene.fit(count=4, callbacks=[saving], enable_checkpointing=True)
+        with pytest.raises(CheckpointError, match=r"different steps \(1, 2\)"):
+            scene.trainer().test(Task(), scene.loader(), tmp_path / f"epoch={scene.rank}.ckpt")
+        with pytest.raises([CheckpointError, FileNotFoundError][scene.rank], match="not found"):
+            scene.trainer().test(Task(), scene.loader(), tmp_path / f"epoch={7 * scene.rank}.ckpt")
+
+    on_ranks(ranks(2), "sharded_ddp", script)

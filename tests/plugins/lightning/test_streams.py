@@ -1,6 +1,8 @@
 """Streams, samplers and stateful loaders: each sample once, and each rank resumes its own position."""
 
+import os
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -210,3 +212,34 @@ def test_each_rank_gets_its_datamodules_state_and_other_ranks_cannot_continue_it
     on_ranks(ranks(2), "ddp", run)
     assert on_ranks(ranks(2), "ddp", lambda scene: run(scene, tmp_path / "saved.ckpt")) == [0, 1]
     on_ranks(ranks(3), "ddp", refused)
+
+
+def test_shared_stream_serves_a_step_that_draws_for_itself_and_a_pair_of_loaders(ranks):
+    def drawing(self, dataloader_iter):
+        return self.loss(next(dataloader_iter)[0])
+
+    def pairing(self, batch, batch_idx):
+        return self.loss(batch["stream"]) + self.loss(batch["shorter"])
+
+    def script(scene):
+        size, modules = (
+            2 if scene.strategy else 4,
+            [scene.module(training_step=one) for one in (drawing, pairing)],
+        )
+        scene.trainer().fit(modules[0], DataLoader(Sized(12), size))
+        scene.trainer().fit(
+            modules[1], {"stream": DataLoader(Whole(12), size), "shorter": DataLoader(Sized(8), size)}
+        )
+        return [module.state_dict() for module in modules]
+
+    assert_as_one_device(ranks(2), "fsdp", script)
+
+
+def test_stream_with_workers_that_splits_itself_gets_lightnings_worker_seeds(ranks):
+    def script(scene):
+        own = DataLoader(Cursor(8, scene.rank, 2), 2, num_workers=1, multiprocessing_context="fork")
+        with mock.patch.dict(os.environ, PL_SEED_WORKERS="1"):
+            scene.trainer().fit(module := scene.module(Recording), own)
+        return [index for _, index in module.seen], own.worker_init_fn is not None
+
+    assert on_ranks(ranks(2), "ddp", script) == [([0, 2, 4, 6] * 2, True), ([1, 3, 5, 7] * 2, True)]
