@@ -8,7 +8,6 @@ import socket
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import psutil
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -56,6 +55,8 @@ def free_bytes() -> float:
 
 def _own_allowance() -> float:
     """What `ulimit -v`, which some schedulers set, leaves to this process."""
+    import psutil  # type: ignore[import-untyped,unused-ignore]  # which a lone rank does without
+
     if not hasattr(psutil, "RLIMIT_AS"):
         return math.inf
     process = psutil.Process()
@@ -64,6 +65,8 @@ def _own_allowance() -> float:
 
 
 def _allowances() -> Iterator[float]:
+    import psutil
+
     with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf
         yield os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     yield psutil.virtual_memory().available
