@@ -71,7 +71,7 @@ class AbsentTensor(Tensor):
         vars(copy).update(vars(self))
         return copy
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"AbsentTensor(size={tuple(self.shape)}, from {self._whereabouts.name} on rank {self._whereabouts.rank})"
 
     @classmethod
