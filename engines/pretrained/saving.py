@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.checkpoint.agreement import on_every_rank
+from shardwise.engines.checkpoint.storage import Location, locate
 from shardwise.engines.errors import CheckpointError, ConfigError
 from shardwise.engines.modules.adapters import is_transformers_model
 from shardwise.engines.parallelism import Parallelism
@@ -39,19 +40,17 @@ def save(
     """All ranks must call. On rank 0, `also` adds files of its own, such as a tokenizer's, to the draft."""
     if not isinstance(model, nn.Module):
         raise ConfigError(f"{ACTIVITY} takes an nn.Module, not a {type(model).__name__}.")
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or "://" in os.fspath(folder):
-        raise ConfigError(
-            f"{ACTIVITY} takes the path of a folder, as from_pretrained does, not {folder!r:.80}."
-        )
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise ConfigError(f"{ACTIVITY} takes the path or the URL of a folder, not {folder!r:.80}.")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ConfigError(f"dtype takes a floating-point dtype, such as torch.bfloat16, not {dtype!r}.")
-    _Save(compat.uncompiled(model), Path(folder).expanduser(), parallelism, dtype).run(
-        _bytes(max_shard_size), also
-    )
+    _Save(compat.uncompiled(model), locate(folder), parallelism, dtype).run(_bytes(max_shard_size), also)
 
 
 class _Save:
-    def __init__(self, model: Any, folder: Path, parallelism: Parallelism, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, model: Any, folder: Location, parallelism: Parallelism, dtype: torch.dtype | None
+    ) -> None:
         self._model, self._folder, self._parallelism, self._dtype = model, folder, parallelism, dtype
         self._lockstep, self._writes = parallelism.world.lockstep, parallelism.world.rank == 0
 

@@ -49,11 +49,14 @@ class Checkpointing(_Trainer):
         if isinstance(resume_from_checkpoint, os.PathLike):
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
         self._progress = None
-        if isinstance(path := resume_from_checkpoint, str):
-            self._progress = self._on_rank_zero(
-                f"Cannot resume from {path}.", lambda: _progress_in(Path(path))
-            )
+        if isinstance(resume_from_checkpoint, str):
+            resume_from_checkpoint = self._open_checkpoint(resume_from_checkpoint)
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _open_checkpoint(self, path: str) -> str:
+        """Reads its progress, and returns the folder where Trainer finds its own state."""
+        self._progress = self._on_rank_zero(f"Cannot resume from {path}.", lambda: _progress_in(Path(path)))
+        return path
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if not isinstance(dataloader, AcceleratedLoader):
@@ -71,20 +74,19 @@ class Checkpointing(_Trainer):
             processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
             if processor is not None:
                 processor.save_pretrained(folder)
-            torch.save(self.args, folder / "training_args.bin")
+            torch.save(self._args_to_save(), folder / "training_args.bin")
 
         save_pretrained(self.engine, self.model, output_dir or self.args.output_dir, also=add_files)
+
+    def _args_to_save(self) -> Any:
+        return self.args
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         run = Path(self._get_output_dir(trial))
         checkpoint = run / f"checkpoint-{self.state.global_step}"
         refusal = f"Cannot save {checkpoint}, and the earlier checkpoints are unchanged."
         self._on_rank_zero(refusal, lambda: folders.recover(run))
-        best, self._saving_in = self.state.best_model_checkpoint, run / folders.SAVING
-        try:
-            super()._save_checkpoint(model, trial)
-        finally:
-            self.state.best_model_checkpoint, self._saving_in = best, None
+        self._write_trainers_files(run / folders.SAVING, model, trial)
         self.state.best_model_checkpoint = self._on_rank_zero(refusal, lambda: self._make_draft(checkpoint))
         with self._resumable(with_weights=not self.args.save_only_model, with_loader=True) as objects:
             self.engine.save(folders.draft_of(checkpoint), step=self.state.global_step, **objects)
@@ -92,23 +94,33 @@ class Checkpointing(_Trainer):
         if self.args.push_to_hub:
             self._push_from_checkpoint(os.fspath(checkpoint))
 
+    def _write_trainers_files(self, run: Path, model: nn.Module, trial: Any) -> None:
+        best, self._saving_in = self.state.best_model_checkpoint, run
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self.state.best_model_checkpoint, self._saving_in = best, None
+
     def _make_draft(self, checkpoint: Path) -> str | None:
         """Returns the best checkpoint, which Trainer has looked for in the wrong folder."""
-        state, loader = self.state, self._train_loader
+        state = self.state
         best = checkpoint.with_name(f"checkpoint-{state.best_global_step}")
         if state.best_global_step and (best == checkpoint or best.is_dir()):
             state.best_model_checkpoint = os.fspath(best)
-        written = checkpoint.parent / folders.SAVING / checkpoint.name
-        state.save_to_json(os.fspath(written / folders.TRAINER_STATE))
-        progress = {
+        self._write_progress(checkpoint.parent / folders.SAVING / checkpoint.name)
+        folders.make_draft(checkpoint)
+        return state.best_model_checkpoint
+
+    def _write_progress(self, written: Path, **more: Any) -> None:
+        loader = self._train_loader
+        self.state.save_to_json(os.fspath(written / folders.TRAINER_STATE))
+        progress = more | {
             "has_state": not self.args.save_only_model,
             "step_size": self.get_total_train_batch_size(self.args),
         }
         if isinstance(loader, AcceleratedLoader):
             progress |= {key: loader.state_dict()[key] for key in ("iteration", "position")}
         (written / folders.PROGRESS).write_text(json.dumps(progress, indent=2) + "\n")
-        folders.make_draft(checkpoint)
-        return state.best_model_checkpoint
 
     def _commit(self, checkpoint: Path) -> None:
         folders.commit(checkpoint)
@@ -217,6 +229,10 @@ def _progress_in(checkpoint: Path) -> dict[str, Any] | None:
         raise CheckpointError(
             f"It has no {folders.TRAINER_STATE}, so it is no checkpoint or an unfinished one. Pass "
             "resume_from_checkpoint=True for the newest whole one in output_dir."
+        )
+    if (checkpoint / folders.REPLACED).exists():
+        raise CheckpointError(
+            "It was copied from a store while it was being saved over. Resume from its URL."
         )
     has_progress = (checkpoint / folders.PROGRESS).is_file()
     if has_progress != folders.is_checkpoint(checkpoint):

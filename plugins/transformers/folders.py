@@ -10,17 +10,23 @@ import re
 import shutil
 import warnings
 from pathlib import Path
+from typing import TypeVar
 
 from shardwise.engines.checkpoint.folder import is_checkpoint
 from shardwise.engines.checkpoint.history import in_order
+from shardwise.engines.checkpoint.storage import Location
 from shardwise.engines.files import sync_folder
+
+Folder = TypeVar("Folder", Path, Location)
 
 SAVING, _REMOVING, _UNFINISHED = ".saving", ".removing", "unfinished-"
 TRAINER_STATE = "trainer_state.json"
 #: Where the run stood. Only our checkpoints have this file.
 PROGRESS = "shardwise_progress.json"
+#: In a store, the states of a checkpoint that is being saved over. They hold for as long as its manifest does.
+REPLACED = "shardwise_replaced.json"
 _WEIGHTS = re.compile(r"(pytorch_|adapter_)?model[.-]|trainer_state")
-_NAME = re.compile(r"checkpoint-\d+")
+NAME = re.compile(r"checkpoint-\d+")
 
 
 def draft_of(checkpoint: Path) -> Path:
@@ -63,26 +69,34 @@ def newest(run: Path) -> Path | None:
     if not run.is_dir():
         return None
     recover(run)
-    whole, damaged = _sorted(run)
+    return last_whole(*_sorted(run))
+
+
+def last_whole(whole: list[Folder], damaged: list[Folder]) -> Folder | None:
     if damaged:
         names = ", ".join(path.name for path in damaged)
-        warnings.warn(f"Passing over {names} in {run}, as unfinished or damaged.", stacklevel=2)
+        warnings.warn(f"Passing over {names} in {damaged[0].parent}, as unfinished or damaged.", stacklevel=3)
     return whole[-1] if whole else None
 
 
 def prune(run: Path, limit: int | None, best: Path | None) -> None:
+    for path in surplus(*_sorted(run), limit, best):
+        _remove(path)
+
+
+def surplus(
+    whole: list[Folder], damaged: list[Folder], limit: int | None, best: Folder | None
+) -> list[Folder]:
     """As Trainer does, it spares the newest and the best, even if that makes one more than `limit`."""
-    whole, damaged = _sorted(run)
-    if limit is not None and limit > 0:
-        spared = {whole[-1], best}
-        others = [path for path in damaged + whole if path not in spared]
-        for path in others[: max(len(damaged + whole) - limit, 0)]:
-            _remove(path)
+    if limit is None or limit <= 0:
+        return []
+    others = [path for path in damaged + whole if path not in (whole[-1], best)]
+    return others[: max(len(damaged + whole) - limit, 0)]
 
 
 def _sorted(run: Path) -> tuple[list[Path], list[Path]]:
     """The whole checkpoints, oldest first, and the rest. A stock Trainer's come before ours, by number."""
-    named = [path for path in run.iterdir() if _NAME.fullmatch(path.name) and path.is_dir()]
+    named = [path for path in run.iterdir() if NAME.fullmatch(path.name) and path.is_dir()]
     named.sort(key=lambda path: int(path.name.rpartition("-")[2]))
     places = {Path(path).name: place for place, path in enumerate(in_order(run))}
     stated = [path for path in named if (path / TRAINER_STATE).is_file()]

@@ -22,6 +22,8 @@ def save_pretrained(
 ) -> None:
     """All ranks must call, and all return when `folder` is whole. A PEFT model saves its adapters.
 
+    `folder` may be a URL, and rank 0 then writes it to a temporary folder first.
+
     Rank 0 needs memory for one file of `max_shard_size`. `dtype` converts the weights. `also` runs on rank 0
     and adds files to the same atomic write, as in `also=tokenizer.save_pretrained`.
     """

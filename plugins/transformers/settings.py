@@ -77,10 +77,10 @@ def engine_for_trainer(source: EngineSource, args: Any) -> Engine:
         raise _rival("fsdp", _as_accelerate_writes(args.fsdp_config or {}), "fsdp")
     if args.parallelism_config is not None:
         raise _rival("parallelism_config", None, "fsdp")
-    if args.save_on_each_node or "://" in args.output_dir:
+    if args.save_on_each_node:
         raise ConfigError(
-            "Trainer's checkpoints need one output_dir on a file system that all ranks share, which neither a "
-            "URL nor save_on_each_node=True gives. To write to an object store, call trainer.engine.save(url, ...)."
+            "Trainer's checkpoints need one output_dir that all ranks share, which save_on_each_node=True does "
+            "not give. Without a shared file system, pass an object store's URL, such as s3://bucket/run."
         )
     engine = choose_engine(
         source,

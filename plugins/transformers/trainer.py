@@ -14,14 +14,14 @@ from shardwise.engines.errors import ConfigError
 from shardwise.plugins.common.agreement import any_rank
 from shardwise.plugins.common.overrides import Overrides
 from shardwise.plugins.transformers.accelerator import ShardwiseAccelerator
-from shardwise.plugins.transformers.checkpoints import Checkpointing
 from shardwise.plugins.transformers.settings import EngineSource, engine_for_trainer
+from shardwise.plugins.transformers.store_checkpoints import StoreCheckpointing
 from shardwise.plugins.transformers.weighting import Weighting
 
 _DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
-class ShardwiseTrainerMixin(Checkpointing, Weighting):
+class ShardwiseTrainerMixin(StoreCheckpointing, Weighting):
     """Put it before a subclass of `Trainer`: `class Tuner(ShardwiseTrainerMixin, trl.SFTTrainer): ...`.
 
     `engine` is a name, a dict, a YAML file's path or an `Engine`, which is then `self.engine`. All ranks must
@@ -38,11 +38,17 @@ class ShardwiseTrainerMixin(Checkpointing, Weighting):
 
     def __init__(self, *args: Any, engine: EngineSource = "sharded_ddp", **kwargs: Any) -> None:
         self._engine_source = engine
-        super().__init__(*args, **kwargs)
+        try:
+            super().__init__(*args, **kwargs)
+        finally:
+            self._end_staging()
         self._weigh_steps()
 
     def create_accelerator_and_postprocess(self) -> None:
+        self._check_output_dir()
         self.engine = engine_for_trainer(self._engine_source, self.args)
+        if not hasattr(self, "state"):  # Trainer is being made, and is about to create output_dir
+            self._begin_staging()
         super().create_accelerator_and_postprocess()
         stock = self.accelerator
         self.accelerator = _TrainersAccelerator(
@@ -108,6 +114,7 @@ class ShardwiseTrainerMixin(Checkpointing, Weighting):
         """A callback may decide on one rank alone, by its clock or a signal. All ranks then follow."""
         has_work = self._share_decisions()
         super()._maybe_log_save_evaluate(*args, **kwargs)
+        self._upload_after_save()
         if has_work:
             self._share_decisions()
 

@@ -151,8 +151,8 @@ def test_bad_arguments_are_refused(tmp_path):
         save_pretrained(engine, build("llama", device="meta"), tmp_path)
     with pytest.raises(ConfigError, match="max_shard_size"):
         save_pretrained(engine, model, tmp_path, max_shard_size="big")
-    with pytest.raises(ConfigError, match="path of a folder"):
-        save_pretrained(engine, model, "memory://bucket/model")
+    with pytest.raises(ConfigError, match="URL of a folder"):
+        save_pretrained(engine, model, "")
     with pytest.raises(ConfigError, match="the engine, the model and a folder"):
         save_pretrained(model, engine, tmp_path)
 
