@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -25,7 +26,7 @@ from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.shards import Shard, is_dtensor, local
 from shardwise.engines.training.binding import Binding
-from shardwise.engines.training.checksums import checksum
+from shardwise.engines.training.checksums import StateVersions, checksum
 from shardwise.engines.training.prepared import Prepared
 
 FIRST_STEPS = 3
@@ -91,7 +92,10 @@ class Agreement:
         self._parameters: list[Tensor] = []
         self._counted: list[Tensor] = []
         self._versions: list[int] = []
-        self._state_versions: dict[Optimizer, list[int]] = {}
+        self._state_versions: weakref.WeakKeyDictionary[Optimizer, StateVersions] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._loads: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._steps = self._forwards = 0
         self._compared_all_at = -1
         self._changed_in_forward: dict[Tensor, Tensor] = {}
@@ -104,24 +108,29 @@ class Agreement:
         if self._is_alone:
             return lambda: None
         edited, optimizer = self._edited(), binding.optimizer
-        state = _state_versions(optimizer)
-        is_edited = self._state_versions.setdefault(optimizer, state) != state
-        report = _Report([_settings(binding)], sum(1 << index for index in edited), is_edited)
+        before = self._state_versions.get(optimizer)
+        state = set() if before is None else before.edited(StateVersions(optimizer))
+        if (
+            self._loads.get(optimizer, 0) != binding.loads
+        ):  # new tensors' counters may equal the old by chance
+            state = set(map(id, binding.parameters))
+        report = _Report([_settings(binding)], sum(1 << index for index in edited), bool(state))
         merged = self._parallelism.world.lockstep.carry("edits", report, _Report.merge)
-        return lambda: self._check(binding, merged(), edited)
+        return lambda: self._check(binding, merged(), edited, state)
 
     def stepped(self, binding: Binding) -> None:
         if not self._is_alone:
             self._steps += 1
             self._versions = self._read_versions()
-            self._state_versions[binding.optimizer] = _state_versions(binding.optimizer)
+            self._state_versions[binding.optimizer] = StateVersions(binding.optimizer)
+            self._loads[binding.optimizer] = binding.loads
 
     def verify(self) -> None:
         """Compare everything, and wait for the result."""
         if self._is_alone:
             return
         self._parallelism.masters.absorb()
-        self._compare_all(self._edited())
+        self._compare_all(self._edited(), set())
         self._judge_waiting()
 
     def verify_newcomers(self, parameters: Sequence[Tensor]) -> None:
@@ -163,7 +172,7 @@ class Agreement:
             changed = checksum(parameter) != earlier
             self._changed_in_forward[parameter] = changed | self._changed_in_forward.get(parameter, changed)
 
-    def _check(self, binding: Binding, report: _Report, edited: set[int]) -> None:
+    def _check(self, binding: Binding, report: _Report, edited: set[int], state: set[int]) -> None:
         self._judge_waiting()
         if len(report.settings) > 1:
             pairs = itertools.zip_longest(*report.settings, fillvalue="nothing more")
@@ -176,16 +185,20 @@ class Agreement:
         is_due = self._steps < FIRST_STEPS or not self._steps % max(INTERVAL, len(self._parameters))
         if is_due and self._compared_all_at != self._steps:
             self._compared_all_at = self._steps
-            self._compare_all(edited)
+            self._compare_all(edited, state)
         elif report.edited_on_any or report.edited_state:
             places = [at for at in range(len(self._parameters)) if report.edited_on_any >> at & 1]
             subjects = [_Subject(self._parameters[at], None, at in edited) for at in places]
-            subjects += [_Subject(p, binding.optimizer) for p in binding.parameters if report.edited_state]
+            subjects += [
+                _Subject(p, binding.optimizer, id(p) in state)
+                for p in binding.parameters
+                if report.edited_state
+            ]
             self._compare(subjects)
         if self._parallelism.device.type != "cuda":
             self._judge_waiting()
 
-    def _compare_all(self, edited: set[int]) -> None:
+    def _compare_all(self, edited: set[int], state: set[int]) -> None:
         prepared = self._prepared
         subjects = [_Subject(parameter, None, at in edited) for at, parameter in enumerate(self._parameters)]
         strangers = {
@@ -200,7 +213,9 @@ class Agreement:
             return
         subjects += map(_Subject, strangers.values())
         subjects += [
-            _Subject(p, optimizer) for optimizer, one in prepared.bindings.items() for p in one.parameters
+            _Subject(p, optimizer, id(p) in state)
+            for optimizer, one in prepared.bindings.items()
+            for p in one.parameters
         ]
         self._compare(subjects)
 
@@ -354,17 +369,6 @@ class _Both(contextlib.ContextDecorator):
 
 def _has_values(parameter: Tensor) -> bool:
     return not nn.parameter.is_lazy(parameter) and parameter.numel() > 0
-
-
-def _state_versions(optimizer: Optimizer) -> list[int]:
-    """A tensor that takes another's place shows too, since its counter starts anew."""
-    try:
-        return compat.versions(
-            list(itertools.chain.from_iterable(map(dict.values, optimizer.state.values())))
-        )
-    except (AttributeError, TypeError):  # it keeps more than tensors
-        entries = [entry.values() for entry in optimizer.state.values() if isinstance(entry, dict)]
-        return compat.versions([one for one in itertools.chain(*entries) if type(one) is Tensor])
 
 
 def _settings(binding: Binding) -> list[str]:

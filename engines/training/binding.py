@@ -77,7 +77,9 @@ class Binding:
         return self.parameters
 
     def follow_replacements(self) -> None:
-        successors = {old: new for old in parameters_of(self.optimizer) if (new := current(old)) is not old}
+        successors: dict[Tensor, Tensor] = {
+            old: new for old in parameters_of(self.optimizer) if (new := current(old)) is not old
+        }
         if successors:
             rekey(self.optimizer, successors)
             for group in self.optimizer.param_groups:

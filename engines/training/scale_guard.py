@@ -92,7 +92,7 @@ class ScaleGuard:
 
     @torch.no_grad()
     def _measure(self) -> dict[Tensor, Tensor]:
-        alike = collections.defaultdict(dict)
+        alike: dict[tuple[torch.device, torch.dtype], dict[Tensor, Tensor]] = collections.defaultdict(dict)
         for parameter, gradient in self._scaled().items():
             if gradient is not None and gradient.is_floating_point():
                 values = gradient.coalesce().values() if gradient.is_sparse else gradient

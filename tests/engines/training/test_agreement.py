@@ -9,7 +9,7 @@ from torch import nn
 import shardwise
 from shardwise.engines.training import agreement
 from shardwise.engines.training.checksums import checksum
-from tests.engines.conformance.harness import Net, sgd
+from tests.engines.conformance.harness import Net, refused, sgd
 
 SETTLED = range(agreement.FIRST_STEPS + 1)
 
@@ -80,6 +80,21 @@ def test_optimizer_state_reset_on_one_rank_is_refused(on):
         steps(run, model, optimizer, [9])
 
     assert_refused(on("ddp"), script, "optimizer state for 'head.bias'")
+
+
+@pytest.mark.parametrize("name", ["sharded_ddp", "fsdp"])
+def test_sharded_state_edited_on_one_rank_is_refused_and_one_parameters_on_all_is_not(on, name):
+    def script(run):
+        model, optimizer = run.prepared()
+        steps(run, model, optimizer, SETTLED)
+        optimizer.state.pop(model.head.bias, None)
+        steps(run, model, optimizer, [8])
+        for entry in optimizer.state.values() if run.engine.rank == 0 else ():
+            entry["momentum_buffer"].mul_(0.5)
+        with refused(shardwise.ShardwiseError, "optimizer state for"):
+            steps(run, model, optimizer, [9])
+
+    on(name, 3).run(script)
 
 
 def test_a_learning_rate_that_differs_is_refused(cluster):
