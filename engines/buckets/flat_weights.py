@@ -44,7 +44,7 @@ class FlatWeights:
             (start, max(start - 1, 0) // self._stride, (stop - 1) // self._stride) for start, stop in spans
         ]
         #: For each slot its first word, the last sample before it, and the last sample in it.
-        self._places = torch.tensor(places, device=flat.device).T.contiguous()
+        self._places = torch.tensor(places, device=flat.device).T.contiguous().unbind()
         self._history = flat.new_zeros(len(slots), dtype=torch.int16 if size == 2 else torch.int32)
         self._histories = dict(zip(slots, self._history, strict=True))
 
@@ -73,7 +73,8 @@ class FlatWeights:
         """Before an update, whose all-gather would hide that the ranks' weights had differed."""
         words, (first, before, last) = self._current().view(self._history.dtype), self._places
         running = words[:: self._stride].cumsum(0, dtype=words.dtype)
-        self._history += running[last] - running[before] + words[first]
+        # Indexing costs far more than `take`, and this runs for every bucket in every step.
+        self._history.add_(running.take(last)).sub_(running.take(before)).add_(words.take(first))
 
     def take_history(self, slot: Slot) -> Tensor:
         history = self._histories[slot].clone()
