@@ -231,7 +231,7 @@ def machine(name, ranks, outcomes):
 
         @rule(how=one_of("lr", "clear", "reload", "replace", "regroup", "momentum"), then=THEN, alone=ALONE)
         def edit_optimizer(self, how, then, alone):
-            # A known gap: sharded state has no replica to differ from, so one rank's edit of it is not noticed.
+            # One rank's edit of sharded state is not noticed where no other rank holds a part of that state.
             is_unseen = how in ("momentum", "clear") and name != "ddp"
             self.add(then, "edit_optimizer", how, alone=None if how == "replace" or is_unseen else alone)
 
