@@ -3,7 +3,7 @@
 - A result arrives at `wait`. Until then its buffer holds NaN.
 - Writing to a buffer in flight, or freeing it, raises `InFlightError` at `wait`.
 - A group runs its operations one after another, as on one stream. Sends ignore their tags.
-- Collectives that do not match never end.
+- Collectives that do not match never end. In an all-to-all, it is each pair of ranks that must match.
 - Destroying a group waits for all of its ranks. Aborting it does not.
 - A mean over one rank loses its last element, as in NCCL before 2.29.7.
 
@@ -159,7 +159,17 @@ class StrictGroup(dist.ProcessGroup):
         return _Works([self.all_gather_single(*pair) for pair in zip(outputs, inputs, strict=True)])
 
     def all_to_all_single(self, output, whole, output_sizes, input_sizes, options=None):
+        def per_rank(tensor, sizes):
+            shares = [*sizes] or [len(tensor) // self.size()] * self.size()
+            return torch.tensor(shares, device="cpu") * tensor.shape[1:].numel() * tensor.element_size()
+
         def compute(copy):
+            offered = torch.empty(self.size(), dtype=torch.int64, device="cpu")
+            self._gloo.alltoall_base(offered, per_rank(whole, input_sizes), [], []).wait()
+            misfits = (offered != per_rank(output, output_sizes)).sum().view(1)
+            self._gloo.allreduce(misfits).wait()
+            if misfits:
+                self._hang()
             arrivals = torch.empty(output.shape, dtype=output.dtype, device="cpu")
             self._gloo.alltoall_base(arrivals, copy.view(whole.shape), output_sizes, input_sizes).wait()
             return [arrivals]
@@ -241,11 +251,15 @@ class StrictGroup(dist.ProcessGroup):
 
         return reduce
 
+    def _hang(self):
+        self._aborted.wait()
+        raise dist.DistBackendError("NCCL communicator was aborted.")
+
     def _run(self, name, sent, inputs, outputs, compute):
         if self.ending is not None:
             raise dist.DistBackendError("NCCL communicator was aborted.")
         self.operations.append((name, sent))
-        sizes = [] if name == "a scatter" else [(t.dtype, t.numel()) for t in inputs]
+        sizes = [] if name in ("a scatter", "an all-to-all") else [(t.dtype, t.numel()) for t in inputs]
         own = zlib.crc32(repr((name, sizes)).encode())
 
         def if_matched(*copies):
@@ -253,8 +267,7 @@ class StrictGroup(dist.ProcessGroup):
                 extremes = torch.tensor([own, -own], device="cpu")
                 self._gloo.allreduce(extremes, dist.ReduceOp.MAX).wait()
                 if extremes.sum() != 0:
-                    self._aborted.wait()
-                    raise dist.DistBackendError("NCCL communicator was aborted.")
+                    self._hang()
             return compute(*copies)
 
         return _Work(self._stream, name, inputs, outputs, if_matched)

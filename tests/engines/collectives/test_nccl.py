@@ -46,6 +46,22 @@ def test_the_stand_in_catches_a_buffer_that_is_read_written_or_freed_in_flight(r
     ranks(2).run(script)
 
 
+def test_the_stand_in_ends_an_uneven_all_to_all_only_if_each_pair_of_ranks_agrees(ranks):
+    def script():
+        with on_nccl() as engine:
+            group, rank = engine.parallelism.world.collectives(lane="uneven").group, engine.rank
+            own, arrived = torch.full((2 * rank + 2,), float(rank)), torch.empty(3)
+            dist.all_to_all_single(arrived, own, [1, 2], [rank + 1] * 2, group=group)
+            work = dist.all_to_all_single(torch.empty(3), own, [2, 1], [rank + 1] * 2, group, async_op=True)
+            with pytest.raises(TimeoutError):
+                work._results.result(timeout=0.5)
+            dist.barrier()
+            group.abort()
+            return arrived.tolist()
+
+    assert ranks(2).run(script) == [[0.0, 1.0, 1.0]] * 2
+
+
 def test_nothing_is_sent_in_a_group_of_one_whose_mean_nccl_would_cut_short(ranks):
     def script():
         with on_nccl() as engine:
