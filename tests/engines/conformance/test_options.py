@@ -127,8 +127,9 @@ def test_compile_builds_graphs_and_keeps_the_keys(cluster):
 def test_the_default_compiler_generates_kernels_that_train_the_same(cluster):
     def script(run):
         from torch._inductor import config, metrics
+        from torch.compiler import reset  # through `torch`, cloudpickle would send torch.compiler.config
 
-        torch.compiler.reset()
+        reset()
         metrics.reset()
         with config.patch(compile_threads=1):  # a pool of compilers would outlive the test
             weights = run.train(*run.prepared(), [0, 1])
