@@ -28,7 +28,7 @@ class OneRanksGroup(dict[str, Any]):
         if key == "params" and SHARD_KEY in self and any(isinstance(one, Tensor) for one in value):
             if not (dist.is_initialized() or {"RANK", "SLURM_PROCID"} & os.environ.keys()):
                 raise only_a_shard(self[SHARD_KEY])
-            _refuse_plain_steps()  # each rank may be loading its own, which `prepare` will check
+            _guard_plain_steps()  # each rank may be loading its own, which `prepare` will check
         super().__setitem__(key, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,10 +60,12 @@ def only_a_shard(shard: str) -> ShardwiseError:
     )
 
 
-@functools.cache
-def _refuse_plain_steps() -> None:
-    def refuse(optimizer: Optimizer, *_: object) -> None:
-        if (shard := loaded_shard(optimizer)) is not None:
-            raise only_a_shard(shard)
+def refuse_plain_step(optimizer: Optimizer, *_: object) -> None:
+    """A step hook for the optimizers that no engine has prepared."""
+    if (shard := loaded_shard(optimizer)) is not None:
+        raise only_a_shard(shard)
 
-    register_optimizer_step_pre_hook(refuse)
+
+@functools.cache
+def _guard_plain_steps() -> None:
+    register_optimizer_step_pre_hook(refuse_plain_step)

@@ -20,6 +20,7 @@ from shardwise.engines.training.agreement import Agreement
 from shardwise.engines.training.binding import Binding
 from shardwise.engines.training.gradients import OwnedGradients
 from shardwise.engines.training.prepared import Prepared
+from shardwise.engines.training.shard_state import refuse_plain_step
 from shardwise.engines.training.update import ShardView, is_torchs_own, needs_closure
 
 
@@ -52,6 +53,8 @@ class Stepper:
         binding = self._prepared.bind(optimizer)
         compat.mark_as_stepped(optimizer)
         before, after = compat.step_hooks(optimizer)
+        # A hook costs a message, and only some ranks may have this one.
+        before = [hook for hook in before if hook is not refuse_plain_step]
         call, loss = _Call(optimizer, args, kwargs), None
         # As under torch's GradScaler, hooks follow an fp16 backward, and see no step that is skipped.
         if self._precision.scaler is not None and call.closure_comes_first:

@@ -133,6 +133,20 @@ def test_one_ranks_state_does_not_load_as_the_whole(on, name):
         resumed(*on(name).run(script)[0])
 
 
+def test_the_guard_of_plain_optimizers_adds_no_message_to_a_prepared_ones_step(on):
+    def script(run):
+        resumed(*own_state(run))
+        model, optimizer = run.prepared()
+        lockstep, before = run.engine.parallelism.world.lockstep, []
+        for seed in range(2):
+            run.backward(model, seed)
+            before.append(lockstep.calls)
+            run.step(optimizer)
+        return lockstep.calls - before[-1]
+
+    assert set(on("oss").run(script)) == {1}
+
+
 @pytest.mark.parametrize("name", ["sharded_ddp", "fsdp"])
 def test_each_rank_can_load_its_own_state_before_prepare(on, name):
     def script(run):
