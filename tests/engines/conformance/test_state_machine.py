@@ -306,7 +306,8 @@ def machine(name, ranks, outcomes):
 @pytest.mark.parametrize("name", ["single", *ENGINES, "pipeline"])
 def test_any_sequence_gives_the_plain_result_or_a_named_error(ranks, name, pytestconfig):
     outcomes, sequences = [], pytestconfig.getoption("--sequences")
-    chosen = settings(max_examples=sequences, stateful_step_count=8)
+    is_fixed = pytestconfig.getoption("--hypothesis-seed") is None
+    chosen = settings(max_examples=sequences, stateful_step_count=8, derandomize=is_fixed)
     run_state_machine_as_test(machine(name, ranks, outcomes), settings=chosen)
     print(
         f"{name}: {sum(outcomes)} sequences gave the plain result, and {outcomes.count(False)} were refused"
