@@ -1,8 +1,8 @@
 """Verifies, while training runs, that the ranks hold the same weights and optimizer state.
 
-Each step tells the other ranks, on a message that is sent anyway, the optimizer's settings and which tensors
-have been edited since the step before. Edited tensors are then compared by checksum. An edit through `.data`
-moves no version counter, so everything is compared in the first steps, now and then, and before it is saved.
+Each step tells the other ranks, on a message that is sent anyway, the optimizer's settings, which tensors are
+frozen, and which have been edited since the step before. Edited tensors are then compared by checksum. An edit through
+`.data` moves no version counter, so everything is compared in the first steps, now and then, and before it is saved.
 
 Checksums are summed over the ranks on the device. On a GPU, the sum is read one step later, when it has long
 arrived.
@@ -13,7 +13,7 @@ import dataclasses
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -75,11 +75,19 @@ class _Report:
     settings: list[Any]
     edited_on_any: int
     edited_state: bool
+    frozen_on_any: int
+    #: A rank that lacks the parameter agrees with any other.
+    frozen_on_all: int
 
     def merge(self, other: "_Report") -> "_Report":
         others = [one for one in self.settings[1:] + other.settings if one != self.settings[0]]
-        edited = self.edited_on_any | other.edited_on_any
-        return _Report(self.settings[:1] + others[:1], edited, self.edited_state or other.edited_state)
+        return _Report(
+            self.settings[:1] + others[:1],
+            self.edited_on_any | other.edited_on_any,
+            self.edited_state or other.edited_state,
+            self.frozen_on_any | other.frozen_on_any,
+            self.frozen_on_all & other.frozen_on_all,
+        )
 
 
 class Agreement:
@@ -92,6 +100,8 @@ class Agreement:
         self._parameters: list[Tensor] = []
         self._counted: list[Tensor] = []
         self._versions: list[int] = []
+        #: The mask of the parameters that other pipeline stages hold.
+        self._absent = 0
         self._state_versions: weakref.WeakKeyDictionary[Optimizer, StateVersions] = (
             weakref.WeakKeyDictionary()
         )
@@ -114,7 +124,11 @@ class Agreement:
             self._loads.get(optimizer, 0) != binding.loads
         ):  # new tensors' counters may equal the old by chance
             state = set(map(id, binding.parameters))
-        report = _Report([_settings(binding)], sum(1 << index for index in edited), bool(state))
+        with compat.without_subclass_overrides():
+            frozen = _mask([at for at, one in enumerate(self._parameters) if not one.requires_grad])
+        report = _Report(
+            [_settings(binding)], _mask(edited), bool(state), frozen & ~self._absent, frozen | self._absent
+        )
         merged = self._parallelism.world.lockstep.carry("edits", report, _Report.merge)
         return lambda: self._check(binding, merged(), edited, state)
 
@@ -181,6 +195,11 @@ class Agreement:
                 "settings",
                 f"The ranks' optimizers differ: one has {first}, and another {other}. Step schedulers on every "
                 "rank, from values that all share such as engine.mean(loss), and load state on every rank.",
+            )
+        if disputed := report.frozen_on_any & ~report.frozen_on_all:
+            name = self._prepared.describe(self._parameters[disputed.bit_length() - 1])
+            self._complain(
+                "frozen", f"Only some ranks have frozen {name}. Set requires_grad alike on all ranks."
             )
         is_due = self._steps < FIRST_STEPS or not self._steps % max(INTERVAL, len(self._parameters))
         if is_due and self._compared_all_at != self._steps:
@@ -335,6 +354,7 @@ class Agreement:
             # An edit of a DTensor moves its own counter, and a write to its shard moves that of the shard.
             self._counted = [*self._parameters, *(local(p) for p in self._parameters if is_dtensor(p))]
             self._versions = self._read_versions()
+            self._absent = _mask(at for at, one in enumerate(self._parameters) if one.is_meta)
         now = self._read_versions()
         if now == self._versions:
             return set()
@@ -365,6 +385,10 @@ class _Both(contextlib.ContextDecorator):
 
     def __exit__(self, *exception: Any) -> None:
         self._entered.pop().__exit__(*exception)
+
+
+def _mask(places: Iterable[int]) -> int:
+    return sum(1 << place for place in places)
 
 
 def _has_values(parameter: Tensor) -> bool:

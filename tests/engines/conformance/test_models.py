@@ -29,15 +29,15 @@ def test_requires_grad_flips_back_and_forth(cluster):
     cluster.assert_parity(script, 0.02, precision="bf16")
 
 
-def test_ranks_that_freeze_different_layers_are_refused(several):
+@pytest.mark.parametrize("find_unused_parameters", [False, True])
+def test_ranks_that_freeze_different_layers_are_refused(several, find_unused_parameters):
     def script(run):
         model, optimizer = run.prepared()
         model.blocks[1].requires_grad_(run.engine.rank == 0)
         run.train(model, optimizer)
 
-    assert all(
-        "requires_grad" in text or "'blocks.1." in text for text in several.errors(script, ShardwiseError)
-    )
+    texts = several.errors(script, ShardwiseError, find_unused_parameters=find_unused_parameters)
+    assert all("requires_grad" in text or "'blocks.1." in text for text in texts)
 
 
 class Heads(Net):
