@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.modules.aliases import warning_of_stale_aliases
 from shardwise.engines.modules.checks import (
     describe_model,
     describe_optimizer,
@@ -56,7 +57,8 @@ class Prepared:
         self._check(model, optimizers, is_new)
         if is_new:
             self._parallelism.select(model, optimizers)
-            self._wrap(model, optimizers)
+            with warning_of_stale_aliases(model):
+                self._wrap(model, optimizers)
         for optimizer in optimizers:
             self.bind(optimizer)
 

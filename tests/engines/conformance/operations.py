@@ -292,6 +292,7 @@ class Script:
 
     def prepare_again(self):
         self.zero_grad("optimizer")
+        self.kept = None  # `release` moves the weights, and an alias stays behind
         if not self.run.is_reference:
             self.engine.release(self.model)
         self.engine.prepare(self.model, self.optimizer)
