@@ -30,11 +30,19 @@ class Slot:
     dirty: bool = False
     #: When the bucket was sent, the parameter had a gradient that was reduced earlier.
     carries: bool = False
-    #: What `parameter.grad` is set to after a reduction. Made once.
+    #: What `parameter.grad` is set to after a reduction.
     gradient: Tensor | None = None
 
     def within(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.start)
+
+    def gradient_in(self, view: Tensor) -> Tensor:
+        """`gradient`, made anew unless it lies in `view`: `grad.data = ...` moves it to other memory."""
+        if self.gradient is None or not local(self.gradient).is_set_to(view):
+            # Not a view, which `zero_grad` could not detach and whose version its neighbours would share.
+            own = view.data
+            self.gradient = compat.dtensor_like(own, self.parameter) if is_dtensor(self.parameter) else own
+        return self.gradient
 
 
 @dataclasses.dataclass
@@ -76,16 +84,18 @@ class Bucket:
     def defer(self, slot: Slot) -> None:
         """Keep an unreduced gradient in the bucket's buffer, so that it is not held twice."""
         gradient = slot.parameter.grad
-        self._resident()
+        flat = self._resident()
         if gradient is not None and gradient is not slot.gradient and not gradient.requires_grad:
-            assert slot.gradient is not None
-            local(slot.gradient).copy_(_dense(slot, gradient))
-            slot.parameter.grad = slot.gradient
+            kept = slot.gradient_in(slot.within(flat))
+            local(kept).copy_(_dense(slot, gradient))
+            slot.parameter.grad = kept
 
     def start(self) -> list[bool]:
         """Send the gradients. Returns, for each slot, whether this rank had a new one."""
         fresh = [self.is_unreduced(slot) for slot in self.slots]
         flat = self._resident()
+        for slot, view in zip(self.slots, self._views, strict=True):
+            slot.gradient_in(view)
         # A gradient that was reduced before is the same on all ranks, so it is its own mean.
         gradients = [slot.parameter.grad for slot in self.slots]
         direct = self.wire_dtype == self.dtype
@@ -149,14 +159,7 @@ class Bucket:
         if self._flat is None:
             self._flat = torch.zeros(self.numel, dtype=self.dtype, device=self.route.collectives.device)
             self._views = [slot.within(self._flat) for slot in self.slots]
-            self._made_resident()
         return self._flat
-
-    def _made_resident(self) -> None:
-        for slot, view in zip(self.slots, self._views, strict=True):
-            # Not a view, which `zero_grad` could not detach and whose version its neighbours would share.
-            view = view.data
-            slot.gradient = compat.dtensor_like(view, slot.parameter) if is_dtensor(slot.parameter) else view
 
     def _as_flat(self, gradient: Tensor | None) -> Tensor | None:
         """A new gradient that fills the bucket, as a flat tensor that can travel without being packed."""

@@ -91,10 +91,6 @@ class ShardedBucket(Bucket):
                 slot.gradient.pieces.unreduced = None if late is None else late.to_dense()
                 slot.parameter.grad = slot.gradient
 
-    @override
-    def _made_resident(self) -> None:
-        """The slots' gradients are sharded ones, which `_allocate` makes."""
-
     def _earlier(self, reduced: Tensor, carried: Sequence[bool]) -> Tensor:
         """The reduced gradients to add to. A copy, if packing is about to overwrite them."""
         earlier = reduced.clone() if self._in_place else reduced

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tests.engines.conformance.harness import Net, mse, reference, sgd
+from tests.engines.conformance.operations import EDITS
 
 
 def test_rank_zeros_weights_train_as_in_one_process(cluster):
@@ -226,6 +227,30 @@ def test_user_code_reads_and_edits_whole_gradients(cluster):
         return seen, run.weights(model)
 
     cluster.assert_parity(script)
+
+
+@pytest.mark.parametrize("zeroed", ["to None", "to zeros", "never"])
+def test_an_edit_of_a_gradient_does_not_spoil_the_next_ones(cluster, zeroed):
+    """`grad.data = ...` keeps the tensor and moves it to other memory."""
+    edits = [edit for how, edit in EDITS.items() if how != "numpy"]
+
+    def script(run):
+        model = nn.Sequential(nn.Linear(7, 5), *(nn.Linear(5, 5) for _ in edits))
+        for layer in model[1:]:
+            nn.init.orthogonal_(layer.weight)
+        model, optimizer = run.prepared(model)
+        for seed, context in enumerate([contextlib.nullcontext, run.engine.no_sync] * 2):
+            for microbatch in (context, contextlib.nullcontext):
+                with microbatch():
+                    run.backward(model, seed)
+                for layer, edit in zip(model[1:], edits, strict=True):
+                    edit(layer.weight.grad)
+            run.engine.step(optimizer)
+            if zeroed != "never":
+                optimizer.zero_grad(set_to_none=zeroed == "to None")
+        return run.weights(model)
+
+    cluster.assert_parity(script, 1e-5)
 
 
 def test_user_code_reads_and_edits_whole_weights(cluster):
