@@ -58,6 +58,11 @@ class OutOfMemory(torch.autograd.Function):
         raise torch.OutOfMemoryError("out of memory")
 
 
+def damp(_, __, output):
+    """A forward hook that can be pickled with its module."""
+    return output * 0.8
+
+
 class Script:
     """Each public method is one operation. `seen` gathers what they read."""
 
@@ -214,7 +219,7 @@ class Script:
             nn.utils.clip_grad_norm_(self.model.parameters(), 0.2)
 
         if how == "forward":
-            self.handles.append(owner.register_forward_hook(lambda _, __, output: output * 0.8))
+            self.handles.append(owner.register_forward_hook(damp))
         elif how == "before step":
             self.handles.append(self.optimizer.register_step_pre_hook(clip))
         elif how == "after step":
