@@ -184,7 +184,8 @@ class Parallelism:
 
     def shard(self, tensor: Tensor) -> Shard | None:
         """This rank's part of a parameter or buffer, if it has one. It is the master, where there is one."""
-        return self.masters.over(tensor, self.weight_shard(tensor))
+        weights = self.weight_shard(tensor)
+        return self.masters.over(tensor, weights) if self.masters else weights
 
     def weight_shard(self, tensor: Tensor) -> Shard | None:
         """As `shard`, but never the master: the values that the model computes with."""
@@ -213,7 +214,7 @@ class Parallelism:
     def stored_gradient(self, parameter: Tensor) -> Tensor | None:
         """`gradient` in the dtype of the shard. It is a copy where a master's gradient has 16 bits."""
         gradient = self.gradient(parameter)
-        if gradient is None or parameter not in self.masters:
+        if gradient is None or not self.masters or parameter not in self.masters:
             return gradient
         return self.masters.gradients.reduced(parameter, gradient)
 

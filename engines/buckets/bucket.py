@@ -123,6 +123,7 @@ class Bucket:
 
     def attach(self, used: Sequence[bool]) -> None:
         """After `finish`. A parameter that no rank used keeps `grad=None`: a zero would still decay it."""
+        wide = self.route.wide if self.route.hooked and self.route.wide else None
         for slot, is_used in zip(self.slots, used, strict=True):
             if is_used or slot.carries:
                 late = slot.parameter.grad  # reentrant checkpointing reaches a shared weight twice
@@ -130,13 +131,13 @@ class Bucket:
                 if late is not None:
                     local(slot.gradient).add_(_dense(slot, late))
                 slot.parameter.grad = slot.gradient
-                if self.route.hooked and slot.parameter in self.route.wide:
-                    self.route.wide.mark_common(slot.parameter, slot.gradient)
+                if wide is not None and slot.parameter in wide:
+                    wide.mark_common(slot.parameter, slot.gradient)
 
     def _take_wide(self, gradients: Sequence[Tensor | None]) -> tuple[dict[Slot, Tensor], dict[Slot, Tensor]]:
         """In fp32: what the ranks share from earlier microbatches and need not round again, and the sums."""
         wide, common, sums = self.route.wide, {}, {}
-        for slot, gradient in zip(self.slots, gradients, strict=True):
+        for slot, gradient in zip(self.slots, gradients, strict=True) if wide else ():
             if slot.parameter in wide:
                 if (shared := wide.take_common(slot.parameter, gradient)) is not None:
                     common[slot] = shared

@@ -60,7 +60,7 @@ class ShardedBucket(Bucket):
             wire, views = self._wire()
             self._pack(views, gradients)
         wide = self.route.wide
-        for slot, gradient in zip(self.slots, gradients, strict=True):
+        for slot, gradient in zip(self.slots, gradients, strict=True) if wide else ():
             if (total := wide.take_sum(slot.parameter, gradient)) is not None and wire.dtype != self.dtype:
                 slot.within(wire).copy_(total)
         for slot, carries in zip(self.slots, carried, strict=True):

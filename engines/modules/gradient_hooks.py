@@ -17,12 +17,11 @@ from shardwise.engines import compat
 Hook = Callable[[Tensor], object]
 
 
-def after_accumulation(parameter: Tensor, method: Hook) -> RemovableHandle:
+def after_accumulation(parameter: Tensor, method: Any) -> RemovableHandle:
     """Call a bound `method`, for as long as its object lives: Python does not collect a cycle through a hook."""
-    trainable = (
-        parameter.requires_grad
-    )  # only a trainable parameter takes a hook, which then outlasts freezing
-    hook = _OwnHook(_call_weakly, weakref.WeakMethod(method))
+    # Only a trainable parameter takes a hook, which then outlasts freezing.
+    trainable = parameter.requires_grad
+    hook = _OwnHook(_call_weakly, weakref.ref(method.__self__), method.__func__)  # quicker than a WeakMethod
     handle = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
     parameter.requires_grad_(trainable)
     return handle
@@ -72,6 +71,6 @@ def _unless_held(reference: Callable[[], Any], hook: Hook, parameter: Tensor) ->
         hook(parameter)
 
 
-def _call_weakly(reference: Callable[[], Any], parameter: Tensor) -> None:
-    if (method := reference()) is not None:
-        method(parameter)
+def _call_weakly(reference: Callable[[], Any], function: Callable[..., object], parameter: Tensor) -> None:
+    if (owner := reference()) is not None:
+        function(owner, parameter)

@@ -35,6 +35,10 @@ class WideGradients:
         #: Whole gradients that are the same on all ranks, unless the parameter is in `_sums`.
         self._common: dict[Tensor, Tensor] = {}
 
+    def __bool__(self) -> bool:
+        """Ask this first on paths that run for each gradient: hashing a tensor runs Python."""
+        return bool(self._hooks)
+
     def __contains__(self, parameter: Tensor) -> bool:
         return parameter in self._hooks
 
@@ -80,10 +84,9 @@ class WideGradients:
         common = self._reduced.pop(parameter, None)
         return None if self._common.pop(parameter, None) is None else common
 
-    @torch.no_grad()
     def commit(self, parameter: Tensor) -> None:
         """After autograd has added a gradient: replace its rounded sum by the rounding of the exact one."""
-        if parameter not in self._hooks:
+        if not self._hooks or parameter not in self._hooks:
             return
         total, hooks = self._arriving.pop(parameter, None), self._hooks[parameter]
         if compat.last_gradient_hook(parameter) != hooks[0].id:  # a later hook may have changed the gradient
@@ -91,7 +94,8 @@ class WideGradients:
             hooks[0] = self._hook(parameter)
         elif total is not None and (gradient := _accumulator(parameter)) is not None:
             self._sums[parameter] = total
-            local(gradient).copy_(total)
+            with torch.no_grad():
+                local(gradient).copy_(total)
 
     def _hook(self, parameter: Tensor) -> RemovableHandle:
         trainable = parameter.requires_grad  # only a trainable parameter takes a hook
