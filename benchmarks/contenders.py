@@ -153,7 +153,14 @@ def ours(name, variant, workload, device):
         engine.zero_grad(optimizer)
         return loss
 
-    return step
+    def from_update_to_backward():
+        """A step that ended with the update would leave its all-gather to run after the clock has stopped."""
+        if any(parameter.grad is not None for parameter in model.parameters()):
+            engine.step(optimizer)
+            engine.zero_grad(optimizer)
+        return engine.forward_backward(model, x, y, workload.loss)
+
+    return from_update_to_backward if variant == "overlap" else step
 
 
 PEERS = {
