@@ -23,9 +23,9 @@ from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.fsdp.collectives import UnitCollectives
 from shardwise.engines.fsdp.member import Member
 from shardwise.engines.fsdp.options import FullyShardedOptions
-from shardwise.engines.fsdp.packs import keep_heap_for
 from shardwise.engines.fsdp.residency import Residency
 from shardwise.engines.fsdp.unit import Unit
+from shardwise.engines.modules import heap
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.on_demand import expire_views
 
@@ -230,13 +230,18 @@ class Backward:
         for unit in sorted(self._with_gradients, key=lambda unit: -unit.index):
             self._hand_over(unit)
         if self._reached is not None and self._world.device.type == "cpu":
-            keep_heap_for(max(unit.nbytes for unit in self._collectives.units.values()))
+            heap.keep_freed_memory(self._freed_in_each_step())
         self._residency.expect_nothing()
         self._collectives.finish_reductions()
         self.latest, self._residency.pins_are_spent = None, not create_graph
         if not self._is_engines:
             self._collectives.turns.after_backward(is_engines=False, trains=self._trains)
             self.was_plain = True
+
+    def _freed_in_each_step(self) -> int:
+        """The gradients' shards, and two units with their gradients. Twice that, for the holes between them."""
+        units = self._collectives.units.values()
+        return 2 * (sum(unit.shard_nbytes for unit in units) + 4 * max(unit.nbytes for unit in units))
 
     def _fail(self, backward: int) -> None:
         if backward in self._running and not self._is_engines:

@@ -5,11 +5,9 @@ ones are interleaved in a buffer with a row for each rank, which costs a copy an
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 
-import numpy
 import torch
 from torch import Tensor, nn
 
@@ -25,15 +23,6 @@ _ALIGNMENT = 64  # elements, since kernels are fastest on aligned weights
 def alone_from_bytes(*, on_gpu: bool) -> int:
     """The size from which a copy costs more than another collective."""
     return 32 * 2**20 if on_gpu else 512 * 2**10
-
-
-@functools.cache
-def keep_heap_for(unit_bytes: int) -> None:
-    """Stop glibc from trimming the few units that each step frees, whose pages the next would fault in again.
-
-    It leaves twice the largest block that it has seen freed, if that is under 32 MiB. This one is never touched.
-    """
-    numpy.empty(min(2 * unit_bytes, 31 * 2**20), numpy.uint8)
 
 
 @dataclasses.dataclass

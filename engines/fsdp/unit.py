@@ -24,6 +24,7 @@ class Unit:
         self.name, self.module, self.members, self.is_root = name, module, members, is_root
         self._packs = make_packs(members, traffic)
         self.nbytes = sum(pack.nbytes for pack in self._packs)
+        self.shard_nbytes = sum(member.padded.nbytes for member in members)
         #: Its place among all units of the engine, in order of definition.
         self.index = 0
         #: The unit that is defined after it in its root.

@@ -1,10 +1,8 @@
 """Puts rank 0's weights on every rank's device, and creates those of a model built on the meta device."""
 
 import contextlib
-import ctypes
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules import adapters
+from shardwise.engines.modules import adapters, heap
 from shardwise.engines.ranks import randomness
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.shards import is_dtensor, local
@@ -79,7 +77,7 @@ def materialise(model: nn.Module, world: World) -> Iterator[nn.Module]:
                             initialisers[module](module)
             yield module
             if world.device.type == "cpu" and module in has_new_below and module not in new:
-                _return_freed_memory()
+                heap.return_freed_memory()
     _require_initialised(model, new, world)
 
 
@@ -123,12 +121,6 @@ def _allocate(tensor: Tensor, device: torch.device) -> None:
     vars(real).update(vars(tensor))
     vars(real).pop("_is_hf_initialized", None)  # transformers' initialisers would pass over it
     torch.utils.swap_tensors(tensor, real)
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the holes that whole tensors leave between their shards, which add up to the whole model."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _rank_zero_randomness(world: World) -> contextlib.AbstractContextManager[None]:
