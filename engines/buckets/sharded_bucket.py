@@ -113,11 +113,16 @@ class ShardedBucket(Bucket):
         """Only the CPU transports leave what they send as it was."""
         flat = self._as_flat(gradient) if self.route.collectives.device.type == "cpu" else None
         if flat is not None:
-            self.route.pool.borrow(0, self.dtype, self.finish)  # which bounds the gradients in transit
+            self._await_turn()
         return flat
+
+    def _await_turn(self) -> None:
+        """The pool bounds the reductions in transit, and so their memory, also where it lends no buffer."""
+        self.route.pool.borrow(0, self.dtype, self.finish)
 
     def _wire(self) -> tuple[Tensor, list[Tensor]]:
         if self._in_place:
+            self._await_turn()
             return self._resident(), self._views
         wire = self.route.pool.borrow(self.numel, self.wire_dtype, self.finish)
         return wire, [slot.within(wire) for slot in self.slots]

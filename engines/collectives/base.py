@@ -58,6 +58,7 @@ class Collectives:
         """Put the ranks' mean of this rank's segment in `output`, which may be that segment itself.
 
         `output` may be fp32 where `flat` has 16 bits. On a GPU, the rest of `flat` is undefined afterwards.
+        Until it is finished, it may hold a buffer as large as `flat`.
         """
         return self._start(REDUCE_SCATTER, flat, sizes, lambda: self._reduce_scatter(output, flat, sizes))
 
@@ -230,7 +231,7 @@ def has_16_bits(tensor: Tensor) -> bool:
 
 
 def mean_into(output: Tensor, terms: Sequence[Tensor]) -> None:
-    """The mean of two or more tensors on the CPU. `output` may be the first of them."""
+    """The mean of two or more tensors on the CPU. `output` may be the first or the second of them."""
     if len(terms) == 2 and output.dtype == terms[0].dtype:  # in one pass over memory, and in fp32 at least
         torch.lerp(terms[0], terms[1], 0.5, out=output)
     elif has_16_bits(terms[0]):  # whose sum would round at each term, or overflow

@@ -52,24 +52,17 @@ class PointToPointCollectives(Collectives):
             self._sends_first = len(set(from_all(group, socket.gethostname()))) == 1
         #: Receive buffers that no reduction uses.
         self._free: collections.deque[Tensor] = collections.deque(maxlen=self.buffers_in_flight)
-        self._scatters: collections.deque[Finish] = collections.deque()
         self._worker = Worker("shardwise-all-reduce", functools.partial(disconnect, group))
 
     @override
     def close(self) -> None:
         self._worker.close()
         self._free.clear()
-        self._scatters.clear()
         super().close()
 
     @override
     def _reduce_scatter(self, output: Tensor, flat: Tensor, sizes: Sequence[int]) -> Finish:
-        if len(self._scatters) == self.buffers_in_flight:
-            self._scatters.popleft()()
-        self._scatters.append(
-            self._send_terms(output, segments(flat, sizes), self._signature, REDUCE_SCATTER)
-        )
-        return self._scatters[-1]
+        return self._send_terms(output, segments(flat, sizes), self._signature, REDUCE_SCATTER)
 
     @override
     def _all_gather(self, flat: Tensor, sizes: Sequence[int]) -> Finish:
@@ -95,9 +88,12 @@ class PointToPointCollectives(Collectives):
         return self._finish(activity, works)
 
     def _send_terms(self, output: Tensor, parts: Sequence[Tensor], tag: int, activity: str) -> Finish:
-        own, count = parts[self.rank], len(self._peers)
+        own = parts[self.rank]
+        # The first term arrives in `output`, unless that is this rank's own term.
+        direct = [output] * (output.dtype == own.dtype and output.data_ptr() != own.data_ptr())
+        count = len(self._peers) - len(direct)
         buffer = self._buffer(own.nbytes * count)
-        arrivals = segments(buffer[: own.nbytes * count].view(own.dtype), [len(own)] * count)
+        arrivals = direct + segments(buffer[: own.nbytes * count].view(own.dtype), [len(own)] * count)
         works = self._swap([parts[peer] for peer in self._peers], arrivals, tag)
         held = [buffer, output, own, *arrivals]
 

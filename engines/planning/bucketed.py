@@ -79,7 +79,8 @@ class Buckets:
         ledger.add("buffers", pool_bytes(pooled, setting.buffers_in_flight))
         if setting.over_sockets:
             arrivals = [
-                b.layout.sizes[self._rank] * b.wire_dtype.itemsize * (ranks - 1) for b in self._trainable
+                b.layout.sizes[self._rank] * b.wire_dtype.itemsize * self._buffered_terms(b)
+                for b in self._trainable
             ]
             ledger.add("buffers", pool_bytes(arrivals, setting.buffers_in_flight if stage else 1))
 
@@ -109,6 +110,11 @@ class Buckets:
                 back = bucket.dtype if self._stage else bucket.wire_dtype
                 self._ledger.send(bucket.numel * back.itemsize, self._ranks)
         self._ledger.add("buffers", -sum(self._in_transit))
+
+    def _buffered_terms(self, bucket: _Bucket) -> int:
+        """Of the other ranks' terms, the first arrives in the mean, unless the bucket is reduced in place."""
+        is_apart = bucket.unpacked or (self._stage == 2 and bucket.wire_dtype == bucket.dtype)
+        return max(self._ranks - 1 - (is_apart and self._setting.microbatches == 1), 0)
 
     def _pack(self, bucket: _Bucket) -> None:
         self._in_transit.append(bucket.waiting_bytes if bucket.unpacked else 0)

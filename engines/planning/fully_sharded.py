@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -9,7 +10,7 @@ from shardwise.engines.errors import ConfigError
 from shardwise.engines.fsdp.options import FullyShardedOptions
 from shardwise.engines.fsdp.packs import alone_from_bytes
 from shardwise.engines.fsdp.wrapping import UnitPlan, plan_units
-from shardwise.engines.planning.bucketed import Buckets, estimate_bucketed, pool_bytes
+from shardwise.engines.planning.bucketed import Buckets, estimate_bucketed
 from shardwise.engines.planning.estimate import Estimate
 from shardwise.engines.planning.setting import Setting, dense_bytes
 from shardwise.engines.planning.timeline import Event
@@ -85,11 +86,7 @@ class _Step:
             ledger.add("parameters", sum(self._share(p) * self._stored_size(p) for p in self._homes))
         ledger.add("optimizer", setting.costs.state(replicated | owned, on_shards=True))
         if setting.over_sockets:
-            packs = [
-                [p for p in pack if p.requires_grad] for unit in self._units.values() for pack in unit.packs
-            ]
-            arrivals = [self._wire_bytes(pack) * (self._ranks - 1) for pack in reversed(packs) if pack]
-            ledger.add("buffers", pool_bytes(arrivals, setting.buffers_in_flight))
+            ledger.add("buffers", max(map(self._arrival_bytes, self._units.values()), default=0))
 
         for kind, nbytes, subject in timeline:
             if kind == "activations" or kind == "buffers":
@@ -223,7 +220,13 @@ class _Step:
         name = self._options.param_dtype
         return (DTYPES[name] if name else self._setting.dtype(parameter)).itemsize
 
-    def _wire_bytes(self, parameters: list[Tensor]) -> int:
+    def _arrival_bytes(self, unit: _Unit) -> int:
+        """The other ranks' terms of its reductions. The first arrives in the mean, if that has its dtype."""
+        trained = [parameter for parameter in unit.plan.parameters if parameter.requires_grad]
+        wire, stored = self._wire_bytes(trained), sum(self._share(p) * self._stored_size(p) for p in trained)
+        return wire * max(self._ranks - 1 - (wire >= stored), 0)
+
+    def _wire_bytes(self, parameters: Sequence[Tensor]) -> int:
         """One rank's share of their gradients in transit."""
         wire = self._options.wire_dtype
         return sum(self._share(p) * (wire.itemsize if wire else self._gathered_size(p)) for p in parameters)

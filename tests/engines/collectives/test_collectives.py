@@ -158,6 +158,53 @@ def test_a_rank_that_is_ahead_goes_on_and_gets_the_result_later(ranks, transport
     assert ranks(2).run(script) == [[1.5, 5.5], [2.5, 7.5]]
 
 
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("place", ["apart", "own segment", "wider"])
+def test_gloo_starts_all_reductions_of_a_unit_before_another_rank_has_come(ranks, size, place):
+    def script():
+        with engine_on("network", timeout=20) as engine:
+            collectives, rank, lengths = engine.parallelism.replicas, engine.rank, [7, 300_000, 1, 64, 7]
+            flats = [values(rank, length * size, torch.float16) for length in lengths]
+            owns = [flat.view(size, -1)[rank] for flat in flats]
+            dtype = torch.float32 if place == "wider" else torch.float16
+            outputs = [own if place == "own segment" else torch.empty_like(own, dtype=dtype) for own in owns]
+            if rank:
+                torch.distributed.barrier()
+            finishes = [
+                collectives.start_reduce_scatter(output, flat, [len(output)] * size)
+                for output, flat in zip(outputs, flats, strict=True)
+            ]
+            if not rank:
+                torch.distributed.barrier()
+            for finish, output in zip(finishes[::-1], outputs[::-1], strict=True):
+                finish()
+                terms = torch.stack([values(one, len(output) * size, torch.float32) for one in range(size)])
+                assert torch.equal(output, terms.mean(0).view(size, -1)[rank].to(dtype))
+
+    ranks(size).run(script)
+
+
+@pytest.mark.parametrize("name", ["oss", "sharded_ddp"])
+def test_buckets_keep_two_reductions_in_transit_however_many_they_are(ranks, name):
+    def script():
+        with engine_on("network", name, bucket_mb=0.004) as engine:
+            model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(8)))
+            model, _ = engine.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+            collectives, in_transit = engine.parallelism.replicas, []
+            start = collectives.start_reduce_scatter
+
+            def counting(*arguments):
+                finish = start(*arguments)
+                in_transit.append(len(collectives._unfinished))
+                return finish
+
+            collectives.start_reduce_scatter = counting
+            engine.backward(model(torch.ones(32)).sum())
+            return len(in_transit) >= 8, max(in_transit)
+
+    assert ranks(2).run(script) == [(True, 2)] * 2
+
+
 @pytest.mark.parametrize("transport", WITH_NCCL)
 def test_closing_completes_what_is_under_way_unless_an_error_ended_it(ranks, transport):
     def script():
