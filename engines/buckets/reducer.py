@@ -27,6 +27,7 @@ from shardwise.engines.buckets.bucket import Bucket, Route, Slot
 from shardwise.engines.buckets.layout import BucketLayout, Item, default_bucket_bytes, lay_out
 from shardwise.engines.collectives.lockstep import Lockstep, digest
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules import heap
 from shardwise.engines.modules.gradient_hooks import after_accumulation, hold_users_hooks, run_users_hooks
 from shardwise.engines.sharding.shards import local
 
@@ -247,6 +248,8 @@ class Reducer:
         self._send_now(unreduced)
         if self._plan and self._plan_key not in self._orders:
             self._learn_order()
+            if self._route.collectives.device.type == "cpu":  # a few buckets' gradients come and go
+                heap.keep_freed_memory(4 * max(one.numel * one.dtype.itemsize for one in self._plan))
         self.after_pass()
         for bucket in self._trainable:
             for slot, *is_used in zip(bucket.slots, sent[bucket], unreduced[bucket], strict=True):

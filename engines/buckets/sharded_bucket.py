@@ -31,7 +31,9 @@ class ShardedBucket(Bucket):
     ) -> None:
         super().__init__(parameters, layout, route)
         self._in_place = resident and self.wire_dtype == self.dtype
-        self._gather_gradient = gather_gradient
+        self._gatherers = {slot: gatherer(gather_gradient, slot.parameter) for slot in self.slots}
+        #: Freed in `attach`. Inside backward, whose arithmetic empties the caches, that takes several times longer.
+        self._expired: list[Tensor] = []
         self.weights = FlatWeights(self.slots, self.sizes, route.collectives)
         self._own = self.weights.own
         self._reduced: Tensor | None = None
@@ -64,10 +66,13 @@ class ShardedBucket(Bucket):
             if (total := wide.take_sum(slot.parameter, gradient)) is not None and wire.dtype != self.dtype:
                 slot.within(wire).copy_(total)
         for slot, carries in zip(self.slots, carried, strict=True):
-            assert isinstance(slot.gradient, ShardedGradient)
-            slot.carries, slot.parameter.grad, slot.gradient.pieces.unreduced = carries, None, None
-            if not carries and slot.gradient.pieces.reduced is not None:
-                slot.gradient = slot.gradient.renewed()  # the user may have kept the old one
+            slot.carries, slot.parameter.grad = carries, None
+            if isinstance(earlier_gradient := slot.gradient, ShardedGradient):
+                earlier_gradient.pieces.unreduced = None
+                if not carries:
+                    earlier_gradient.expire()  # the user may have kept it
+                    self._expired.append(earlier_gradient)
+                    slot.gradient = None
 
         own = wire[self._own]
         self._finish = self.route.collectives.start_reduce_scatter(
@@ -83,9 +88,11 @@ class ShardedBucket(Bucket):
 
     @override
     def attach(self, used: Sequence[bool]) -> None:
+        self._expired.clear()
         for slot, is_used, piece in zip(self.slots, used, self._pieces, strict=True):
             if is_used or slot.carries:
-                assert isinstance(slot.gradient, ShardedGradient)
+                if not isinstance(slot.gradient, ShardedGradient):
+                    slot.gradient = ShardedGradient(slot.parameter, GradientPieces(self._gatherers[slot]))
                 late = slot.parameter.grad
                 slot.gradient.pieces.reduced = piece
                 slot.gradient.pieces.unreduced = None if late is None else late.to_dense()
@@ -113,16 +120,12 @@ class ShardedBucket(Bucket):
         """Only the CPU transports leave what they send as it was."""
         flat = self._as_flat(gradient) if self.route.collectives.device.type == "cpu" else None
         if flat is not None:
-            self._await_turn()
+            self.route.pool.await_turn(self.finish)
         return flat
-
-    def _await_turn(self) -> None:
-        """The pool bounds the reductions in transit, and so their memory, also where it lends no buffer."""
-        self.route.pool.borrow(0, self.dtype, self.finish)
 
     def _wire(self) -> tuple[Tensor, list[Tensor]]:
         if self._in_place:
-            self._await_turn()
+            self.route.pool.await_turn(self.finish)
             return self._resident(), self._views
         wire = self.route.pool.borrow(self.numel, self.wire_dtype, self.finish)
         return wire, [slot.within(wire) for slot in self.slots]
@@ -138,9 +141,6 @@ class ShardedBucket(Bucket):
                 else torch.zeros(own.stop - own.start, dtype=self.dtype, device=device)
             )
             self._pieces = [self._owned(slot, self._reduced).data for slot in self.slots]
-            for slot in self.slots:
-                pieces = GradientPieces(gatherer(self._gather_gradient, slot.parameter))
-                slot.gradient = ShardedGradient(slot.parameter, pieces)
         return self._reduced
 
     def _owned(self, slot: Slot, segment: Tensor) -> Tensor:

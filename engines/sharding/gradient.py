@@ -107,13 +107,10 @@ class ShardedGradient(GatheredOnDemand, Tensor):
     def gathered(self) -> Gathered:
         return self.pieces.gather(self.pieces)
 
-    def renewed(self) -> "ShardedGradient":
-        """An empty one for the same parameter, before the memory of this one is used again."""
+    def expire(self) -> None:
+        """Refuse to be read from now on, because its memory is about to be used again."""
         pieces = self.pieces
-        fresh = GradientPieces(pieces.gather)
         pieces.gather, pieces.reduced, pieces.unreduced = _refuse_kept, None, None
-        with compat.without_subclass_overrides():
-            return ShardedGradient(self, fresh)
 
     def to_local(self) -> Tensor:
         """This rank's shard, as for a DTensor."""
