@@ -4,8 +4,6 @@ Its own reduce-scatter sends as much as an all-reduce, and its reductions round 
 each segment goes straight to its rank. gloo's thread moves the bytes, while the caller computes.
 """
 
-import collections
-import contextlib
 import datetime
 import functools
 import socket
@@ -50,14 +48,11 @@ class PointToPointCollectives(Collectives):
         # on the lock that a sender holds.
         with waiting("connecting the ranks"):
             self._sends_first = len(set(from_all(group, socket.gethostname()))) == 1
-        #: Receive buffers that no reduction uses.
-        self._free: collections.deque[Tensor] = collections.deque(maxlen=self.buffers_in_flight)
         self._worker = Worker("shardwise-all-reduce", functools.partial(disconnect, group))
 
     @override
     def close(self) -> None:
         self._worker.close()
-        self._free.clear()
         super().close()
 
     @override
@@ -74,7 +69,7 @@ class PointToPointCollectives(Collectives):
             flat.copy_(source)
         parts, tag = segments(flat, even_sizes(len(flat), self.size)), self._signature
 
-        # One at a time, so that one receive buffer serves however many are waiting, and the caller never does.
+        # One at a time, so that only one holds receive buffers however many are waiting, and the caller never does.
         @torch.inference_mode()
         def reduce_and_share() -> Finish:
             self._send_terms(parts[self.rank], parts, tag, ALL_REDUCE)()
@@ -91,26 +86,16 @@ class PointToPointCollectives(Collectives):
         own = parts[self.rank]
         # The first term arrives in `output`, unless that is this rank's own term.
         direct = [output] * (output.dtype == own.dtype and output.data_ptr() != own.data_ptr())
-        count = len(self._peers) - len(direct)
-        buffer = self._buffer(own.nbytes * count)
-        arrivals = direct + segments(buffer[: own.nbytes * count].view(own.dtype), [len(own)] * count)
+        with torch.inference_mode(False):  # which may have ended when they are summed
+            arrivals = direct + [torch.empty_like(own) for _ in self._peers[len(direct) :]]
         works = self._swap([parts[peer] for peer in self._peers], arrivals, tag)
-        held = [buffer, output, own, *arrivals]
+        held = [output, own, *arrivals]
 
         def reduce() -> None:
-            mean_into(held[1], held[2:])
-            self._free.append(held[0])
+            mean_into(held[0], held[1:])
             held.clear()  # this function is remembered, and must not keep the gradients alive
 
         return self._finish(activity, works, reduce)
-
-    def _buffer(self, length: int) -> Tensor:
-        with contextlib.suppress(IndexError):
-            if len(buffer := self._free.pop()) >= length:
-                return buffer
-            del buffer
-        with torch.inference_mode(False):
-            return torch.empty(length, dtype=torch.uint8, device="cpu")
 
     def _swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], tag: int) -> list["_Transfer"]:
         with self._waiting("sending to the other ranks"):

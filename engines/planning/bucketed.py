@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import heapq
 import weakref
 from collections.abc import Sequence
 from typing import Literal
@@ -82,7 +83,7 @@ class Buckets:
                 b.layout.sizes[self._rank] * b.wire_dtype.itemsize * self._buffered_terms(b)
                 for b in self._trainable
             ]
-            ledger.add("buffers", pool_bytes(arrivals, setting.buffers_in_flight if stage else 1))
+            ledger.add("buffers", sum(heapq.nlargest(setting.buffers_in_flight if stage else 1, arrivals)))
 
     def owned(self, parameter: Tensor) -> int:
         """The elements that this rank's optimizer updates."""
