@@ -213,7 +213,8 @@ def test_a_commit_whose_answer_is_lost_keeps_the_files_of_both_checkpoints(s3, i
     def lose_each_answer():
         s3.stop()
         s3.start()
-        is_answer = lambda content: content.startswith(b"HTTP/1.1 200")  # noqa: E731
+        # It may come in one piece with a late "100 Continue".
+        is_answer = lambda content: b"HTTP/1.1 200" in content  # noqa: E731
         s3.when(lambda content: b'{"format"' in content, lambda: s3.when(is_answer, lose_each_answer))
 
     save_filled(f"{s3.url}/a", 1)
