@@ -50,10 +50,13 @@ test-install: $(VENV)/.dev
 	$(BIN)/python -m pytest -m install
 
 # torch_xla needs torch 2.9, the oldest that is supported, so the core suite runs in its environment too.
+test-xla: export PJRT_DEVICE = CPU
+test-xla: export TPU_SKIP_MDS_QUERY = 1
 test-xla:
 	bash tests/xla/environment.sh $(XLA_VENV)
-	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(XLA_VENV)/bin/python -m pytest -m xla tests/xla
-	$(XLA_VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile tests/engines --ignore tests/engines/planning -m 'not gpu'
+	$(XLA_VENV)/bin/python -m pytest -m xla tests/xla
+	USE_TORCH_XLA=0 $(XLA_VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile tests/engines \
+		--ignore tests/engines/planning -m 'not gpu'
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
