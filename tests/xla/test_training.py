@@ -101,6 +101,27 @@ def test_accumulation_and_clipping_match(norm_type):
     assert_parity(script, 1e-5)
 
 
+def test_torchs_own_gru_and_the_clipping_that_torch_xla_puts_in_match():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.head = nn.modules.rnn.GRU(1, 8, batch_first=True), nn.Linear(8, 5)
+
+        def forward(self, x):
+            return self.head(self.rnn(x[..., None])[0][:, -1])
+
+    def script(run):
+        model, optimizer = run.prepared(Recurrent())
+        clip = (nn.utils.clip_grad if run.is_reference else nn.utils).clip_grad_norm_
+        for step in range(2):
+            run.backward(model, step)
+            assert clip(model.parameters(), 0.05) > 0.05
+            run.step(optimizer)
+        return run.weights(model)
+
+    assert_parity(script)
+
+
 def test_a_prepared_loader_with_a_ragged_end_and_accumulate_match():
     rows = torch.randn(23, 12, generator=torch.Generator().manual_seed(0))
     data = TensorDataset(*rows.split([7, 5], 1))
