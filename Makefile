@@ -65,7 +65,7 @@ bench: $(VENV)/.bench
 BARE := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
 test-gpu:
-	$(BARE) -m pytest -m gpu --minutes 6 --timeout 60 $(ARGS)
+	PYTEST_TIMEOUT=60 $(BARE) -m pytest -m gpu --minutes 6 $(ARGS)
 
 bench-gpu:
 	$(BARE) -m benchmarks.run gpu $(ARGS)

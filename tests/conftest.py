@@ -1,9 +1,9 @@
+import contextlib
 import gc
 import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from tests.ranks import RankPool
 
@@ -13,10 +13,13 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):  # a bare GPU machine runs the tests that do without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):

@@ -20,11 +20,19 @@ MOST_TELLING = [
     "test_recomputation_repeats_dropout_and_spectral_norm",
     "test_each_engine_shards_what_it_says",
 ]
+MARKS_GPU_TESTS = re.compile(r"pytest\.mark\.gpu|from tests\.engines\.conformance\.conftest import")
 STARTED = time.monotonic()
 
 
-def pytest_addoption(parser):
+def pytest_addoption(parser, pluginmanager):
     parser.addoption("--minutes", type=float, help="start no test after this time")
+    if not pluginmanager.has_plugin("timeout"):
+        parser.addini("timeout", "does nothing without pytest-timeout")
+
+
+def pytest_configure(config):
+    if not config.pluginmanager.has_plugin("timeout"):
+        config.addinivalue_line("markers", "timeout: does nothing without pytest-timeout")
 
 
 def _is_gpu_run(config):
@@ -32,28 +40,26 @@ def _is_gpu_run(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """Outside the engines, tests need hosts and YAML readers, and few are for GPUs."""
-    tests = config.rootpath / "tests"
-    if not _is_gpu_run(config) or collection_path.is_relative_to(tests / "engines"):
+    """A test is for GPUs by its own file or by the conftest beside it. No other file is even imported."""
+    if not _is_gpu_run(config) or not collection_path.is_relative_to(config.rootpath / "tests"):
         return None
-    files = collection_path.rglob("*.py") if collection_path.is_dir() else [collection_path]
-    if collection_path.is_relative_to(tests) and collection_path != tests:
-        files = [*files, *collection_path.parent.glob("conftest.py")]
-        return (
-            not any(file.suffix == ".py" and b"@pytest.mark.gpu" in file.read_bytes() for file in files)
-            or None
-        )
-    return None
+    files = [*collection_path.rglob("*.py"), collection_path, collection_path.parent / "conftest.py"]
+    sources = (file.read_text() for file in files if file.suffix == ".py" and file.is_file())
+    return None if any(map(MARKS_GPU_TESTS.search, sources)) else True
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
+    """A file that needs an absent package is skipped, and the package named."""
     report = yield
     if report.failed and _is_gpu_run(collector.config):
-        missing = re.search(r"ModuleNotFoundError: No module named '(\w+)", str(report.longrepr))
-        if missing and missing[1] not in ("shardwise", "tests", "benchmarks", "torch"):
+        error = report.call.excinfo.value
+        while error is not None and not isinstance(error, ModuleNotFoundError):
+            error = error.__cause__
+        package = error and (error.name or str(error)).partition(".")[0]
+        if package not in (None, "shardwise", "tests", "benchmarks", "torch"):
             report.outcome = "skipped"
-            report.longrepr = (str(collector.path), 1, f"Skipped: needs {missing[1]}")
+            report.longrepr = (str(collector.path), 1, f"Skipped: needs {package}")
     return report
 
 

@@ -13,9 +13,12 @@ import time
 import traceback
 import warnings
 
-import cloudpickle
+import pytest
 import torch
 import torch.distributed as dist
+
+with contextlib.suppress(ModuleNotFoundError):  # without it a pool skips its test
+    import cloudpickle
 
 # Ranks fork from a server that has imported torch, so a new one costs milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -71,6 +74,7 @@ class RankPool:
     """`size` processes in one process group. A failure replaces them, so the next test starts clean."""
 
     def __init__(self, size, backend="gloo"):
+        pytest.importorskip("cloudpickle", reason="needs cloudpickle")
         self.size, self.backend = size, backend
         self._ranks = {}
 

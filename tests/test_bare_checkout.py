@@ -1,42 +1,46 @@
-"""`make test-gpu` and `make bench-gpu` on a stock image, which lacks many of our dependencies."""
+"""`make test-gpu` and `make bench-gpu` on a machine that lacks many of our dependencies."""
 
+import importlib.metadata
 import os
 import pathlib
 import subprocess
 import sys
-import sysconfig
 import venv
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.engines.conformance.harness import ENGINES
 from tests.gpu_run import MOST_TELLING
 
 ROOT = pathlib.Path(__file__).parent.parent
-ABSENT = (
-    "omegaconf",
-    "hydra_slayer",
-    "catalyst",
-    "torchdata",
-    "fairscale",
-    "deepspeed",
-    "trl",
-    "moto",
-    "s3fs",
-)
+BARE = ["torch", "numpy", "pytest"]
+STOCK = [*BARE, "cloudpickle", "hypothesis", "psutil", "pytest-timeout", "safetensors", "transformers"]
 
 pytestmark = [pytest.mark.scripts, pytest.mark.timeout(600)]
 
 
-@pytest.fixture(scope="module")
-def make(tmp_path_factory):
-    """Calls make with a Python that has this one's packages, but for those above and shardwise itself."""
-    folder = tmp_path_factory.mktemp("stock")
+def installed_paths(names):
+    """What these distributions, and those that they need, have put into site-packages."""
+    paths, waiting, seen = set(), list(names), set()
+    while waiting:
+        if (distribution := importlib.metadata.distribution(waiting.pop())).name in seen:
+            continue
+        seen.add(distribution.name)
+        paths |= {
+            distribution.locate_file(top) for top in {file.parts[0] for file in distribution.files} - {".."}
+        }
+        needs = map(Requirement, distribution.requires or [])
+        waiting += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+    return paths
+
+
+def make_with(names, folder):
+    """Calls make with a Python that has only these packages."""
     venv.create(folder, symlinks=True)
     packages = next(folder.glob("lib/*/site-packages"))
-    for entry in pathlib.Path(sysconfig.get_path("purelib")).iterdir():
-        if not entry.name.lower().startswith((*ABSENT, "shardwise", "__editable__")):
-            (packages / entry.name).symlink_to(entry)
+    for path in installed_paths(names):
+        (packages / path.name).symlink_to(path)
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "MAKE"))
     }
@@ -50,8 +54,20 @@ def make(tmp_path_factory):
     return call
 
 
+@pytest.fixture(scope="module")
+def make(tmp_path_factory):
+    return make_with(STOCK, tmp_path_factory.mktemp("stock"))
+
+
 def cases(output):
     return [line for line in output.splitlines() if "::" in line]
+
+
+def test_it_starts_with_only_torch_numpy_and_pytest_and_names_what_it_lacks(tmp_path):
+    output = make_with(BARE, tmp_path)("test-gpu", "--collect-only -q")
+    assert {case.partition("::")[2].partition("[")[0] for case in cases(output)} >= set(MOST_TELLING)
+    assert "needs hypothesis" in output
+    assert "Warning" not in output
 
 
 def test_every_gpu_test_is_collected_and_the_most_telling_come_first(make):
