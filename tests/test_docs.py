@@ -1,13 +1,7 @@
 """The docs' code runs, their links lead somewhere, and the table of features is true."""
 
-import ast
 import contextlib
-import importlib.util
-import pathlib
 import re
-import subprocess
-import sys
-import textwrap
 
 import pytest
 import torch
@@ -15,28 +9,14 @@ import yaml
 from torch import nn
 
 import shardwise
+from tests import manual
 from tests.engines.conformance.harness import Block, assert_close, error_on_rank, mse, on_rank, reference, sgd
-
-ROOT = pathlib.Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-FENCE = re.compile(r"^( *)```+ *(\w*).*?\n(.*?)^\1```", re.S | re.M)
-
-
-def blocks(language):
-    return [
-        pytest.param(textwrap.dedent(code), id=f"{page.stem}-{index}")
-        for page in PAGES
-        for index, code in enumerate(
-            code for _, kind, code in FENCE.findall(page.read_text()) if kind == language
-        )
-    ]
+from tests.manual import PAGES, ROOT
 
 
 def test_no_python_hides_under_another_label():
-    for page in PAGES:
-        for _, kind, code in FENCE.findall(page.read_text()):
+    for page, text in PAGES.items():
+        for _, kind, code in manual.FENCE.findall(text):
             assert kind in ("python", "py") or not re.search(
                 r"^ *(import \w+$|from \S+ import )", code, re.M
             ), page
@@ -44,37 +24,32 @@ def test_no_python_hides_under_another_label():
 
 @pytest.mark.scripts
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("code", blocks("python"))
+@pytest.mark.parametrize("code", manual.blocks(PAGES, "python"))
 def test_a_script_runs(code, tmp_path):
-    (tmp_path / "script.py").write_text(code)
-    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    manual.run_script(code, tmp_path)
 
 
-@pytest.mark.parametrize("code", blocks("py"))
+@pytest.mark.parametrize("code", manual.blocks(PAGES, "py"))
 def test_a_fragment_is_python_and_uses_names_that_exist(code):
-    owners = {"engine": shardwise.create_engine("single"), "shardwise": shardwise}
-    for node in ast.walk(ast.parse(code)):
-        match node:
-            case ast.Attribute(value=ast.Name(id=owner), attr=name) if owner in owners:
-                assert hasattr(owners[owner], name) or importlib.util.find_spec(f"{owner}.{name}")
-            case ast.ImportFrom(module=module, names=names) if module.startswith("shardwise"):
-                assert all(hasattr(importlib.import_module(module), alias.name) for alias in names)
+    manual.check_fragment(code)
 
 
-@pytest.mark.parametrize(
-    "code", [one for one in blocks("yaml") if re.search("^engine:", one.values[0], re.M)]
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_pages_names_and_commands_exist(page):
+    manual.check_prose(PAGES[page])
+
+
+@pytest.mark.parametrize("code", manual.blocks(PAGES, "yaml", holding="^engine:"))
 def test_an_engine_block_is_valid(code):
     assert isinstance(shardwise.from_config(yaml.safe_load(code)), shardwise.Engine)
 
 
 def test_every_link_leads_to_a_file_and_the_readme_to_every_page():
-    links = {page: re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()) for page in PAGES}
+    links = {page: re.findall(r"\]\((?!https?:)([^)#]+)", text) for page, text in PAGES.items()}
     assert [
         (page.name, link) for page in PAGES for link in links[page] if not (page.parent / link).exists()
     ] == []
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links[PAGES[0]])
+    assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= set(links[ROOT / "README.md"])
 
 
 def build(normalised=False):
