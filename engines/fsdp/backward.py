@@ -19,10 +19,10 @@ from torch import Tensor
 
 from shardwise.engines import compat
 from shardwise.engines.compat import fsdp as internals
+from shardwise.engines.data_parallel.options import FullyShardedOptions
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.fsdp.collectives import UnitCollectives
 from shardwise.engines.fsdp.member import Member
-from shardwise.engines.fsdp.options import FullyShardedOptions
 from shardwise.engines.fsdp.residency import Residency
 from shardwise.engines.fsdp.unit import Unit
 from shardwise.engines.modules import heap

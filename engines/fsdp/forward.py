@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.compat import fsdp as internals
+from shardwise.engines.data_parallel.options import FullyShardedOptions
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.fsdp.backward import Backward, Call
 from shardwise.engines.fsdp.collectives import UnitCollectives
 from shardwise.engines.fsdp.drift import ForwardDrift
 from shardwise.engines.fsdp.hooks import ModuleHook
-from shardwise.engines.fsdp.options import FullyShardedOptions
 from shardwise.engines.fsdp.outputs import entry_nodes, tensors_in, with_inner_nodes
 from shardwise.engines.fsdp.residency import Residency
 from shardwise.engines.fsdp.unit import Unit

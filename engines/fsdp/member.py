@@ -13,7 +13,7 @@ from shardwise.engines import compat
 from shardwise.engines.collectives import Collectives
 from shardwise.engines.compat import fsdp as internals
 from shardwise.engines.compat.hooks import gradient_hooks
-from shardwise.engines.fsdp.options import FullyShardedOptions
+from shardwise.engines.data_parallel.options import FullyShardedOptions
 from shardwise.engines.precision import DTYPES
 from shardwise.engines.sharding.gradient import GradientPieces, ShardedGradient
 from shardwise.engines.sharding.on_demand import Gathered

@@ -17,6 +17,8 @@ from typing_extensions import override
 from shardwise.engines import compat
 from shardwise.engines.compat import fsdp as internals
 from shardwise.engines.compat.hooks import gradient_hooks
+from shardwise.engines.data_parallel.options import FullyShardedOptions
+from shardwise.engines.data_parallel.wrapping import UnitPlan, plan_units
 from shardwise.engines.ddp.parallelism import DataParallel
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.fsdp.access import Access, before_loading
@@ -24,11 +26,9 @@ from shardwise.engines.fsdp.collectives import UnitCollectives
 from shardwise.engines.fsdp.forward import Forward
 from shardwise.engines.fsdp.hooks import ModuleHook
 from shardwise.engines.fsdp.member import Member
-from shardwise.engines.fsdp.options import FullyShardedOptions
 from shardwise.engines.fsdp.packs import Traffic
 from shardwise.engines.fsdp.parameter import ShardedParameter, marks_of
 from shardwise.engines.fsdp.unit import Unit
-from shardwise.engines.fsdp.wrapping import UnitPlan, plan_units
 from shardwise.engines.modules.blocks import require_classes
 from shardwise.engines.modules.checks import refuse_overlapping_parameters
 from shardwise.engines.modules.placement import materialise, start_from_rank_zero

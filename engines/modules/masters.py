@@ -156,6 +156,19 @@ class Masters:
         return [parameter for parameter in parameters if parameter in self._masters]
 
 
+def narrowed(model: nn.Module, options: Options) -> set[Tensor]:
+    """The parameters that `master_weights` casts to 16 bits."""
+    if not options.master_weights:
+        return set()
+    wide = stay_wide(model)
+    return {one for one in model.parameters() if one.dtype in DTYPES.values() and one not in wide}
+
+
+def master_dtype(arrived_as: torch.dtype, narrow: torch.dtype, *, trainable: bool) -> torch.dtype:
+    """A frozen weight needs a master only to keep the bits that its cast to `narrow` drops."""
+    return torch.float32 if trainable or arrived_as != narrow else narrow
+
+
 def stay_wide(model: nn.Module) -> set[Tensor]:
     """The parameters of BatchNorm and its kin, whose kernels need them in the dtype of their statistics."""
     return {

@@ -2,8 +2,8 @@
 
 import dataclasses
 
+from shardwise.engines.data_parallel.options import WrapOptions
 from shardwise.engines.errors import ConfigError
-from shardwise.engines.fsdp.options import WrapOptions
 
 _MEANINGLESS = {
     "compile": "XLA compiles every step anyway",

@@ -17,8 +17,8 @@ from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
 from shardwise.engines import compat
+from shardwise.engines.data_parallel.wrapping import choose_units
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.fsdp.wrapping import choose_units
 from shardwise.engines.modules.blocks import has_forward, require_classes
 from shardwise.engines.modules.checks import refuse_overlapping_parameters
 from shardwise.engines.modules.placement import materialise

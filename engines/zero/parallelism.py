@@ -4,7 +4,6 @@ Gradients are reduce-scattered during backward, each rank steps the optimizer on
 and one all-gather for each bucket brings the new weights to all, in place.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, cast
@@ -16,11 +15,12 @@ from typing_extensions import override
 
 from shardwise.engines import compat
 from shardwise.engines.buckets.sharded_bucket import ShardedBucket
+from shardwise.engines.data_parallel.options import ZeroOptions
 from shardwise.engines.ddp.parallelism import DataParallel
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.modules.checks import refuse_overlapping_parameters
 from shardwise.engines.modules.placement import place
-from shardwise.engines.options import Options, option
+from shardwise.engines.options import Options
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.gradient import ShardedGradient
 from shardwise.engines.sharding.shards import Shard
@@ -31,22 +31,6 @@ from shardwise.engines.zero.arrivals import Arrivals
 def avoids_packing(options: Options, *, on_gpu: bool) -> bool:
     """Whether large gradients get buckets of their own. Only the CPU transports send them unpacked."""
     return not (on_gpu or options.bucket_mb or options.reduce_dtype)
-
-
-@dataclasses.dataclass(kw_only=True)
-class ZeroOptions(Options):
-    overlap_all_gather: bool = option(
-        False,
-        "Let the new weights travel during the next forward. Each use of a weight waits for its bucket.",
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.overlap_all_gather and self.compile:
-            raise ConfigError(
-                "overlap_all_gather waits wherever Python uses a weight, and compiled code uses them outside "
-                "Python. Remove it or compile."
-            )
 
 
 class ShardedOptimizer(DataParallel):
