@@ -12,6 +12,7 @@ from collections.abc import Iterable
 import cloudpickle
 
 from shardwise.engines.errors import PeerError, ShardwiseError
+from shardwise.engines.ranks.preemption import Preempted
 
 # gloo raises a bare RuntimeError when a peer goes away, so only its words tell a consequence from a cause.
 _LOST_PEER = re.compile(
@@ -42,6 +43,8 @@ class Failure:
     #: It failed only because another rank did.
     secondary: bool = False
     returncode: int | None = None
+    #: All ranks have stopped for a signal, and end by themselves.
+    is_agreed: bool = False
     #: The processes of one machine share the monotonic clock. For another node's failure, when it was heard of.
     moment: float = dataclasses.field(default_factory=time.monotonic)
 
@@ -53,6 +56,11 @@ class Failure:
             "".join(traceback.format_exception(error)),
             secondary=isinstance(error, PeerError) or bool(_LOST_PEER.search(str(error))),
         )
+        if isinstance(error, KeyboardInterrupt):
+            failure.returncode = -signal.SIGINT
+        if isinstance(error, Preempted):
+            failure.summary = f"The ranks have stopped for {error.signal.name}."
+            failure.traceback, failure.returncode, failure.is_agreed = "", 128 + error.signal, True
         if isinstance(error, PeerError):
             failure.summary = f"Rank {rank} gave up: {error}"
         with contextlib.suppress(Exception):
@@ -70,6 +78,9 @@ class Failure:
         # gloo's and NCCL's threads abort their process when a peer goes away.
         return cls(rank, summary, secondary=-returncode == signal.SIGABRT, returncode=returncode)
 
+    def follows_from(self, signals: Iterable[int]) -> bool:
+        return self.is_agreed or any(self.returncode in (-number, 128 + number) for number in signals)
+
     def as_error(self) -> RankError:
         original = None
         with contextlib.suppress(Exception):  # many exception classes pickle but do not unpickle
@@ -84,7 +95,7 @@ def causes_first(failures: Iterable[Failure]) -> list[Failure]:
     """The failures, starting with the one that best explains the others."""
 
     def order(failure: Failure) -> tuple[bool, bool, float]:
-        if failure.secondary:
+        if failure.secondary or failure.is_agreed:
             # An abort may be a rank's own; a rank that could speak says that it is not the cause.
             return True, failure.returncode is None, failure.moment
         # A death is seen late, and no rank's exception brings SIGKILL on another.

@@ -25,6 +25,7 @@ from shardwise.engines.checkpoint.background import wait_for_all
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.launch.failures import Failure
 from shardwise.engines.launch.settings import Settings
+from shardwise.engines.ranks.preemption import Preempted
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -80,6 +81,9 @@ def serve(connection: Connection, message: list[bytes]) -> None:
     try:
         result = _run(message)
         connection.send(_pickled(result if rank == 0 else None))
+    except Preempted as stop:
+        connection.send(Failure.from_exception(rank, stop))
+        raise
     except SystemExit:
         raise
     except BaseException as error:

@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import sys
-import threading
 import time
 import uuid
 import warnings
@@ -22,6 +21,7 @@ from shardwise.engines.launch.processes import RankProcesses
 from shardwise.engines.launch.rendezvous import Rendezvous
 from shardwise.engines.ranks import interface
 from shardwise.engines.ranks.environment import has_torchrun_variables, scheduled_task
+from shardwise.engines.ranks.preemption import Preempted, end_with_torchrun, handling
 
 Result = TypeVar("Result")
 
@@ -65,7 +65,7 @@ def launch(
     Each rank gets its own copy of `fn` and `args`, and torchrun's variables, from which an engine sets
     itself up. In a process that is a rank already, `fn` is just called; a task of srun or mpirun is one
     unless it gives `local_world_size`. If a rank fails, all are ended and `RankError` gives the first cause.
-    SIGTERM is passed on to the ranks.
+    SIGTERM, SIGUSR1, SIGHUP and Ctrl-C are passed on to the ranks, and a second Ctrl-C kills them.
 
     `world_size` defaults to the number of GPUs, or 1. For several nodes, call this on each with the first
     node's `address` and `port`, and the node's own `first_rank` and `local_world_size`. The nodes without
@@ -76,6 +76,7 @@ def launch(
     if dist.is_initialized() or has_torchrun_variables() or (local_world_size is None and running_as_rank()):
         with as_under_torchrun():
             _warn_of_other_size(world_size)
+            end_with_torchrun()
             return fn(*args)
     if os.name != "posix":
         raise ConfigError("launch needs Linux or another POSIX system. Start the ranks with torchrun.")
@@ -90,30 +91,31 @@ def launch(
         shared = _environment(address, rendezvous.port, ranks, world_size)
         own = {rank: {"RANK": str(rank), "LOCAL_RANK": str(rank - first_rank)} for rank in ranks}
         try:
-            with _passing_on_sigterm(processes) as terminations:
+            with _passing_on_signals(processes) as received:
                 processes.start(job, {rank: shared | own[rank] for rank in ranks})
                 del job
-                if terminations:  # it came while only some ranks existed
-                    processes.send_signal(signal.SIGTERM)
-                failure = _watch(processes, rendezvous, terminations)
+                failure = _watch(processes, rendezvous, received)
         except KeyboardInterrupt:
-            processes.stop(signal.SIGINT, _GRACE_SECONDS)
+            processes.send_signal(signal.SIGKILL)
             rendezvous.finish(Failure(first_rank, f"The launcher of rank {first_rank} was interrupted."))
             raise
-        if failure := rendezvous.finish(failure):
-            if terminations and failure.returncode == -signal.SIGTERM:
-                raise SystemExit(128 + signal.SIGTERM)
+        failure = rendezvous.finish(failure)
+        if failure and not (received and failure.follows_from(received)):
             raise failure.as_error()
+        if signal.SIGINT in received:
+            signal.raise_signal(signal.SIGINT)  # which now takes its usual course
+        if failure:
+            raise Preempted(received[0])
         return pickle.loads(processes.results.get(0, pickle.dumps(None)))
 
 
-def _watch(processes: RankProcesses, rendezvous: Rendezvous, terminations: list[int]) -> Failure | None:
+def _watch(processes: RankProcesses, rendezvous: Rendezvous, received: list[int]) -> Failure | None:
     """Wait until every rank has ended or one has failed. Returns the first cause."""
     failures = processes.failures
-    while processes.running and not failures:
+    while processes.running and all(failure.is_agreed for failure in failures.values()):
         processes.poll()
-        # Ranks that handle SIGTERM would wait for a node that is cut off until their timeout.
-        if remote := rendezvous.remote_failure or (rendezvous.silence() if terminations else None):
+        # Ranks that handle a signal would wait for a node that is cut off until their timeout.
+        if remote := rendezvous.remote_failure or (rendezvous.silence() if received else None):
             failures.setdefault(remote.rank, remote)
     if not failures:
         return None
@@ -128,7 +130,7 @@ def _watch(processes: RankProcesses, rendezvous: Rendezvous, terminations: list[
         processes.poll()
     # What ranks raise on being stopped explains nothing, but a death that is only seen now may.
     before = set(failures)
-    processes.stop(signal.SIGTERM, _GRACE_SECONDS)
+    processes.stop(None if signal.SIGINT in received else signal.SIGTERM, _GRACE_SECONDS)
     first, *others = causes_first(f for f in failures.values() if f.rank in before or not f.traceback)
     for other in others:
         if not other.secondary and other.summary.split(" ", 2)[2:] != first.summary.split(" ", 2)[2:]:
@@ -149,21 +151,17 @@ def _show_stacks(processes: RankProcesses, ranks: list[int]) -> None:
 
 
 @contextlib.contextmanager
-def _passing_on_sigterm(processes: RankProcesses) -> Iterator[list[int]]:
+def _passing_on_signals(processes: RankProcesses) -> Iterator[list[int]]:
     received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():  # only that one may set handlers
-        yield received
-        return
 
     def pass_on(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
         received.append(number)
         processes.send_signal(number)
 
-    previous = signal.signal(signal.SIGTERM, pass_on)
-    try:
+    with handling(pass_on):
         yield received
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
 
 
 def _ranks_here(world_size: int, first_rank: int, local_world_size: int | None, port: int) -> range:

@@ -50,7 +50,8 @@ class RankProcesses:
         self.results: dict[int, bytes] = {}
         self.failures: dict[int, Failure] = {}
         self._connections: dict[int, multiprocessing.connection.Connection] = {}
-        self._stopped_with: set[int] = set()
+        self._stopped_with: int | None = None
+        self._last_signal: int | None = None
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _REAPER_PROGRAM],
             stdin=subprocess.PIPE,
@@ -71,6 +72,8 @@ class RankProcesses:
                     start_new_session=True,
                 )
             self._tell_reaper(self.running[rank].pid)
+            if self._last_signal:  # it came before this rank existed
+                self.running[rank].send_signal(self._last_signal)
         for connection in self._connections.values():
             with contextlib.suppress(ConnectionError):  # `poll` reports a rank that is dead already
                 connection.send((sys.path, sys.argv))
@@ -85,18 +88,20 @@ class RankProcesses:
             if returncode is None:
                 continue
             self._forget(rank)
-            if returncode and -returncode not in self._stopped_with:
+            if returncode and -returncode != self._stopped_with:
                 self.failures.setdefault(rank, Failure.from_exit(rank, returncode))
 
     def send_signal(self, number: int) -> None:
+        self._last_signal = number
         for process in list(self.running.values()):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, number)
 
-    def stop(self, number: int, seconds: float) -> None:
+    def stop(self, number: int | None, seconds: float) -> None:
         """Send a signal and give the ranks some time to end. Dying of that signal is no failure."""
-        self._stopped_with.add(number)
-        self.send_signal(number)
+        if number is not None:
+            self._stopped_with = number
+            self.send_signal(number)
         deadline = time.monotonic() + seconds
         while self.running and time.monotonic() < deadline:
             self.poll()

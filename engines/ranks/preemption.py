@@ -5,11 +5,13 @@ So a handler only takes note. Between two steps the ranks share their notes, and
 """
 
 import contextlib
+import functools
 import os
 import select
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
@@ -51,6 +53,7 @@ class Preemption:
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
+        end_with_torchrun()
         if Preemption._outermost is None:
             self._before = self._stack.enter_context(handling(self._note))
             Preemption._outermost = self
@@ -87,7 +90,7 @@ class Preemption:
         _mute_dead_outputs()
         if number == signal.SIGINT:
             signal.signal(number, self._before[number])
-            if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
+            if os.environ.get("LOCAL_RANK", "0") == "0":
                 with contextlib.suppress(OSError):  # not `print`, which this may have interrupted
                     os.write(2, b"\nStopping after this step. Press Ctrl-C again to end at once.\n")
         elif self._is_heard_by_the_program(number):
@@ -115,6 +118,29 @@ def handling(
     finally:
         _replaced[:] = [one for one in _replaced if one is not before]
         _restore(before)
+
+
+def end_with_torchrun() -> None:
+    """Send this rank SIGTERM when its torchrun dies, as that does of SIGUSR1 or SIGKILL without a word."""
+    if job := os.environ.get("TORCHELASTIC_RUN_ID"):
+        _watch_launcher(os.getpid(), job)
+
+
+@functools.cache
+def _watch_launcher(rank: int, job: str) -> None:
+    import psutil
+
+    def watch() -> None:
+        with contextlib.suppress(psutil.AccessDenied, psutil.NoSuchProcess, StopIteration):
+            # A shell may stand between the two.
+            parents = psutil.Process().parents()
+            launcher = next(one for one in parents if one.environ().get("TORCHELASTIC_RUN_ID") != job)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while launcher.is_running() and launcher.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.5)
+            os.kill(rank, signal.SIGTERM)
+
+    threading.Thread(target=watch, name="shardwise-launcher-watch", daemon=True).start()
 
 
 def leave_signals_to_the_parent() -> None:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from shardwise.engines import Engine
 from shardwise.engines.compat.distributed import default_store
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.ranks.preemption import Preempted
 
 #: How long a rank that has failed waits for the others to fail too.
 _GRACE_SECONDS = 5.0
@@ -30,7 +31,7 @@ class Failures:
     def is_shared(self, error: BaseException) -> bool:
         """Whether all ranks have failed and are in step. `error` gets an earlier cause as a note."""
         engine = self._engine
-        if engine.world_size == 1:
+        if engine.world_size == 1 or isinstance(error, Preempted):
             return True
         if isinstance(error, KeyboardInterrupt) or not dist.is_initialized():
             return False

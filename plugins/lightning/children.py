@@ -9,6 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardwise.engines.ranks.preemption import SIGNALS
+
 _awaited: set[int] = set()
 
 
@@ -33,7 +35,7 @@ def _await(children: list[subprocess.Popen[bytes]], timeout: float, parent: int)
         except subprocess.TimeoutExpired:
             child.kill()
     codes = [child.wait() for child in children]
-    if not crashed and any(codes):
+    if not crashed and any(code and code - 128 not in SIGNALS for code in codes):  # those stop all ranks
         rank, code = next((rank, code) for rank, code in enumerate(codes, 1) if code)
         sys.stdout.flush()
         print(f"Local rank {rank} ended with exit code {code}.", file=sys.stderr, flush=True)

@@ -1,6 +1,5 @@
 """Makes all ranks follow what one rank alone decides or knows: a stop, a signal, a monitored value, a clock."""
 
-import enum
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,13 +16,6 @@ from shardwise.plugins.lightning.hosts import Host
 from shardwise.plugins.lightning.logs import Moment, SharedLogs
 
 
-class _Event(enum.IntFlag):
-    #: `should_stop` was changed, either way.
-    STOP = enum.auto()
-    TERMINATE = enum.auto()
-    REQUEUE = enum.auto()
-
-
 class Decisions:
     """One run's. All ranks must make it together. `weight` gives that of this rank's batch."""
 
@@ -33,23 +25,17 @@ class Decisions:
         self._engine, self._trainer, self._host, self._weight = engine, trainer, host, weight
         self._logs = SharedLogs(engine, trainer, host, self._events, self._follow)
         self._logs.attach(overrides)
-        self._stops, self._signalled = False, _Event(0)
-        self._requeue: Callable[..., None] = internals.REQUEUE_HANDLER.of(trainer)
-        self._must_requeue = False
+        self._stops, self._signals = False, trainer.strategy.signals
         for seam, wrapper in {
             internals.FIT: self._before,
             internals.EPOCH_START: self._before,
             internals.AUTOMATIC_STEP: self._train_step,
             internals.MANUAL_STEP: self._train_step,
-            internals.BATCH_END: self._batch_end,
+            internals.BATCH_END: self._before,
             internals.BATCHES_DONE: self._batches_done,
             internals.EPOCH_END: self._epoch_end,
             internals.VALIDATION_IS_DUE: self._validation_is_due,
             internals.PLATEAU_METRIC: self._plateau_metric,
-            # A handler runs in the middle of anything, so it only takes note. The next meeting acts.
-            internals.SIGTERM_BROADCAST: lambda broadcast: None,
-            internals.SIGTERM_HANDLER: self._note_sigterm,
-            internals.REQUEUE_HANDLER: self._note_requeue,
         }.items():
             seam.around(overrides, trainer, wrapper)  # type: ignore[arg-type]
         callbacks = host.module("callbacks")
@@ -69,27 +55,13 @@ class Decisions:
         self._logs.meet(Moment.STEP, self._weight())
 
     def _events(self) -> int:
-        signalled, self._signalled = self._signalled, _Event(0)
-        return int(signalled | (_Event.STOP if bool(self._trainer.should_stop) != self._stops else 0))
+        """The lowest bit says that `should_stop` was changed, either way."""
+        return self._signals.events() << 1 | (bool(self._trainer.should_stop) != self._stops)
 
     def _follow(self, events: int) -> None:
-        if events & _Event.STOP:
+        if events & 1:
             self._trainer.should_stop = self._stops = not self._stops
-        if events & _Event.TERMINATE:
-            internals.SIGTERM_RECEIVED.put(self._trainer, True)
-        self._must_requeue |= bool(events & _Event.REQUEUE)
-
-    def _note_sigterm(self, handler: object, number: int, frame: object) -> None:
-        self._signalled |= _Event.TERMINATE
-
-    def _note_requeue(self, handler: object, number: int, frame: object) -> None:
-        self._signalled |= _Event.REQUEUE
-
-    def _requeue_if_asked(self) -> None:
-        """SLURM's warning of a time limit: Lightning saves a checkpoint, and has the job queued again."""
-        if self._must_requeue:
-            self._must_requeue = False
-            self._requeue(self._trainer.strategy.cluster_environment.requeue_signal, None)
+        self._signals.hear(events >> 1)
 
     def _before(self, proceed: Callable[..., Any], *args: Any) -> Any:
         self.meet()
@@ -105,14 +77,6 @@ class Decisions:
             outputs |= combine(self._engine, own, label="finding a learning rate")
         return outputs
 
-    def _batch_end(self, proceed: Callable[[], None]) -> None:
-        self.meet()
-        proceed()
-        trainer = self._trainer
-        # Gradients that are still adding up are in no checkpoint.
-        if trainer.training and (trainer.fit_loop.batch_idx + 1) % trainer.accumulate_grad_batches == 0:
-            self._requeue_if_asked()
-
     def _batches_done(self, proceed: Callable[[], None]) -> None:
         proceed()
         self._logs.meet(Moment.END)
@@ -121,7 +85,6 @@ class Decisions:
     def _epoch_end(self, proceed: Callable[[], None]) -> None:
         self._logs.meet(Moment.END)
         proceed()
-        self._requeue_if_asked()
 
     def _validation_is_due(self, is_due: Callable[..., bool], *args: Any) -> bool:
         if internals.VALIDATION_PERIOD.of(self._trainer) is None:

@@ -22,6 +22,10 @@ class Seam:
     root: str
     path: str
 
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
     def of(self, root: Any) -> Any:
         return operator.attrgetter(self.path)(root)
 
@@ -63,9 +67,10 @@ LOGGER_VERSION = Seam("logger", "_version")
 
 # Signals, whose handlers communicate from wherever they interrupt.
 SIGTERM_BROADCAST = Seam("trainer", f"{_EPOCH}._broadcast_sigterm_tensor")
-SIGTERM_HANDLER = Seam("trainer", "_signal_connector._sigterm_notifier_fn")
+SIGNAL_HANDLERS = Seam("trainer", "_signal_connector.register_signal_handlers")
 SIGTERM_RECEIVED = Seam("trainer", "_signal_connector.received_sigterm")
 REQUEUE_HANDLER = Seam("trainer", "_signal_connector._slurm_sigusr_handler_fn")
+AFTER_BATCH = Seam("trainer", f"{_EPOCH}.on_advance_end")
 
 # Data.
 ADDS_SAMPLER = Seam("trainer", "_accelerator_connector.use_distributed_sampler")

@@ -1,17 +1,23 @@
 """Surrounds a run on each rank. The launcher is all that Lightning calls before it picks the checkpoint."""
 
+import contextlib
 import functools
 import os
+import signal
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
 import torch
+from torch.multiprocessing import ProcessExitedException
 
+from shardwise.engines.ranks.preemption import SIGNALS, Preempted, handling
 from shardwise.plugins.common.overrides import Overrides
 from shardwise.plugins.lightning import internals
 from shardwise.plugins.lightning.handback import Handback
+from shardwise.plugins.lightning.hosts import host_of
+from shardwise.plugins.lightning.signals import Signals
 
 
 class Launcher:
@@ -25,12 +31,35 @@ class Launcher:
         with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
             path, outline = os.path.join(folder, "handback.pt"), Handback.outline(trainer.lightning_module)
             run = functools.partial(_run_spawned, trainer, function, path, outline)
-            results = launch(run, *args, trainer=trainer, **kwargs)
+            with self._passing_on_signals():
+                results = launch(run, *args, trainer=trainer, **kwargs)
             handback: Handback = torch.load(path, map_location="cpu", weights_only=False)
         if handback.rates:  # a search for a learning rate trains nothing, so a fit may follow
             internals.HAS_FITTED.put(self, handback.entries is not None)
         trainer.strategy.take_back(trainer, handback)
         return results
+
+    @contextlib.contextmanager
+    def _passing_on_signals(self: Any) -> Iterator[None]:
+        """As SIGTERM, because a terminal has sent its Ctrl-C to the ranks too, which would count two."""
+        received: list[int] = []
+
+        def pass_on(number: int, frame: object) -> None:
+            if number == signal.SIGINT and number in received:
+                self.kill(signal.SIGKILL)
+                raise KeyboardInterrupt
+            received.append(number)
+            self.kill(signal.SIGTERM)
+
+        try:
+            with handling(pass_on):
+                yield
+        except ProcessExitedException as ended:
+            if (number := abs(ended.exit_code) % 128) not in SIGNALS or not (
+                received or ended.exit_code > 128
+            ):
+                raise
+            raise Preempted(received[0] if received else number) from None
 
 
 def _run(trainer: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -47,9 +76,12 @@ def _run(trainer: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) 
         internals.SELECT_CHECKPOINT.around(overrides, trainer, put_off)
         internals.RESTORE_CHECKPOINT.around(overrides, trainer, restore)
         try:
-            return function(*args, **kwargs)
+            with Signals(trainer, host_of(trainer.accelerator)).attached():
+                return function(*args, **kwargs)
         except BaseException as error:
             strategy = trainer.strategy
+            if isinstance(error, Preempted):  # Lightning would kill this rank for the others' exit status
+                getattr(strategy.launcher, "procs", []).clear()
             if not strategy.spawns_ranks and not isinstance(error, strategy.tuner_exit):
                 strategy.on_exception(error)
             raise

@@ -9,12 +9,15 @@ if TYPE_CHECKING:
     from shardwise.engines.errors import CheckpointError, ConfigError, PeerError, ShardwiseError
     from shardwise.engines.launch import RankError, launch
     from shardwise.engines.planning import plan
+    from shardwise.engines.ranks.preemption import Preempted, Preemption
 
 __all__ = [
     "CheckpointError",
     "ConfigError",
     "Engine",
     "PeerError",
+    "Preempted",
+    "Preemption",
     "RankError",
     "ShardwiseError",
     "create_engine",
@@ -30,6 +33,7 @@ _HOMES = {
     "engines.errors": ["CheckpointError", "ConfigError", "PeerError", "ShardwiseError"],
     "engines.launch": ["RankError", "launch"],
     "engines.planning": ["plan"],
+    "engines.ranks.preemption": ["Preempted", "Preemption"],
 }
 
 

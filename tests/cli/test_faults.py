@@ -17,6 +17,7 @@ pytestmark = pytest.mark.scripts
 COMMAND = (
     "import signal, sys, shardwise.cli as c; signal.signal(2, signal.default_int_handler); sys.exit(c.main())"
 )
+ENDLESS = ["train", TASK, "steps=100000", "checkpoint.every=null", "workers=1"]
 
 
 def test_each_fault_of_a_rank_is_named_last_and_the_run_goes_on_afterwards(
@@ -40,22 +41,38 @@ def test_each_fault_of_a_rank_is_named_last_and_the_run_goes_on_afterwards(
     assert_ends_as(output.path, reference)
 
 
-@pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130), (signal.SIGKILL, -9)]
-)
-def test_signal_to_the_launcher_leaves_no_process_and_sigterm_saves(tmp_path, number, status):
-    arguments = ["train", TASK, "steps=100000", "checkpoint.every=null", "workers=1", f"output={tmp_path}"]
-    with Job("-c", COMMAND, *arguments, cwd=ROOT) as job:
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda one: one.name)
+def test_signal_to_the_launcher_leaves_no_process_and_saves_if_it_can(tmp_path, number):
+    with Job("-c", COMMAND, *ENDLESS, f"output={tmp_path}", cwd=ROOT) as job:
         job.wait_for("step 2/")
         assert len(job.descendants()) >= 4
         if number == signal.SIGTERM:  # as torchrun and SLURM do
             for worker in job.rank(1).children():
                 worker.terminate()
         job.process.send_signal(number)
-        assert job.finish() == status, job.text
+        assert job.finish() == (-number if number == signal.SIGKILL else 128 + number), job.text
         assert "Traceback" not in job.text
-    if number == signal.SIGTERM:
+    if number != signal.SIGKILL:
         assert Output(tmp_path).last_saved_step() == Output(tmp_path).rows()[-1]["step"] >= 2
+
+
+def test_second_ctrl_c_ends_a_run_that_cannot_finish_its_step(tmp_path):
+    with Job("-c", COMMAND, *ENDLESS, f"output={tmp_path}", cwd=ROOT, env={"FAULT": "stall:2"}) as job:
+        job.wait_for("stalling")
+        job.process.send_signal(signal.SIGINT)
+        job.wait_for("Ctrl-C again")
+        job.process.send_signal(signal.SIGINT)
+        assert job.finish() == 130
+
+
+def test_ranks_save_and_end_when_sigusr1_kills_their_torchrun(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    with Job(*torchrun, "-m", "shardwise", *ENDLESS, f"output={tmp_path}", cwd=ROOT) as job:
+        job.wait_for("step 2/")
+        job.process.send_signal(signal.SIGUSR1)
+        assert job.finish() == -signal.SIGUSR1
+        assert "Traceback" not in job.text
+    assert Output(tmp_path).last_saved_step() == Output(tmp_path).rows()[-1]["step"] >= 2
 
 
 def test_two_torchrun_nodes_train_save_and_resume_by_themselves(reference, tmp_path):

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import os
+import signal
 import socket
 from multiprocessing import resource_sharer
 from unittest import mock
@@ -35,7 +36,8 @@ def train(*arguments, fault=""):
         "FAULT": fault,
     }
     with mock.patch.dict(os.environ, variables | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}):
-        assert main(["train", *arguments, "--traceback"]) == 0
+        status = 128 + getattr(signal, fault.partition(":")[0]) if fault else 0
+        assert main(["train", *arguments, "--traceback"]) == status
 
 
 @pytest.mark.parametrize(
@@ -53,14 +55,18 @@ def test_users_own_task_ends_as_one_plain_process(ranks, reference, tmp_path, ho
     assert len(summary["peak_memory_mib"]) == 2
 
 
-def test_run_stopped_by_sigterm_on_one_rank_goes_on_under_other_hosts_engines_and_sizes(
+def test_run_stopped_by_a_signal_on_one_rank_goes_on_under_other_hosts_engines_and_sizes(
     ranks, reference, tmp_path
 ):
     output = Output(tmp_path / "run")
-    legs = [(2, "lightning", "fsdp"), (3, "plain", "oss"), (2, "catalyst", "ddp")]
-    for leg, (size, host, engine) in enumerate(legs, 1):
+    legs = [
+        (2, "lightning", "fsdp", "SIGTERM"),
+        (3, "plain", "oss", "SIGUSR1"),
+        (2, "catalyst", "ddp", "SIGUSR1"),
+    ]
+    for leg, (size, host, engine, name) in enumerate(legs, 1):
         arguments = f"host={host}", f"engine.name={engine}", f"output={output.path}"
-        ranks(size).run(train, TASK, *arguments, fault="SIGTERM:2")
+        ranks(size).run(train, TASK, *arguments, fault=f"{name}:2")
         assert output.last_saved_step() == 2 * leg
         assert not (output.path / "summary.json").exists()
     assert main(["train", TASK, "engine=single", f"output={output.path}"]) == 0

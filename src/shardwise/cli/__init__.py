@@ -27,7 +27,7 @@ COMMANDS = ["train", "plan", "check", "config", "export"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status: 2 for bad input, 1 for any other failure."""
+    """Run one command and return its exit status: 2 for bad input, 128 plus a signal that stopped it, else 1."""
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or words[0].startswith("-"):
         overview = _overview()
@@ -49,13 +49,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
+    except shardwise.Preempted as stop:
+        return 128 + stop.signal
     except Exception as error:
         if isinstance(error, BrokenPipeError) and _reader_has_left():
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or exit would flush it again
             return 128 + signal.SIGPIPE
+        cause = error.error if isinstance(error, shardwise.RankError) and error.error else error
+        if isinstance(cause, shardwise.Preempted):
+            return 128 + cause.signal
         if arguments.traceback:
             raise
-        cause = error.error if isinstance(error, shardwise.RankError) and error.error else error
         sys.stderr.write(f"{_explained(error, cause)}\n")
         return 2 if isinstance(cause, shardwise.ConfigError) else 1
     finally:

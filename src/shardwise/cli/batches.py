@@ -2,10 +2,7 @@
 
 import dataclasses
 import itertools
-import os
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any
@@ -16,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from shardwise.cli.recipe import Recipe, seed_everything
 from shardwise.cli.samples import Data, Stream
 from shardwise.engines.errors import ConfigError
+from shardwise.engines.ranks.preemption import leave_signals_to_the_parent
 
 #: One rank's microbatches of a step, each with its number of samples. A filler has 0.
 Part = list[tuple[Any, int]]
@@ -137,7 +135,7 @@ class _Streamed(IterableDataset[Part]):
 
 def _set_up_worker(worker: int) -> None:
     _keep_quiet_when_the_rank_hangs_up()
-    _outlive_sigterm()
+    leave_signals_to_the_parent()
 
 
 def _keep_quiet_when_the_rank_hangs_up() -> None:
@@ -152,18 +150,3 @@ def _keep_quiet_when_the_rank_hangs_up() -> None:
             report(kind, error, trace)
 
     sys.excepthook = report_others
-
-
-def _outlive_sigterm() -> None:
-    """torchrun and SLURM signal loader workers too, whose death would fail the rank before it has saved."""
-    if sys.platform != "linux":
-        return
-    rank = os.getppid()
-
-    def obey_only_the_rank() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != rank:
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    threading.Thread(target=obey_only_the_rank, daemon=True).start()

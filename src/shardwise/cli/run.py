@@ -20,6 +20,7 @@ from shardwise.cli.steps import Steps
 from shardwise.engines import Engine
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.ranks import randomness
+from shardwise.engines.ranks.preemption import Preemption
 
 
 class Run:
@@ -28,7 +29,7 @@ class Run:
     """
 
     def __init__(self, recipe: Recipe, engine: Engine) -> None:
-        self.recipe, self._device = recipe, engine.device
+        self.recipe, self._device, self.preemption = recipe, engine.device, Preemption()
         self.model = recipe.build_model(outline=True)
         self._randomness = randomness.capture(engine.device)
         if recipe.exports:
@@ -39,7 +40,6 @@ class Run:
         self._sampler = recipe.build_sampler()
         #: Steps taken, those of earlier attempts included.
         self.step = 0
-        self._terminated = False
         self._display: Display | None = None
         self._weights: dict[str, Any] = {}
         self._norm: Tensor | None = None
@@ -64,8 +64,10 @@ class Run:
                 self._output = Output(path)
             if self.step > self.recipe.steps:
                 raise ConfigError(f"{path} has reached step {self.step}, beyond steps={self.recipe.steps}.")
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, self._on_sigterm))
-            yield
+            with self.preemption:
+                yield
+                if not self.steps_left:
+                    self.preemption.dismiss()
 
     @property
     def steps_left(self) -> int:
@@ -86,8 +88,6 @@ class Run:
         elif recipe.pretrained is not None:
             is_same_class = "_target_" not in (recipe.model or {})
             engine.load(pretrained.folder_of(recipe.pretrained), model=self.model, strict=is_same_class)
-        # Again, because Lightning's handler starts a collective in the middle of whatever is going on.
-        signal.signal(signal.SIGTERM, self._on_sigterm)
         if self.steps_left:
             self.steps.begin(engine, prepared, self.step)
         if self._display is not None:
@@ -109,8 +109,7 @@ class Run:
         rate = float(self.optimizer.param_groups[0].get("lr", math.nan))
         if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
-        # SIGTERM reaches ranks at different moments, or only one of them.
-        stop = any(self._engine.all_gather_object(self._terminated, label="asking for SIGTERM"))
+        stop = bool(self.preemption.agree(self._engine))
         row = self._row(rate) if stop or self._is_logged(self.step) else None
         with self._meter.paused():
             if row is not None and self._is_validated(self.step):
@@ -134,7 +133,8 @@ class Run:
         self._display.stop()
         if self.steps_left:
             again = "the same command" if self.recipe.output else f"it with output={self._output.path}"
-            self._display.say(f"Stopped by SIGTERM, with step {self.step} saved. Run {again} to go on.")
+            name = signal.Signals(self.preemption.agreed).name
+            self._display.say(f"Stopped by {name}, with step {self.step} saved. Run {again} to go on.")
             return
         rows = self._output.rows() or [{"loss": None}]
         steps_per_second, tokens_per_second = self._meter.overall()
@@ -154,9 +154,6 @@ class Run:
             summary["model"] = str(self._output.model)
         self._output.finish(summary)
         self._display.summarize(summary, str(self._output.path))
-
-    def _on_sigterm(self, number: int, frame: object) -> None:
-        self._terminated = True
 
     def _state(self) -> dict[str, Any]:
         objects = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}

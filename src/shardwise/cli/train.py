@@ -17,6 +17,7 @@ from shardwise.cli.run import Run
 from shardwise.engines import create_engine
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.launch import as_under_torchrun, launch, running_as_rank
+from shardwise.engines.ranks.preemption import end_with_torchrun
 
 EXAMPLE = """
     shardwise train gpt
@@ -68,6 +69,7 @@ def _refuse_early(recipe: Recipe) -> None:
 
 
 def _train(recipe: Recipe, name: str) -> None:
+    end_with_torchrun()
     with create_engine(**recipe.engine) as engine:
         if recipe.devices not in ("auto", engine.world_size):
             raise ConfigError(
@@ -79,3 +81,4 @@ def _train(recipe: Recipe, name: str) -> None:
             host = recipe.host if training.step < recipe.steps else "plain"
             importlib.import_module(f"shardwise.cli.hosts.{host}").train(training, engine)
             training.end()
+    training.preemption.exit_if_agreed()

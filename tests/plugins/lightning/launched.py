@@ -34,6 +34,8 @@ class Task(pl.LightningModule):
         self.log("inference", float(torch.is_inference_mode_enabled()), sync_dist=True)
 
     def on_after_backward(self):
+        if "ENDLESS" in os.environ and self.global_step == 1:
+            print("stepped", flush=True)
         if os.environ.get("WARNED_RANK") == str(self.global_rank) and self.global_step == 1:
             os.kill(os.getpid(), signal.SIGUSR1)
 
@@ -54,7 +56,7 @@ if __name__ == "__main__":
             strategy=unlike_gloo if name == "inference" else name,
             accelerator="cpu",
             devices=1 if name == "auto" else 2,
-            max_epochs=3,
+            max_epochs=-1 if "ENDLESS" in os.environ else 3,
             logger=False,
             enable_progress_bar=False,
             default_root_dir=f"{folder}/{name}",
