@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from shardwise import engines
-from shardwise.configs import catalyst21, foreign, legacy
+from shardwise.configs import catalyst21, foreign, legacy, secrets
 from shardwise.configs.layers import KeyPath, Layer, merged
 from shardwise.configs.limits import check_interpolations
 from shardwise.configs.reader import Document
@@ -40,12 +40,25 @@ def load_config(source: Source, overrides: Overrides = None) -> DictConfig:
 
     Interpolations stay unresolved, and the engine block is not validated: `engine_block` does both.
     """
-    return _load(source, overrides)[0]
+    with _hidden():
+        return _load(source, overrides)[0]
 
 
 def engine_block(source: Source, overrides: Overrides = None) -> dict[str, Any]:
     """The name and every option of the selected engine: resolved, validated and in canonical spelling."""
+    with _hidden():
+        return _validated(*_load(source, overrides, foreign_keys=False))
+
+
+def printable_block(source: Source, overrides: Overrides = None) -> dict[str, Any]:
+    """As `engine_block`, with the expression in place of each value from the environment."""
     config, layers, label = _load(source, overrides, foreign_keys=False)
+    block = _validated(config, layers, label)
+    resolved = {"engine": OmegaConf.to_container(config.engine, resolve=True)}
+    return secrets.overlaid(block, secrets.as_written(config, resolved)["engine"])
+
+
+def _validated(config: DictConfig, layers: list[Layer], label: str) -> dict[str, Any]:
     if "engine" not in config:
         near = _near_engine(config)
         hint = f"Is '{near}' meant to be 'engine'?" if near else "Add one, such as 'engine: sharded_ddp'."
@@ -79,6 +92,7 @@ def _load(
 ) -> tuple[DictConfig, list[Layer], str]:
     with _reported("config"):
         files, changes = read_sources(source), read_overrides(overrides)
+    secrets.remember([document.values for document in files + changes])
     label = ", ".join(document.label for document in files)
     blocks = {document: _take_engine(document, may_be_bare=document in files) for document in files + changes}
     # A file with an engine key is ours, whatever its other keys are called.
@@ -169,7 +183,9 @@ def _long_form(blocks: dict[str, Any], config: DictConfig, document: Document) -
     place = document.place(("engine",))
     block = blocks.get("")
     if isinstance(block, str) and "${" in block:
-        block = _resolved(block, config, place)
+        resolved = _resolved(block, config, place)
+        # A name stays an interpolation, so that one from the environment is known as such.
+        block = block if isinstance(resolved, str) and "${." not in block else resolved
     if isinstance(block, str):
         block = {"name": block}
     elif not isinstance(block, dict | None):
@@ -215,6 +231,15 @@ def _mentioned(message: str, layers: list[Layer]) -> KeyPath | None:
 def _place(path: KeyPath, layers: list[Layer]) -> str:
     document = next(layer.document for layer in reversed(layers) if path in layer.values)
     return f"{document.place(('engine', *path))}: engine.{'.'.join(path)}"
+
+
+@contextlib.contextmanager
+def _hidden() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        error.args, error.__context__ = (secrets.hide(str(error)),), None
+        raise
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from shardwise.configs import secrets
 from shardwise.configs.limits import MAX_DEPTH
 from shardwise.configs.reader import Document, parse, read_file
 from shardwise.configs.spelling import fold
@@ -78,6 +79,7 @@ def _copied(value: Any, resolve: bool, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ConfigError(f"config: nested more than {MAX_DEPTH} levels deep.")
     if isinstance(value, DictConfig | ListConfig):
+        secrets.remember(value._get_root())
         return OmegaConf.to_container(value, resolve=resolve, enum_to_str=True)
     if isinstance(value, Mapping):
         return {key: _copied(entry, True, depth + 1) for key, entry in value.items()}

@@ -128,7 +128,7 @@ def end_with_torchrun() -> None:
 
 @functools.cache
 def _watch_launcher(rank: int, job: str) -> None:
-    import psutil
+    import psutil  # type: ignore[import-untyped, unused-ignore]
 
     def watch() -> None:
         with contextlib.suppress(psutil.AccessDenied, psutil.NoSuchProcess, StopIteration):

@@ -17,7 +17,7 @@ import sysconfig
 import textwrap
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -40,10 +40,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: Unknown command {words[0]!r}. {suggest(words[0], COMMANDS)}", file=sys.stderr)
         return 2
     arguments = _parser(words[0]).parse_intermixed_args(words[1:])
+    from shardwise.configs import secrets
+
+    with secrets.hiding():
+        return _run(words[0], arguments, has_secrets=lambda: bool(secrets.known))
+
+
+def _run(name: str, arguments: argparse.Namespace, *, has_secrets: Callable[[], bool]) -> int:
     # A warning's place in our code means nothing to the user of a command.
     usual, warnings.formatwarning = warnings.formatwarning, _format_warning
     try:
-        status = _command(words[0]).run(arguments) or 0
+        status = _command(name).run(arguments) or 0
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -58,9 +65,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         cause = error.error if isinstance(error, shardwise.RankError) and error.error else error
         if isinstance(cause, shardwise.Preempted):
             return 128 + cause.signal
-        if arguments.traceback:
+        if arguments.traceback and not has_secrets():
             raise
-        sys.stderr.write(f"{_explained(error, cause)}\n")
+        whole = "".join(traceback.format_exception(error))
+        sys.stderr.write(whole if arguments.traceback else f"{_explained(error, cause)}\n")
         return 2 if isinstance(cause, shardwise.ConfigError) else 1
     finally:
         warnings.formatwarning = usual

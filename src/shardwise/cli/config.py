@@ -6,7 +6,8 @@ import os
 
 from omegaconf import OmegaConf
 
-from shardwise.configs import engine_block, json_schema
+from shardwise.configs import json_schema
+from shardwise.configs.loader import printable_block
 from shardwise.engines.errors import ConfigError
 
 EXAMPLE = """
@@ -43,4 +44,5 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.schema:
         print(json.dumps(json_schema(), indent=2))
     else:
-        print(OmegaConf.to_yaml(engine_block(*sources_and_overrides(arguments))), end="")
+        block = printable_block(*sources_and_overrides(arguments))
+        print(OmegaConf.to_yaml(json.loads(json.dumps(block))), end="")

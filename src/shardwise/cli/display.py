@@ -10,6 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from shardwise.configs import secrets
+
 
 class Display:
     def __init__(self, steps: int) -> None:
@@ -85,6 +87,7 @@ def _speeds(row: dict[str, Any]) -> list[str]:
 
 def _printable(text: str) -> str:
     """A young model emits any byte, terminal escapes included, and not every console takes Unicode."""
+    text = secrets.hide(text, numbers=False)  # before it is wrapped over lines
     text = "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "replace").decode(encoding)

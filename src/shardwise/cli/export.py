@@ -70,7 +70,7 @@ def _export_folder(source: Location, out: Path | str, dtype: Any, *, merge: bool
             "train`. Otherwise name a .safetensors or .pt file."
         )
     with config.reading() as path:
-        recipe = read_recipe([str(path)])
+        recipe = read_recipe([str(path)], model_only=True)
     if merge and recipe.lora is None:
         raise ConfigError("--merge adds LoRA's adapters into the weights, and this run has none. Remove it.")
     model: Any = recipe.build_model(outline=True)

@@ -1,7 +1,6 @@
 """A run's folder, on a disk or in an object store: whether a run may use it, and its files. Only rank 0 writes."""
 
 import contextlib
-import dataclasses
 import errno
 import itertools
 import json
@@ -16,18 +15,13 @@ from typing import IO, Any
 
 import yaml
 
+from shardwise.cli import settings
 from shardwise.cli.recipe import Recipe
+from shardwise.configs import secrets
 from shardwise.engines.checkpoint.folder import is_checkpoint
 from shardwise.engines.checkpoint.storage import locate
 from shardwise.engines.errors import ConfigError, ShardwiseError
 
-#: Keys that decide how a run is carried out, not what it learns.
-_FREE_KEYS = (
-    *("engine", "host", "devices", "output", "resume", "workers", "microbatch_size"),
-    *("log_every", "tensorboard", "checkpoint", "validation", "sample", "export"),
-)
-#: Keys whose values live on in a checkpoint, which would silently win over new ones.
-_FIXED_KEYS = ("model", "pretrained", "lora", "optimizer", "scheduler")
 _HEADER = "# The settings of a run of `shardwise train`.\n"
 #: All that a run leaves which was killed before its settings were written.
 _LEFTOVERS = re.compile(r"\.lock|\.config\.yaml\..*")
@@ -73,15 +67,8 @@ class Output:
                 )
             if not self.rows():  # it failed before its first step, and these settings may be the repair
                 return
-        now = yaml.safe_load(_as_yaml(recipe))
-        differences = {key: _differences(earlier.get(key), now[key], key) for key in now}
-        fixed = [one for key in _FIXED_KEYS for one in differences[key]]
-        changed = fixed or [one for key in now if key not in _FREE_KEYS for one in differences[key]]
-        if fixed or (changed and not recipe.resume):
-            remedy = "" if fixed else ", or add resume=true to go on with the new value"
-            raise ConfigError(
-                f"{self.path} exists already and holds a run with {changed[0]}. Choose another output{remedy}."
-            )
+        if objection := settings.objection(earlier, recipe):
+            raise ConfigError(f"{self.path} exists already and holds a run with {objection}")
         # torchrun and SLURM also restart a job that was killed between its last write and its exit.
         counts = "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"
         if self.is_finished() and not (
@@ -105,7 +92,7 @@ class Output:
                     self._logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
                 self.check(recipe)
                 if not self.config.is_file():
-                    self.config.write((_HEADER + _as_yaml(recipe)).encode())
+                    self.config.write((_HEADER + settings.as_yaml(recipe)).encode())
             stack.callback(lambda: self._events and self._events.close())
             yield
 
@@ -135,7 +122,7 @@ class Output:
             return
         with _writing(self.path):
             self._folder.remove([self._summary.name])
-            self.config.write((_HEADER + _as_yaml(recipe)).encode())
+            self.config.write((_HEADER + settings.as_yaml(recipe)).encode())
             kept = "".join(f"{json.dumps(row)}\n" for row in self.rows() if row["step"] <= step)
             locate(self._logs / _METRICS).write(kept.encode())
             if recipe.tensorboard:
@@ -177,16 +164,15 @@ class Output:
     def finish(self, summary: dict[str, Any]) -> None:
         with _writing(self.path):
             if not self.is_finished():
-                self._summary.write(f"{json.dumps(summary, indent=2)}\n".encode())
+                texts = {key: secrets.hide(value) for key, value in summary.items() if isinstance(value, str)}
+                self._summary.write(f"{json.dumps(summary | texts, indent=2)}\n".encode())
 
     def _earlier_settings(self) -> dict[str, Any] | None:
         text = self.config.read().decode(errors="replace") if self.config.is_file() else ""
         earlier = None
         with contextlib.suppress(yaml.YAMLError):
             earlier = yaml.safe_load(text) if text.startswith(_HEADER) else None
-        # A key that an earlier release did not write had its default.
-        defaults = {one.name: one.default for one in dataclasses.fields(Recipe)}
-        return defaults | earlier if isinstance(earlier, dict) else None
+        return earlier if isinstance(earlier, dict) else None
 
     def _begun_steps(self) -> list[int]:
         """From the last."""
@@ -209,21 +195,6 @@ class Output:
             for path in sorted(folder.iterdir(), key=lambda path: path.name.endswith("config.json")):
                 with (locate(url) / path.name).writing() as draft:
                     shutil.copyfile(path, draft)
-
-
-def _as_yaml(recipe: Recipe) -> str:
-    values = dataclasses.asdict(dataclasses.replace(recipe, resume=False, output=None))
-    text = json.dumps(values, default=str).replace(
-        "${", r"\\${"
-    )  # they are resolved, so what is left is text
-    return yaml.safe_dump(json.loads(text), sort_keys=False, allow_unicode=True)
-
-
-def _differences(earlier: Any, now: Any, key: str) -> list[str]:
-    if not (isinstance(earlier, dict) and isinstance(now, dict)):
-        return [] if earlier == now else [f"{key}={earlier}, not {now}"]
-    names = earlier | now
-    return [d for n in names for d in _differences(earlier.get(n), now.get(n), f"{key}.{n}")]
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from shardwise.cli import pretrained
 from shardwise.cli.samples import Data, collate_plainly, open_data
 from shardwise.cli.targets import Block, Target, build, build_callable, checked_target, expect
-from shardwise.configs import engine_block
+from shardwise.configs import engine_block, secrets
 from shardwise.configs.loader import own_config
 from shardwise.configs.spelling import canonical_options, fold
 from shardwise.engines.errors import ConfigError, suggest
@@ -29,6 +29,7 @@ Loss = Callable[[Any, Any], Tensor]
 
 _REQUIRED = ("data", "optimizer")
 _OPTIONAL = ("loss", "collate", "scheduler", "sample")
+_UNUSED = {"data": {"_target_": "list"}, "optimizer": {"_target_": "torch.optim.SGD"}}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -73,6 +74,8 @@ class Recipe(Checked):
     optimizer: Target
     scheduler: Target | None = None
     sample: Target | None = None
+    #: The config with its variables, and with an `Expression` for each value from the environment.
+    written: Block = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def world_size(self) -> int:
@@ -148,10 +151,18 @@ class Recipe(Checked):
         return open_data(key, make, any_samples=self.collate is not None)
 
 
-def read_recipe(sources: Sequence[Any], overrides: Sequence[str] = ()) -> Recipe:
-    """Read and check a config. Modules beside it, or in the working directory, become importable."""
-    engine = engine_block(sources, overrides)
+def read_recipe(sources: Sequence[Any], overrides: Sequence[str] = (), *, model_only: bool = False) -> Recipe:
+    """Read and check a config. Modules beside it, or in the working directory, become importable.
+
+    With `model_only` the other blocks are not resolved, so the variables that they name need not be set.
+    """
+    engine = {"name": "single"} if model_only else engine_block(sources, overrides)
     config = own_config(sources, overrides)
+    if model_only:
+        needed = {"model", "pretrained", "lora", "seed"}
+        for _ in config:
+            needed |= referred_to([value for key, value in config.items_ex(resolve=False) if key in needed])
+        config = OmegaConf.merge(_UNUSED, OmegaConf.masked_copy(config, list(needed)))  # type: ignore[assignment]
     try:
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -159,6 +170,7 @@ def read_recipe(sources: Sequence[Any], overrides: Sequence[str] = ()) -> Recipe
         if cause.startswith("Missing mandatory"):
             cause = f"it has no value yet. Add {error.full_key}=..."
         raise ConfigError(f"{error.full_key}: {cause}") from None
+    written = secrets.as_written(config, resolved)
     values = _known_keys(resolved, OmegaConf.to_container(config))
     folders = [
         Path(source).resolve().parent
@@ -175,7 +187,7 @@ def read_recipe(sources: Sequence[Any], overrides: Sequence[str] = ()) -> Recipe
             values[key] = str(values[key])
     if isinstance(values.get("lora"), bool):
         values["lora"] = {} if values["lora"] else None
-    values = canonical_options(values, Recipe) | targets | {"engine": engine}
+    values = canonical_options(values, Recipe) | targets | {"engine": engine, "written": written}
     recipe = Recipe(**values)
     if recipe.validation is not None:
         checked_target("validation.data", recipe.validation.data)
@@ -194,7 +206,7 @@ def seed_everything(*numbers: int) -> None:
 
 def _known_keys(config: dict[Any, Any], unresolved: Any) -> dict[str, Any]:
     """The recipe's own keys. Any other must be there for an interpolation to refer to."""
-    known, variables = option_types(Recipe), _referred_to(unresolved)
+    known, variables = [key for key in option_types(Recipe) if key != "written"], referred_to(unresolved)
     values: dict[str, Any] = {}
     for key, value in config.items():
         if fold(key) in values:
@@ -206,13 +218,13 @@ def _known_keys(config: dict[Any, Any], unresolved: Any) -> dict[str, Any]:
     return values
 
 
-def _referred_to(unresolved: Any) -> set[str]:
-    return set(re.findall(r"\$\{\W*([\w-]+)", str(unresolved)))
+def referred_to(unresolved: Any) -> set[str]:
+    return set(re.findall(r"\$\{\W*(?:oc\.select\W*)?([\w-]+)", str(unresolved)))
 
 
 def _is_older_variable(key: str, value: Any, unresolved: Any) -> bool:
     """A config from before a key existed may have a variable of that name, such as `loss_weight: 0.5`."""
-    if key in ("pretrained", "lora") and key in _referred_to(unresolved.get("model")):
+    if key in ("pretrained", "lora") and key in referred_to(unresolved.get("model")):
         return True
     if inner := {"validation": "data", "collate": "_target_"}.get(key):
         return not (isinstance(value, dict) and inner in map(fold, value))

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from shardwise.cli import pretrained
+from shardwise.cli import pretrained, settings
 from shardwise.cli.display import Display
 from shardwise.cli.meter import Meter, peak_memory_mib
 from shardwise.cli.output import Output
-from shardwise.cli.recipe import Recipe
+from shardwise.cli.recipe import Recipe, seed_everything
 from shardwise.cli.steps import Steps
+from shardwise.configs import secrets
 from shardwise.engines import Engine
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.ranks import randomness
@@ -44,6 +45,8 @@ class Run:
         self._weights: dict[str, Any] = {}
         self._norm: Tensor | None = None
         self._best: dict[str, Any] = {}
+        seed_everything(recipe.seed, 5)  # for a sample's augmentation
+        self._witnesses = settings.witnesses(recipe, self.steps.data)
 
     @contextlib.contextmanager
     def inside(self, engine: Engine, name: str) -> Iterator[None]:
@@ -64,6 +67,12 @@ class Run:
                 self._output = Output(path)
             if self.step > self.recipe.steps:
                 raise ConfigError(f"{path} has reached step {self.step}, beyond steps={self.recipe.steps}.")
+            if self.step and self._witnesses:
+                saved = engine.load(self._output.checkpoint(self.step), restore_rng=False) or {}
+                if objection := settings.objection_of_witnesses(
+                    saved.get("settings", {}), self._witnesses, self.recipe
+                ):
+                    raise ConfigError(f"{path} exists already and holds a run with {objection}")
             with self.preemption:
                 yield
                 if not self.steps_left:
@@ -84,7 +93,8 @@ class Run:
             engine.prepare_scheduler(self.scheduler)
         if self.step:
             self._recall_the_best()
-            engine.load(self._output.checkpoint(self.step), **self._state())
+            with settings.without_secrets(self.optimizer, self.scheduler):
+                engine.load(self._output.checkpoint(self.step), **self._state())
         elif recipe.pretrained is not None:
             is_same_class = "_target_" not in (recipe.model or {})
             engine.load(pretrained.folder_of(recipe.pretrained), model=self.model, strict=is_same_class)
@@ -121,7 +131,7 @@ class Run:
             if stop or self._is_due(self.step, self.recipe.checkpoint.every):
                 path = self._output.checkpoint(self.step)
                 self._output.flush()
-                self._engine.save(path, keep_last=self.recipe.checkpoint.keep, **self._state())
+                self._save(path, keep_last=self.recipe.checkpoint.keep)
         if not self.steps_left:
             self._note_the_result()
         return stop or not self.steps_left
@@ -154,6 +164,11 @@ class Run:
             summary["model"] = str(self._output.model)
         self._output.finish(summary)
         self._display.summarize(summary, str(self._output.path))
+
+    def _save(self, path: Any, **more: Any) -> None:
+        more |= {"settings": self._witnesses} if self._witnesses else {}
+        with settings.without_secrets(self.optimizer, self.scheduler):
+            self._engine.save(path, **self._state(), **more)
 
     def _state(self) -> dict[str, Any]:
         objects = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
@@ -206,20 +221,23 @@ class Run:
             self.scheduler.step(loss)
         if loss is not None and loss < self._best.get("validation_loss", math.inf):
             self._best = {"step": self.step, "validation_loss": loss, "measure": self._measure()}
-            self._engine.save(self._output.best, **self._state(), **self._best)
+            self._save(self._output.best, **self._best)
         return loss
 
     def _recall_the_best(self) -> None:
         if self.recipe.validation is not None:
             best = self._engine.load(self._output.best, missing_ok=True, restore_rng=False) or {}
-            self._best = best if best.get("measure") == self._measure() else {}
+            best.pop("settings", None)
+            self._best = (
+                best if secrets.hide(best.get("measure", "")) == secrets.hide(self._measure()) else {}
+            )
 
     def _measure(self) -> str:
         """Losses compare only while these settings stay."""
-        recipe = self.recipe
-        assert recipe.validation is not None
-        settings = [recipe.validation.data, recipe.collate, recipe.loss, recipe.loss_weight]
-        return json.dumps(settings, sort_keys=True, default=str)
+        stored = settings.stored(self.recipe)
+        validation = stored["validation"]
+        data = validation["data"] if isinstance(validation, dict) else validation
+        return json.dumps([data, stored["collate"], stored["loss"], stored["loss_weight"]], sort_keys=True)
 
     def _note_the_result(self) -> None:
         engine = self._engine

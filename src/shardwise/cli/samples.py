@@ -24,7 +24,7 @@ class Stream:
         self._key, self._make, self.first = key, make, first
         self._source = make()  # anew, as the look at `first` may have used that sample up
         #: Equal on ranks whose streams begin alike.
-        self.checksum = _checksum(first)
+        self.checksum = checksum(first)
 
     def read(self, epoch: int) -> Iterator[Any]:
         for attempt in range(2):
@@ -86,7 +86,10 @@ def _as_row(value: Any) -> Any:
     return torch.tensor(value) if is_row else value
 
 
-def _checksum(sample: Any) -> int:
+def checksum(sample: Any, *, text: bool = True) -> int:
     leaves = compat.tree_leaves(dict(sample) if isinstance(sample, Mapping) else sample)
     values = [leaf.tolist() if isinstance(leaf, Tensor | numpy.ndarray) else leaf for leaf in leaves]
-    return zlib.crc32(repr([one for one in values if isinstance(one, list | str | numbers.Number)]).encode())
+    kept = [
+        one for one in values if isinstance(one, list | numbers.Number) or (text and isinstance(one, str))
+    ]
+    return zlib.crc32(repr(kept).encode())

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import pydoc
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ else:
     Block = dict[str, object]  # `Checked` tests values with isinstance, which refuses Any
 #: `_target_`, a dotted path, and the keyword arguments to call it with.
 Target = Block
+_EMPTY = inspect.Parameter.empty
 
 
 def checked_target(key: str, block: Any) -> Target:
@@ -37,16 +39,36 @@ def checked_target(key: str, block: Any) -> Target:
             raise ConfigError(
                 f"Unknown key '{key}.{name}' for {block['_target_']}. {suggest(name, parameters)}"
             )
-        if name in parameters:
-            block[name] = as_annotated(f"{key}.{name}", value, parameters[name])
+        if not name.startswith("_"):
+            block[name] = as_annotated(f"{key}.{name}", value, parameters.get(name))
     return block
 
 
-def as_annotated(key: str, value: Any, parameter: inspect.Parameter) -> Any:
-    """Takes a number out of its quotes."""
-    if not isinstance(value, str) or parameter.annotation not in (int, float, "int", "float"):
+def as_annotated(key: str, value: Any, parameter: inspect.Parameter | None) -> Any:
+    """Takes a number out of its quotes, where the parameter's annotation or default asks for one."""
+    if isinstance(value, dict) and isinstance(value.get("_target_"), str) and pydoc.locate(value["_target_"]):
+        return checked_target(key, value)
+    if isinstance(value, list):
+        return [as_annotated(key, entry, parameter) for entry in value]
+    if not isinstance(value, str):
         return value
-    if isinstance(number := canonical_value(value, float), str):
+    annotation, default = (parameter.annotation, parameter.default) if parameter else (_EMPTY, _EMPTY)
+    if annotation is not _EMPTY:
+        kinds = set(re.findall(r"\w+", str(annotation)))
+        is_number = bool(kinds & {"int", "float"}) and not kinds & {
+            "str",
+            "Literal",
+            "Any",
+            "Path",
+            "PathLike",
+        }
+    elif default is not _EMPTY and default is not None:
+        first = default[0] if isinstance(default, tuple | list) and default else default
+        is_number = type(first) in (int, float)
+    else:
+        is_number = key.startswith(("optimizer.", "scheduler."))
+    number = canonical_value(value, float) if is_number else value
+    if isinstance(number, str) and annotation in (int, float, "int", "float"):
         raise ConfigError(f"'{key}' takes a number, not {value!r}.")
     return number
 

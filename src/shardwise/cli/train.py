@@ -14,6 +14,7 @@ from shardwise.cli.config import add_config_arguments, sources_and_overrides
 from shardwise.cli.output import Output
 from shardwise.cli.recipe import Recipe, read_recipe
 from shardwise.cli.run import Run
+from shardwise.configs import secrets
 from shardwise.engines import create_engine
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.launch import as_under_torchrun, launch, running_as_rank
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     if recipe.output:  # rank 0 decides, but starting it takes seconds
         Output(recipe.output).check(recipe)
-    launch(_train, recipe.world_size, recipe, name)
+    launch(_train_on_rank, recipe.world_size, recipe, name, secrets.known.copy())
 
 
 def _refuse_early(recipe: Recipe) -> None:
@@ -66,6 +67,11 @@ def _refuse_early(recipe: Recipe) -> None:
         raise ConfigError(
             f"Engine 'single' runs in one process, not {recipe.devices}. Use devices=1, or 'ddp'."
         )
+
+
+def _train_on_rank(recipe: Recipe, name: str, known: dict[str, str]) -> None:
+    with secrets.hiding(known):
+        _train(recipe, name)
 
 
 def _train(recipe: Recipe, name: str) -> None:
