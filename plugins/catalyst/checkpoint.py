@@ -29,7 +29,7 @@ _PATIENCE = ("best_score", "num_no_improvement_epochs")
 
 
 class ShardwiseCheckpointCallback(ICheckpointCallback):
-    """After each epoch, saves all that a run needs to go on, under any engine and any number of ranks.
+    """After each epoch and on a signal, saves all that a run needs to go on, under any engine and size.
 
     `logdir` is a path or a URL, and `logdir/last` is that checkpoint. `resume` is the path of one, or True
     for `logdir/last` if it exists. With `metric_key`, `logdir/model.best.pth` holds the whole
@@ -59,12 +59,13 @@ class ShardwiseCheckpointCallback(ICheckpointCallback):
         self.best_score: float | None = None
         #: Whether `logdir` had the best weights of an earlier run when this one started.
         self.has_best = False
+        self.resumed_from: Any = None
         #: Catalyst seeds each epoch anew, which covers every loader without a generator of its own.
         self.generators: dict[str, torch.Generator] = {}
 
     def on_experiment_start(self, runner: Any) -> None:
-        core, last = core_of(runner, self), self._path("last")
-        self.best_score = None
+        core, last = core_of(runner, self), self.last
+        self.best_score = self.resumed_from = None
         self.generators = {
             f"{key}/{type(owner).__name__}": owner.generator
             for key, loader in runner.loaders.items()
@@ -86,8 +87,9 @@ class ShardwiseCheckpointCallback(ICheckpointCallback):
                 "Pass resume=True to continue it, or choose another logdir."
             )
         if resume and (exists or resume is not True):
+            self.resumed_from = last if resume is True else resume
             with live_states(members(runner.model)):
-                core.load(last if resume is True else resume, **self._objects(runner))
+                core.load(self.resumed_from, **self.objects(runner))
 
     def on_epoch_end(self, runner: Any) -> None:
         core = core_of(runner, self)
@@ -95,7 +97,7 @@ class ShardwiseCheckpointCallback(ICheckpointCallback):
             self.best_score = score
             write_whole(core, _weights(core, runner), self._path(_BEST))
         with live_states(members(runner.model)):
-            core.save(self._path("last"), **self._objects(runner))
+            core.save(self.last, **self.objects(runner))
 
     def on_experiment_end(self, runner: Any) -> None:
         if self.load_best_on_end and self.best_score is not None:
@@ -105,10 +107,14 @@ class ShardwiseCheckpointCallback(ICheckpointCallback):
             else:
                 unpack_checkpoint(weights, model=runner.model)
 
+    @property
+    def last(self) -> Path | str:
+        return self._path("last")
+
     def _path(self, name: str) -> Path | str:
         return (locate(self.logdir) / name).given
 
-    def _objects(self, runner: Any) -> dict[str, Any]:
+    def objects(self, runner: Any) -> dict[str, Any]:
         return {**dict(stateful(runner)), "progress": _Progress(runner, self)}
 
     def _score(self, runner: Any) -> float:

@@ -12,11 +12,14 @@ from catalyst.utils.misc import set_global_seed
 from torch import nn
 
 from shardwise.engines import Engine
+from shardwise.engines.ranks.preemption import Preemption
 from shardwise.plugins.catalyst import stock
+from shardwise.plugins.catalyst.checkpoint import ShardwiseCheckpointCallback
 from shardwise.plugins.catalyst.components import members, prepare_components
 from shardwise.plugins.catalyst.loaders import prepare_loader
 from shardwise.plugins.catalyst.metrics import CombinedMetrics, in_fp32
 from shardwise.plugins.catalyst.pipeline import ForwardBackward
+from shardwise.plugins.catalyst.preemption import PreemptionCallback
 from shardwise.plugins.common.agreement import any_rank, merged
 from shardwise.plugins.common.failures import Failures
 from shardwise.plugins.common.memory import shortage
@@ -99,6 +102,11 @@ class Experiment:
             self.metrics.adapt(callback, self._overrides)
             if isinstance(callback, _JUDGES) or hasattr(callback, "trial"):
                 self._overrides.before(callback, "on_epoch_end", self._combine_epoch_metrics)
+        for callback in map(get_original_callback, list(runner.callbacks.values())):
+            if isinstance(callback, ShardwiseCheckpointCallback):
+                preemption = self._overrides.enter_context(Preemption())
+                runner.callbacks["_preemption"] = PreemptionCallback(callback, preemption)
+                break
         runner.callbacks = sort_callbacks_by_order(runner.callbacks)
         if self._core.parallelism.splits_forward:
             self.forward_backward.take_over_supervised_runner(self._overrides)
