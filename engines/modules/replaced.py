@@ -6,29 +6,18 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.compat.hooks import share_hooks
-
-
-class ReplacedParameter(nn.Parameter):
-    """Holds no memory, and passes every use on, so `saved_reference.requires_grad_(True)` still thaws."""
-
-    successor: Tensor
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        args, kwargs = compat.tree_map(current, (args, kwargs or {}))
-        if getattr(func, "__name__", "") == "__get__":
-            return getattr(args[0], func.__self__.__name__)
-        return func(*args, **kwargs)
+from shardwise.engines.sharding.on_demand import marks_of
+from shardwise.engines.sharding.proxy import ForwardingParameter
 
 
 def replace(old: Any, new: Tensor) -> None:
-    """Free `old` and make it stand for `new`."""
-    for name, value in vars(old).items():  # marks such as a user's `no_weight_decay`
-        if not name.startswith("_") and name not in ("origin", "parallelism"):
+    """Free `old` and have it pass every use on to `new`, so `saved_reference.requires_grad_(True)` still thaws."""
+    for name, value in marks_of(old).items():
+        if name not in ("origin", "parallelism"):
             vars(new).setdefault(name, value)
     if type(old) is nn.Parameter:
         old.grad, old.data = None, old.data.new_empty(0)
-        old.__class__ = ReplacedParameter
+        old.__class__ = ForwardingParameter
     old.successor = new
 
 
@@ -41,6 +30,33 @@ def substitute(model: nn.Module, old: Tensor, values: Tensor) -> None:
     if isinstance(old, nn.Parameter):
         share_hooks(old, new)
         replace(old, new)
+
+
+class Places:
+    """Where each parameter and buffer stands in a model, so that replacing all of them takes one walk through it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._places: dict[int, list[tuple[dict[str, Any], str]]] = {}
+
+    def substitute(self, old: Tensor, values: Tensor) -> None:
+        """Put `values` wherever `old` stands."""
+        new = nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
+        if not any(table.get(name) is old for table, name in self._places.get(id(old), ())):
+            self._walk()  # the first time, and if an initialiser has made another tensor
+        for table, name in self._places.pop(id(old)):
+            if table.get(name) is old:
+                table[name] = new
+        if isinstance(old, nn.Parameter):
+            share_hooks(old, new)
+            replace(old, new)
+
+    def _walk(self) -> None:
+        self._places = {}
+        for module in self._model.modules():
+            for table in (compat.own_parameters(module), compat.own_buffers(module)):
+                for name, tensor in table.items():
+                    self._places.setdefault(id(tensor), []).append((table, name))
 
 
 def current(value: Any) -> Any:

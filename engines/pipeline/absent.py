@@ -11,9 +11,7 @@ from torch import Tensor
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules.in_place import writes_in_place
-from shardwise.engines.modules.replaced import current
-from shardwise.engines.sharding.on_demand import function_name, reads_only_metadata
+from shardwise.engines.sharding.proxy import Operation, Proxy
 
 _MOVES = frozenset(["to", "cpu", "cuda", "pin_memory"])
 #: On the meta device these would not fail, but make up a value or lose a gradient.
@@ -45,7 +43,7 @@ class Whereabouts:
         )
 
 
-class AbsentTensor(Tensor):
+class AbsentTensor(Proxy):
     """On the meta device. An edit does nothing, since the rank that has the tensor makes it too.
 
     Whatever is computed from it is absent as well. Reading such a value, or writing it to a tensor that is
@@ -74,38 +72,33 @@ class AbsentTensor(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"AbsentTensor(size={tuple(self.shape)}, from {self._whereabouts.name} on rank {self._whereabouts.rank})"
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        name, kwargs = function_name(func), kwargs or {}
-        if args and current(args[0]) is not args[0]:  # a reference from before `release`
-            return func(current(args[0]), *args[1:], **kwargs)
-        with compat.without_subclass_overrides():
-            if getattr(func, "__name__", "") == "__set__" and name.rstrip("=") in ("data", "grad"):
-                return _assign(func, *args)
-            if reads_only_metadata(func):
-                return (name == "device" and _as_if_on.get()) or func(*args, **kwargs)
-        if name.startswith("_foreach_") and len(args[0]) > 1:
-            parts = [func(*(_item(value, at) for value in args), **kwargs) for at in range(len(args[0]))]
-            return args[0] if name.endswith("_") else [result for part in parts for result in part]
-        tensors = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        whereabouts = next(tensor for tensor in tensors if isinstance(tensor, cls))._whereabouts
-        module = getattr(func, "__module__", None) or ""
-        is_getter = getattr(func, "__name__", "") == "__get__"
+    def shortcut(self, operation: Operation) -> Any:
         if (
-            (name in _READS and not is_getter)
-            or name.startswith("_amp_")
-            or module.startswith("torch.distributed")
+            operation.name not in ("data=", "grad=")
+            or operation.accessor is delattr
+            or operation.args[1] is None
         ):
+            return (operation.name == "device" and _as_if_on.get()) or NotImplemented
+        value = operation.args[1]
+        return operation.function(
+            self, value if isinstance(value, AbsentTensor) else self.like(value, self._whereabouts)
+        )
+
+    @classmethod
+    def compute(cls, operation: Operation) -> Any:
+        name = operation.name
+        whereabouts = next(tensor for tensor in operation.tensors if isinstance(tensor, cls))._whereabouts
+        if name in _READS or name.startswith("_amp_") or operation.is_collective:
             raise whereabouts.error(name)
-        if "out" in kwargs or writes_in_place(name):
-            target = compat.tree_leaves(kwargs.get("out", tensors))[0]
-            if target is not None and not isinstance(target, cls):
+        if operation.is_over_lists:
+            return operation.run_one_by_one()
+        if written := operation.written:
+            if not isinstance(written[0], cls):
                 raise whereabouts.error(name)
-            if target is not None:
-                return None if name == "__setitem__" else args[0] if name.startswith("_foreach_") else target
+            return None if name == "__setitem__" else written if name.startswith("_foreach_") else written[0]
         try:
             with compat.without_subclass_overrides():
-                result = _without_values(func, name, args, kwargs)
+                result = _without_values(operation)
         except (RuntimeError, TypeError) as error:  # what the meta device says when it is asked for a value
             raise whereabouts.error(name) from error
         return compat.tree_map(lambda value: cls._adopt(value, whereabouts), result)
@@ -118,7 +111,8 @@ class AbsentTensor(Tensor):
         return value
 
 
-def _without_values(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _without_values(operation: Operation) -> Any:
+    name, args, kwargs = operation.name, operation.args, operation.kwargs
     if name in _MOVES and isinstance(args[0], AbsentTensor):
         dtypes = [
             value.dtype if isinstance(value, Tensor) else value
@@ -127,23 +121,10 @@ def _without_values(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[st
         ]
         return args[0].to(dtypes[0]) if dtypes else args[0]
     if name.startswith("new_") or name.endswith("_like"):
-        return func(*args, **({"device": _as_if_on.get()} if _as_if_on.get() else {}) | kwargs)
-    args, kwargs = compat.tree_map(_on_meta, (args, kwargs))
-    return func(*args, **kwargs)
-
-
-def _assign(setter: Any, tensor: Tensor, value: Any) -> None:
-    if isinstance(value, AbsentTensor) and not isinstance(tensor, AbsentTensor):
-        raise value._whereabouts.error("An assignment")
-    if isinstance(value, Tensor) and isinstance(tensor, AbsentTensor):
-        value = value if isinstance(value, AbsentTensor) else AbsentTensor.like(value, tensor._whereabouts)
-    setter(tensor, value)
+        return operation.function(*args, **({"device": _as_if_on.get()} if _as_if_on.get() else {}) | kwargs)
+    return operation.map(_on_meta).run()
 
 
 def _on_meta(value: Any) -> Any:
     is_here = isinstance(value, Tensor) and not value.is_meta
     return torch.empty(value.shape, dtype=value.dtype, device="meta") if is_here else value
-
-
-def _item(value: Any, at: int) -> Any:
-    return value[at : at + 1] if isinstance(value, list | tuple) else value

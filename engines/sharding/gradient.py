@@ -8,18 +8,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from shardwise.engines import compat
+from shardwise.engines.compat.subclasses import storageless
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.sharding.on_demand import (
     Gathered,
     GatheredOnDemand,
     call_on_whole,
-    converts_nothing,
-    dispatch_on_whole,
     expire_views,
-    function_name,
-    reads_only_metadata,
+    guard_assignments,
+    whole_copy,
 )
+from shardwise.engines.sharding.proxy import Operation
 from shardwise.engines.sharding.shards import local
 
 
@@ -86,7 +85,7 @@ def _held_whole(pieces: GradientPieces) -> Gathered:
     return Gathered(pieces.unreduced, lambda _: None)
 
 
-class ShardedGradient(GatheredOnDemand, Tensor):
+class ShardedGradient(GatheredOnDemand):
     """A tensor of the parameter's shape with no memory of its own.
 
     The pieces live and die with it, so every way to drop or zero a gradient works, whoever calls it: the
@@ -97,7 +96,8 @@ class ShardedGradient(GatheredOnDemand, Tensor):
     _is_alias = False
 
     def __new__(cls, like: Tensor, pieces: GradientPieces) -> Self:
-        gradient = compat.storageless(cls, like)
+        guard_assignments()
+        gradient = storageless(cls, like)
         gradient.pieces = pieces
         return gradient
 
@@ -120,71 +120,43 @@ class ShardedGradient(GatheredOnDemand, Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedGradient(shape={tuple(self.shape)}, local={self.to_local()!r})"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
+    def alias(self) -> Tensor:
+        alias = ShardedGradient(self, self.pieces)
+        alias._is_alias = True
+        return alias
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.clone()
-
-    def _assign(self, values: Tensor) -> None:
-        """`self.data = values`, after which the aliases that were taken before keep the old values."""
+    def assign(self, values: Tensor) -> None:
         if isinstance(values, ShardedGradient) and values.pieces is self.pieces:
             return
-        if (values.shape, values.dtype) != (self.shape, self.dtype):
-            raise ShardwiseError(
-                f"A sharded gradient is {tuple(self.shape)} {self.dtype} and cannot become "
-                f"{tuple(values.shape)} {values.dtype}. Cast and resize the model before prepare."
-            )
-        values = call_on_whole(Tensor.clone, (values,), None).detach()
+        values = whole_copy(values)
         if self._is_alias:
             self.pieces = GradientPieces(_held_whole, None, values)
             return
-        before, earlier = call_on_whole(Tensor.clone, (self,), None), self.pieces
+        before, earlier = whole_copy(self), self.pieces
         self.pieces = dataclasses.replace(earlier)
         earlier.gather, earlier.reduced, earlier.unreduced = _held_whole, None, before
-        call_on_whole(Tensor.copy_, (self, values), None)
+        call_on_whole(Operation(Tensor.copy_, (self, values)))
+
+    def shortcut(self, operation: Operation) -> Any:
+        if not operation.rescales:
+            return super().shortcut(operation)
+        expire_views()
+        for piece in self.pieces.held():
+            operation.function(piece, *operation.args[1:])
+        return self
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        with compat.without_subclass_overrides():
-            name, first = function_name(func), args[0] if args else None
-            if name == "_has_compatible_shallow_copy_type":  # `Module.to` asks before it assigns `data`
-                return True
-            if reads_only_metadata(func):
-                return func(*args, **(kwargs or {}))
-            # Zeroing and scaling act on each piece alone, and need no other rank.
-            if name == "_foreach_zero_":
-                for gradient in args[0]:
-                    cls.__torch_function__(Tensor.zero_, types, (gradient,))
-                return None
-            if isinstance(first, cls):
-                if name in ("data", "detach"):
-                    alias = cls(first, first.pieces)
-                    alias._is_alias = True
-                    return alias
-                if name == "data=":
-                    return first._assign(args[1])
-                if not kwargs and (name == "zero_" or _scales(name, args)):
-                    expire_views()
-                    for piece in first.pieces.held():
-                        func(piece, *args[1:])
-                    return first
-                if converts_nothing(func, args, kwargs):
-                    return first
-        return call_on_whole(func, args, kwargs)
+    def compute(cls, operation: Operation) -> Any:
+        if operation.name == "_foreach_zero_":  # as `zero_grad` may, on one rank too
+            return [gradient.zero_() for gradient in operation.args[0]]
+        return call_on_whole(operation)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Autograd adds the next backward's gradient here."""
         if func not in (torch.ops.aten.add_.Tensor, torch.ops.aten.add.Tensor):
-            return dispatch_on_whole(func, args, kwargs)
+            return super().__torch_dispatch__(func, types, args, kwargs)
         gradient, addend = args if isinstance(args[0], cls) else args[::-1]
         expire_views()
         gradient.pieces.add(addend.detach())
         return gradient if func is torch.ops.aten.add_.Tensor else cls(gradient, gradient.pieces)
-
-
-def _scales(name: str, args: tuple[Any, ...]) -> bool:
-    if name not in ("mul_", "div_", "__imul__", "__itruediv__") or len(args) != 2:
-        return False
-    return isinstance(args[1], int | float) or (type(args[1]) is Tensor and args[1].ndim == 0)

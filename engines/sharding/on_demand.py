@@ -6,28 +6,18 @@ arguments, runs on the whole tensors, and writes them back whether or not it is 
 and it is right, and all ranks must make it together.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any, cast
 
 import numpy
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.compat.assignment import before_data_is_assigned
+from shardwise.engines.compat.subclasses import before_data_is_assigned
 from shardwise.engines.errors import ShardwiseError
-
-#: Functions that describe a tensor without reading its values, besides plain attributes.
-_METADATA = frozenset(
-    """__hash__ __len__ __dir__ __reduce_ex__ __deepcopy__ size dim ndimension numel nelement element_size stride
-    storage_offset storage untyped_storage data_ptr get_device is_floating_point is_complex is_contiguous
-    is_inference is_pinned is_shared is_conj is_neg is_signed requires_grad_ retain_grad detach_ register_hook
-    register_post_accumulate_grad_hook _has_compatible_shallow_copy_type _is_view""".split()  # noqa: SIM905
-)
-_COMPUTED_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "real", "imag", "data"])
-_CONVERSIONS = frozenset(["to", "cpu", "cuda", "float", "double", "half", "bfloat16", "contiguous"])
+from shardwise.engines.sharding.proxy import Effect, Operation, Proxy
 
 
 class _Clock:
@@ -39,30 +29,6 @@ class _Clock:
 def expire_views() -> None:
     """Make every view that was taken of a sharded tensor gather again before its next use."""
     _Clock.now += 1
-
-
-def function_name(function: Any) -> str:
-    """A torch function's or operator's name, the attribute's for a getter, and `data=` for a setter."""
-    name = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__"):
-        return function.__self__.__name__ + "=" * (name == "__set__")
-    return name.partition(".")[0]
-
-
-def reads_only_metadata(function: Any) -> bool:
-    name = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__"):
-        return function.__self__.__name__ not in _COMPUTED_ATTRIBUTES
-    return name in _METADATA or name == "__delete__"
-
-
-def converts_nothing(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool:
-    """Whether it is a call such as `to` that would return its first argument. Call it without overrides."""
-    if function_name(function) not in _CONVERSIONS or not args:
-        return False
-    probe = torch.empty((0,) * args[0].ndim, dtype=args[0].dtype, device=args[0].device)
-    kwargs = {key: value for key, value in (kwargs or {}).items() if key != "memory_format"}
-    return function(probe, *args[1:], **kwargs) is probe
 
 
 class Gathered:
@@ -105,13 +71,63 @@ class Gathered:
         self._write_back, self._before_edit = fresh._write_back, fresh._before_edit
 
 
-class GatheredOnDemand:
-    """Mixed into the tensor subclasses that `call_on_whole` gathers."""
+class GatheredOnDemand(Proxy):
+    """A tensor that no rank holds whole. Call `guard_assignments` before the first is made."""
 
     __slots__ = ()
 
     def gathered(self) -> Gathered:
         raise NotImplementedError
+
+    def alias(self) -> Tensor:
+        """What `data` and `detach()` give: a tensor of this class on the same shard."""
+        raise NotImplementedError
+
+    def assign(self, values: Tensor) -> None:
+        """`self.data = values`, after which the aliases that were taken before keep the old values."""
+        raise NotImplementedError
+
+    def label(self) -> str:
+        return "A sharded tensor"
+
+    def shortcut(self, operation: Operation) -> Any:
+        if operation.name == "_has_compatible_shallow_copy_type":  # `Module.to` asks before it assigns `data`
+            return True
+        if operation.effect is Effect.ALIASES:
+            return self.alias()
+        if operation.effect is not Effect.ASSIGNS:
+            return self if operation.converts_nothing else NotImplemented
+        values = operation.args[1]
+        if (values.shape, values.dtype, values.is_meta) != (self.shape, self.dtype, False):
+            raise ShardwiseError(
+                f"{self.label()} was {tuple(self.shape)} {self.dtype} at prepare and cannot become "
+                f"{tuple(values.shape)} {values.dtype} on {values.device}, which would not fit its shard. Resize, "
+                "cast and move the model before prepare, or after engine.release(model)."
+            )
+        expire_views()
+        return None if values is self else self.assign(values)
+
+    @classmethod
+    def compute(cls, operation: Operation) -> Any:
+        return call_on_whole(operation)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For an operator that no Python function announced, as most of torch.distributed's are."""
+        operation = Operation(func, args, kwargs)
+        if operation.effect is Effect.ALIASES:  # as autograd does to what it saves
+            return args[0].alias()
+        if not operation.is_collective and (func.is_view or operation.effect is Effect.WRITES):
+            raise ShardwiseError(
+                f"{func} was called on a sharded tensor from outside Python, and no rank holds that tensor whole. "
+                "Pass it a `clone()`, taken on all ranks, or use engine 'ddp'."
+            )
+        return call_on_whole(operation)
+
+    @property
+    def __tensor_flatten__(self) -> Any:
+        """Hidden, or `Module.to` would swap a DTensor's contents for those of an alias."""
+        raise AttributeError("__tensor_flatten__")
 
     def before_it_becomes_data(self) -> None:
         """Of a plain tensor, which would get a shape and no memory, and crash the next kernel."""
@@ -121,12 +137,37 @@ class GatheredOnDemand:
         )
 
 
+class ShardedWeight(GatheredOnDemand):
+    """A parameter, or an alias of one. It can be copied, by all ranks, but one rank cannot save it."""
+
+    __slots__ = ()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise ShardwiseError(
+            "This rank holds only a shard of the model, so saving it would lose the rest. "
+            "Use engine.save(...) or engine.full_state_dict(model), on all ranks."
+        )
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        whole = self.detach().clone()
+        if isinstance(self, nn.Parameter):
+            whole = nn.Parameter(whole, self.requires_grad)
+            vars(whole).update(marks_of(self))
+        return whole
+
+
+def marks_of(parameter: Tensor) -> dict[str, Any]:
+    """Attributes such as a user's `no_weight_decay`."""
+    return {name: value for name, value in vars(parameter).items() if not name.startswith("_")}
+
+
+def guard_assignments() -> None:
+    before_data_is_assigned(_before_assignment)
+
+
 def _before_assignment(target: Tensor, source: Tensor) -> None:
     if isinstance(source, GatheredOnDemand) and not isinstance(target, GatheredOnDemand):
         source.before_it_becomes_data()
-
-
-before_data_is_assigned(_before_assignment)
 
 
 class _Source:
@@ -145,20 +186,21 @@ class _Source:
             self.as_of = _Clock.now
 
 
-def call_on_whole(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-    name, kwargs = function_name(function), kwargs or {}
+def whole_copy(tensor: Tensor) -> Tensor:
+    return call_on_whole(Operation(Tensor.clone, (tensor,))).detach()
+
+
+def call_on_whole(operation: Operation) -> Any:
+    name = operation.name
     if name == "data":  # as `detach`, whose changes can be seen
-        function = Tensor.detach
-    is_collective = _is_collective(function)
-    if is_collective and ("send" in name or "recv" in name):
+        operation = Operation(Tensor.detach, operation.args)
+    if operation.is_collective and ("send" in name or "recv" in name):
         raise ShardwiseError(
             f"No rank holds this tensor whole, so it cannot go through torch.distributed's {name}. "
             "Take a `clone()` of it on all ranks, and use that."
         )
-    if name.startswith(("_foreach_", "_amp_foreach_")) and (calls := _one_by_one(args, kwargs)):
-        results = [call_on_whole(function, one, kwargs) for one in calls]
-        return None if results[0] is None else list(itertools.chain.from_iterable(results))
-    in_place = is_collective or (name.endswith("_") and not name.endswith("__"))
+    if operation.is_over_lists:  # which would otherwise be gathered all at once
+        return operation.run_one_by_one()
     sources: dict[int, _Source] = {}
 
     def unwrap(value: Any) -> Any:
@@ -186,25 +228,13 @@ def call_on_whole(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] |
         return value
 
     with compat.without_subclass_overrides():
-        targets = {id(leaf) for leaf in compat.tree_leaves(args[:1])} if in_place else set()
-        args, kwargs = compat.tree_map(unwrap, (args, kwargs))
-        result = function(*args, **kwargs)
-        for work in compat.tree_leaves(result) if is_collective else ():
+        result = operation.map(unwrap).run()
+        for work in compat.tree_leaves(result) if operation.is_collective else ():
             if isinstance(work, dist.Work | torch.ScriptObject):
                 cast(dist.Work, work).wait()
-        _write_back(sources, targets)
+        _write_back(sources, set(map(id, operation.written)))
         is_plain = isinstance(result, Tensor | tuple | list | numpy.ndarray)
         return compat.tree_map(wrap, result) if is_plain else result
-
-
-def dispatch_on_whole(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-    """For an operator that no Python function announced, as most of torch.distributed's are."""
-    if not _is_collective(operator) and (operator.is_view or function_name(operator).endswith("_")):
-        raise ShardwiseError(
-            f"{operator} was called on a sharded tensor from outside Python, and no rank holds that tensor whole. "
-            "Pass it a `clone()`, taken on all ranks, or use engine 'ddp'."
-        )
-    return call_on_whole(operator, args, kwargs)
 
 
 def _write_back(sources: dict[int, _Source], targets: set[int]) -> None:
@@ -218,37 +248,11 @@ def _write_back(sources: dict[int, _Source], targets: set[int]) -> None:
         source.as_of = _Clock.now
 
 
-def _is_collective(function: Any) -> bool:
-    module = getattr(function, "__module__", None)
-    return module == "torch.distributed.distributed_c10d" or getattr(function, "namespace", None) == "c10d"
-
-
-def _one_by_one(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, ...]]:
-    """The arguments of a call for each tensor of a foreach call, which would otherwise gather all at once."""
-    count = len(args[0]) if args else 0
-    has_vector = any(isinstance(value, Tensor) and value.numel() > 1 for value in args)
-    if count < 2 or has_vector or not all(isinstance(value, int | float | None) for value in kwargs.values()):
-        return []
-    return [
-        tuple(value[at : at + 1] if isinstance(value, list | tuple) else value for value in args)
-        for at in range(count)
-    ]
-
-
-class _LiveView(Tensor):
+class _LiveView(Proxy):
     """A view of a gathered tensor, so that `weight[0].zero_()` reaches the shards too, now or steps later."""
 
     source: _Source
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if reads_only_metadata(func):
-            with compat.without_subclass_overrides():
-                return func(*args, **(kwargs or {}))
-        return call_on_whole(func, args, kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().clone().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.detach().clone()
+    def compute(cls, operation: Operation) -> Any:
+        return call_on_whole(operation)

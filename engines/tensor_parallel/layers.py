@@ -54,13 +54,17 @@ class TensorParallel:
 
     def connect(self, make_mesh: Callable[[], Any]) -> None:
         """All ranks must call, also one whose stage has no layer to split."""
-        from shardwise.engines.compat.dtensor import forget_groups, keep_random_state_local
+        from shardwise.engines.compat.dtensor import forget_groups, keep_random_state_local, never_traced
+        from shardwise.engines.tensor_parallel.split_activation import SplitActivation
+        from shardwise.engines.tensor_parallel.split_parameter import SplitParameter
 
         if self._mesh is None:
             self._mesh = make_mesh()
             self._lockstep = self._world.lockstep_of(self._grid.groups("tensor"))
             self._group = self._world.collectives(self._grid.groups("tensor"))
             keep_random_state_local(self._mesh)
+            never_traced(SplitActivation)
+            never_traced(SplitParameter)
             weakref.finalize(self, forget_groups, self._mesh).atexit = False
 
     def choose(self, model: nn.Module) -> dict[nn.Module, Style]:

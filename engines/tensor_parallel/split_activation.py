@@ -10,10 +10,8 @@ from torch.nn import functional
 
 from shardwise.engines import compat
 from shardwise.engines.collectives.watchdog import is_about_a_peer
-from shardwise.engines.compat.dtensor import never_traced
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules.in_place import writes_in_place
-from shardwise.engines.sharding.on_demand import function_name, reads_only_metadata
+from shardwise.engines.sharding.proxy import Effect, Operation, Proxy
 from shardwise.engines.tensor_parallel.plan import Style
 
 #: Functions with one of these in their name draw random numbers, which DTensor would draw alike for each part.
@@ -26,7 +24,7 @@ _VIEWS = frozenset(
 )
 
 
-class SplitTensor(DTensor):
+class SplitTensor(Proxy, DTensor):
     __slots__ = ()
 
     @classmethod
@@ -44,7 +42,6 @@ class SplitTensor(DTensor):
                 tensor.__class__ = kind
 
 
-@never_traced
 class SplitActivation(SplitTensor):
     """A DTensor that also mixes with plain tensors, such as masks, which every rank of the group has alike.
 
@@ -54,27 +51,20 @@ class SplitActivation(SplitTensor):
     __slots__ = ()
 
     @classmethod
-    @torch.compiler.disable
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def compute(cls, operation: Operation) -> Any:
         with compat.without_subclass_overrides():
-            name, kwargs = function_name(func), kwargs or {}
-            if reads_only_metadata(func):
-                return func(*args, **kwargs)
-            split = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, DTensor)]
+            split = [tensor for tensor in operation.tensors if isinstance(tensor, DTensor)]
             for tensor in split:
                 _require_unchanged_views(tensor)
-            result = _call(func, name, args, kwargs, split[0].device_mesh)
-            if name in _VIEWS and isinstance(args[0], cls):
+            result = _call(operation, split[0].device_mesh)
+            if operation.name in _VIEWS and isinstance(operation.args[0], cls):
                 copies = [one for one in compat.tree_leaves(result) if not isinstance(one, DTensor)]
                 versions = [(one, compat.version(one)) for one in copies if not one.is_inference()]
-                vars(args[0]).setdefault("_gathered_views", []).extend(versions)
+                vars(operation.args[0]).setdefault("_gathered_views", []).extend(versions)
             return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.full_tensor().detach().clone().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.detach().clone()
 
 
 def settled(value: Any) -> Any:
@@ -116,30 +106,26 @@ def run_layer(layer: Any, style: Style, forward: Any, args: tuple[Any, ...], kwa
     return joined(output) if style != "colwise" and isinstance(output, DTensor) else output
 
 
-def _call(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], mesh: Any) -> Any:
+def _call(operation: Operation, mesh: Any) -> Any:
+    func, name, args, kwargs = operation.function, operation.name, operation.args, operation.kwargs
     if func is functional.scaled_dot_product_attention:
         drops = args[4] if len(args) > 4 else kwargs.get("dropout_p")
-        return (
-            _attend(args, kwargs)
-            if _split_by_head(*args[:3]) and not drops
-            else _on_whole(func, args, kwargs)
-        )
+        return _attend(operation) if _split_by_head(*args[:3]) and not drops else _on_whole(operation)
     if func is functional.dropout:
         return _drop(*args, **kwargs)
     if func in (torch.cat, torch.concat, torch.concatenate) and args:
         # torch lets an empty vector join anything, which is how a key-value cache starts.
-        args = ([part for part in args[0] if part.shape != (0,)], *args[1:])
-    writes = writes_in_place(name)
-    if name == "__setitem__" or _RANDOM.search(name) or (writes and not isinstance(args[0], DTensor)):
-        return _on_whole(func, args, kwargs)
+        operation = Operation(func, ([part for part in args[0] if part.shape != (0,)], *args[1:]), kwargs)
+    writes_to_plain = any(not isinstance(tensor, DTensor) for tensor in operation.written)
+    if name == "__setitem__" or _RANDOM.search(name) or writes_to_plain:
+        return _on_whole(operation)
     try:
-        lifted_args, lifted_kwargs = compat.tree_map(lambda value: _lifted(value, mesh), (args, kwargs))
-        return compat.tree_map(settled, func(*lifted_args, **lifted_kwargs))
+        return compat.tree_map(settled, operation.map(lambda value: _lifted(value, mesh)).run())
     except (RuntimeError, IndexError, AssertionError, ValueError, TypeError) as error:
         if isinstance(error, torch.OutOfMemoryError) or is_about_a_peer(error):
             raise
     # DTensor has no rule for it, or none for this split. A fault of the caller's shows here as it would in torch.
-    return _on_whole(func, args, kwargs)
+    return _on_whole(operation)
 
 
 def _lifted(value: Any, mesh: Any) -> Any:
@@ -147,15 +133,13 @@ def _lifted(value: Any, mesh: Any) -> Any:
     return DTensor.from_local(value, mesh, [Replicate()], run_check=False) if is_plain else value
 
 
-def _on_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    whole_args, whole_kwargs = compat.tree_map(
-        lambda one: joined(one) if isinstance(one, DTensor) else one, (args, kwargs)
-    )
-    target = args[0] if args else None
-    if not isinstance(target, DTensor) or not (writes_in_place(function_name(func)) or kwargs.get("inplace")):
-        return func(*whole_args, **whole_kwargs)
-    whole = whole_args[0].clone()
-    result = func(whole, *whole_args[1:], **whole_kwargs)
+def _on_whole(operation: Operation) -> Any:
+    gathered = operation.map(lambda one: joined(one) if isinstance(one, DTensor) else one)
+    target = operation.args[0] if operation.args else None
+    if not isinstance(target, DTensor) or operation.effect is not Effect.WRITES:
+        return gathered.run()
+    whole = gathered.args[0].clone()
+    result = operation.function(whole, *gathered.args[1:], **gathered.kwargs)
     target.copy_(_lifted(whole, target.device_mesh).redistribute(placements=target.placements))
     return None if result is None else target
 
@@ -187,9 +171,9 @@ def _split_by_head(*tensors: Any) -> bool:
     )
 
 
-def _attend(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _attend(operation: Operation) -> Any:
     """Heads are independent, and DTensor has no rule for attention on the CPU."""
-    mesh = args[0].device_mesh
+    mesh = operation.args[0].device_mesh
 
     def own_heads(value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -199,6 +183,5 @@ def _attend(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return value.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
         return value.redistribute(placements=[Shard(value.ndim - 3)]).to_local()
 
-    args, kwargs = compat.tree_map(own_heads, (args, kwargs))
-    output = functional.scaled_dot_product_attention(*args, **kwargs)
+    output = operation.map(own_heads).run()
     return settled(DTensor.from_local(output.contiguous(), mesh, [Shard(1)]))

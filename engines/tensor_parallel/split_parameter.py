@@ -13,25 +13,19 @@ from shardwise.engines import compat
 from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.compat import fsdp as dtensor
 from shardwise.engines.compat import hooks
-from shardwise.engines.compat.dtensor import never_traced
-from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules.replaced import current
 from shardwise.engines.sharding.on_demand import (
     Gathered,
-    GatheredOnDemand,
+    ShardedWeight,
     call_on_whole,
-    converts_nothing,
     expire_views,
-    function_name,
-    reads_only_metadata,
+    guard_assignments,
+    whole_copy,
 )
+from shardwise.engines.sharding.proxy import Operation
 from shardwise.engines.tensor_parallel.split_activation import SplitActivation, SplitTensor
 
-_SCALINGS = frozenset(["mul_", "div_", "__imul__", "__itruediv__"])
 
-
-@never_traced
-class SplitParameter(SplitTensor, GatheredOnDemand):
+class SplitParameter(SplitTensor, ShardedWeight):
     """Outside its layer, each use gathers it within the tensor group and writes any change back.
 
     Its gradient, `data` and `detach()` are of this class too.
@@ -43,6 +37,7 @@ class SplitParameter(SplitTensor, GatheredOnDemand):
     @classmethod
     def of(cls, whole: nn.Parameter, mesh: Any, placement: Placement, lockstep: Lockstep) -> Tensor:
         """`whole` must be the same on all ranks of the group."""
+        guard_assignments()
         part = _spread(whole.detach(), mesh, [placement])
         parameter = cls._adopt(nn.Parameter(part, whole.requires_grad), lockstep)
         table = hooks.gradient_hooks(whole) or {}
@@ -56,83 +51,37 @@ class SplitParameter(SplitTensor, GatheredOnDemand):
             whole = self.full_tensor().clone()
         return Gathered(whole, self._write, lambda _: torch.autograd.graph.increment_version(self))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise ShardwiseError(
-            "This rank holds only a part of the layers that tensor_parallel splits, so saving it would lose the "
-            "rest. Use engine.save(...) or engine.full_state_dict(model), on all ranks."
-        )
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        whole = self.detach().clone()
-        return nn.Parameter(whole, self.requires_grad) if isinstance(self, nn.Parameter) else whole
-
-    @classmethod
-    @torch.compiler.disable
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        leaves = compat.tree_leaves((args, kwargs))
-        if any(current(leaf) is not leaf for leaf in leaves):  # released
-            args, kwargs = compat.tree_map(current, (args, kwargs))
-            return func(*args, **kwargs)
-        if SplitActivation in types:
-            return SplitActivation.__torch_function__(func, types, args, kwargs)
-        with compat.without_subclass_overrides():
-            if args and isinstance(args[0], cls):
-                result = args[0]._without_gathering(func, args, kwargs)
-                if result is not NotImplemented:
-                    return result
-            if reads_only_metadata(func):
-                return func(*args, **kwargs)
-        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
-            with compat.without_subclass_overrides():
-                return compat.tree_map(_whole, func(*args, **kwargs))
-        return call_on_whole(func, args, kwargs)
-
-    def _without_gathering(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = function_name(func)
+    def shortcut(self, operation: Operation) -> Any:
+        name, value = operation.name, operation.args[-1] if len(operation.args) > 1 else None
         if name == "grad":
             return None if self.grad is None else self._adopt(self.grad, self._lockstep)
-        if name == "grad=" and args[1] is not None and not isinstance(args[1], DTensor):
-            return func(self, _spread(args[1].detach(), self.device_mesh, self.placements))
-        if name == "register_hook" and not _is_the_engines(args[1]):
-            return self.register_hook(functools.partial(_on_whole_gradient, args[1]))
-        if name == "_has_compatible_shallow_copy_type":  # `Module.to` asks before it assigns `data`
-            return True
-        if name in ("detach", "data"):
-            return self._alias()
-        if converts_nothing(func, args, kwargs):
-            return self
-        if name == "data=":
-            return self._assign(args[1])
-        is_scaling = name in _SCALINGS and len(args) == 2 and isinstance(args[1], int | float)
-        if not kwargs and (name == "zero_" or is_scaling):
+        if name == "grad=" and value is not None and not isinstance(value, DTensor):
+            return operation.function(self, _spread(value.detach(), self.device_mesh, self.placements))
+        if name == "register_hook" and value is not None and not _is_the_engines(value):
+            return self.register_hook(functools.partial(_on_whole_gradient, value))
+        if operation.rescales and not isinstance(value, Tensor):
             expire_views()
-            return func(*args)
-        return NotImplemented
+            return operation.run()
+        return super().shortcut(operation)
 
-    @property
-    def __tensor_flatten__(self) -> Any:
-        """Hidden, or `Module.to` would swap this object's contents for those of an alias."""
-        raise AttributeError("__tensor_flatten__")
+    @classmethod
+    def compute(cls, operation: Operation) -> Any:
+        if any(isinstance(one, SplitActivation) for one in operation.tensors):
+            return SplitActivation.compute(operation)
+        if operation.function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            with compat.without_subclass_overrides():
+                return compat.tree_map(_whole, operation.run())
+        return call_on_whole(operation)
 
-    def _alias(self) -> Tensor:
+    def alias(self) -> Tensor:
         alias = self._adopt(compat.dtensor_like(compat.local_tensor(self).detach(), self), self._lockstep)
         vars(self).setdefault("_aliases", WeakIdKeyDictionary())[alias] = None
         return alias
 
-    def _assign(self, values: Tensor) -> None:
-        """`self.data = values`, after which the aliases that were taken before keep the old values."""
-        if values is self:
-            return
-        if (values.shape, values.dtype) != (self.shape, self.dtype):
-            raise ShardwiseError(
-                f"A split tensor is {tuple(self.shape)} {self.dtype} and cannot become {tuple(values.shape)} "
-                f"{values.dtype}. Cast and resize the model before prepare."
-            )
-        whole = call_on_whole(Tensor.clone, (values,), None).detach()
+    def assign(self, values: Tensor) -> None:
+        whole = whole_copy(values)
         for alias in vars(self).pop("_aliases", ()):
             dtensor.set_local(alias, compat.local_tensor(self).detach().clone())
-        expire_views()
         self._write(whole)
         torch.autograd.graph.increment_version(self)
 

@@ -8,30 +8,12 @@ import atexit
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise.engines import compat
 from shardwise.engines.collectives import Finish
-from shardwise.engines.sharding.on_demand import function_name
+from shardwise.engines.sharding.proxy import Effect, ForwardingParameter
 
-#: What `zero_grad` and a look at the model ask for, none of which reads a weight.
-_HARMLESS = frozenset(
-    [
-        "grad",
-        "requires_grad",
-        "shape",
-        "ndim",
-        "dtype",
-        "device",
-        "is_meta",
-        "size",
-        "dim",
-        "numel",
-        "__hash__",
-    ]
-)
 _ARRIVAL = "_shardwise_arrival"
 
 
@@ -67,29 +49,11 @@ class _Arrival:
             del vars(parameter)[_ARRIVAL]
 
 
-class _Arriving(nn.Parameter):
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        is_setter = getattr(func, "__name__", "") == "__set__"
-        if (func.__self__.__name__ if is_setter else function_name(func)) in _HARMLESS:
-            with compat.without_subclass_overrides():
-                return func(*args, **(kwargs or {}))
-        _wait_for((args, kwargs))
-        return func(*args, **(kwargs or {}))
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        _wait_for(self)
-        return self.__deepcopy__(memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        _wait_for(self)
-        return self.__reduce_ex__(protocol)
-
-
-def _wait_for(values: Any) -> None:
-    for value in compat.tree_leaves(values):
-        if type(value) is _Arriving:
-            vars(value)[_ARRIVAL].wait()
+class _Arriving(ForwardingParameter):
+    def stand_in(self, effect: Effect) -> Tensor:
+        if effect is not Effect.DESCRIBES:  # as `zero_grad` and a look at the model do
+            vars(self)[_ARRIVAL].wait()
+        return self
 
 
 def _wait_at_exit(reference: weakref.ref[Arrivals]) -> None:
