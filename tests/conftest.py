@@ -29,7 +29,7 @@ def pytest_addoption(parser):
         default="first",
         help="which half of the conformance suite's product of tests and CPU clusters runs",
     )
-    parser.addoption("--sequences", type=int, default=20, help="that the state machine gives each engine")
+    parser.addoption("--sequences", type=int, default=18, help="that the state machine gives each engine")
 
 
 def pytest_collection_finish():

@@ -26,9 +26,6 @@ class PlainLoop(Plain):
     def gather_samples(self, values):
         return values
 
-    def accumulate(self, microbatches, weight):
-        yield [torch.cat(parts) for parts in zip(*microbatches, strict=True)]
-
     def average_weights(self, model, decay):
         return PlainAverage(model, decay)
 

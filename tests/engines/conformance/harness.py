@@ -72,6 +72,9 @@ class Plain:
             loss.backward()
         return loss.detach()
 
+    def accumulate(self, microbatches, weight=None):
+        yield [torch.cat(parts) for parts in zip(*microbatches, strict=True)]
+
     def clip_grad_norm(self, optimizer, max_norm, norm_type=2.0):
         return nn.utils.clip_grad_norm_(self._parameters(optimizer), max_norm, norm_type)
 

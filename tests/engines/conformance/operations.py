@@ -3,28 +3,19 @@
 import contextlib
 import copy
 import functools
+import itertools
 import pickle
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.data import DataLoader, TensorDataset
 
-from tests.engines.conformance.harness import mse
+from shardwise import PeerError
+from tests.engines.conformance.architectures import ARCHITECTURES
+from tests.engines.conformance.harness import ROWS, mse
 
-
-class Layer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear = nn.Linear(8, 8)
-        self.register_buffer("gain", torch.tensor(0.5))
-
-    def forward(self, x):
-        return x + self.gain * torch.tanh(self.linear(x))
-
-
-#: The last layer's bias is not among them, so that something always trains.
-PARAMETERS = ["3.weight", "0.weight", "1.linear.weight", "1.linear.bias", "2.linear.weight"]
 OPTIMIZERS = {
     "sgd": lambda groups: torch.optim.SGD(groups, 0.05, momentum=0.9, weight_decay=0.05),
     "foreach": lambda groups: torch.optim.SGD(groups, 0.05, momentum=0.9, weight_decay=0.05, foreach=True),
@@ -60,20 +51,52 @@ class OutOfMemory(torch.autograd.Function):
 
 def damp(_, __, output):
     """A forward hook that can be pickled with its module."""
-    return output * 0.8
+    return output * 0.8 if torch.is_tensor(output) else None
+
+
+class Batches:
+    """Batches without end: made by hand, or from a loader whose third and last has only `remainder` samples."""
+
+    def __init__(self, run, remainder):
+        self.run, self.drawn, self.loader = run, 0, None
+        if remainder is not None:
+            values = torch.randn(
+                2 * ROWS * run.size + remainder, 12, generator=torch.Generator().manual_seed(0)
+            )
+            loader = DataLoader(TensorDataset(*values.split([7, 5], 1)), batch_size=ROWS * len(run.ranks))
+            self.loader = loader if run.is_reference else run.engine.prepare_loader(loader)
+            self.resume(0)
+
+    def resume(self, drawn):
+        """A prepared loader knows its position, and a plain one is read up to it."""
+        self.drawn = drawn
+        epochs = itertools.chain.from_iterable(itertools.repeat(self.loader))
+        self._stream = itertools.islice(epochs, drawn if self.run.is_reference else 0, None)
+
+    def draw(self, even=False):
+        """With `even` it skips a batch that the ranks do not share equally."""
+        self.drawn += 1
+        if self.loader is None:
+            return self.run.batch(self.drawn)
+        batch = next(self._stream)
+        return self.draw() if even and self.drawn % 3 == 0 else batch
 
 
 class Script:
-    """Each public method is one operation. `seen` gathers what they read."""
+    """Each public method is one operation. `seen` gathers what they read. Without `learns` no step moves a weight."""
 
-    def __init__(self, run, folder, optimizer, tied):
-        self.run, self.engine, self.folder, self.kind = run, run.engine, folder, optimizer
-        self.model = nn.Sequential(nn.Linear(7, 8), Layer(), Layer(), nn.Linear(8, 5))
-        if tied:
-            self.model[2].linear.weight = self.model[1].linear.weight
+    def __init__(self, run, folder, architecture, optimizer, remainder, learns=True):
+        self.run, self.engine, self.folder, self.kind, self.learns = (
+            run,
+            run.engine,
+            folder,
+            optimizer,
+            learns,
+        )
+        self.model = ARCHITECTURES[architecture]()
         self.model, self.optimizer = self.engine.prepare(self.model, self._new_optimizer())
-        self.seen, self.handles, self.batches = [], [], 0
-        self.saved = self.shadow = self.kept = self.teacher = None
+        self.seen, self.handles, self.batches = [], [], Batches(run, remainder)
+        self.saved = self.saved_position = self.shadow = self.kept = self.teacher = None
 
     def train(self):
         self.backward("forward_backward")
@@ -81,24 +104,30 @@ class Script:
         self.zero_grad("optimizer")
 
     def backward(self, how):
-        self.batches += 1
+        if how == "accumulate":
+            microbatches = [self.batches.draw(), self.batches.draw()]
+            for x, y in self.engine.accumulate(microbatches):
+                self.engine.forward_backward(self.model, x, y, mse)
+            return
+        x, y = self.batches.draw(even=how in ("plain", "autograd.grad"))
         if how in ("forward_backward", "no_sync"):
             with self.engine.no_sync() if how == "no_sync" else contextlib.nullcontext():
-                self.engine.forward_backward(self.model, *self.run.batch(self.batches), mse)
+                self.engine.forward_backward(self.model, x, y, mse)
             return
         model, trainable = self.model, [one for one in self.model.parameters() if one.requires_grad]
         if how == "functional_call":
             values = {name: 0.9 * parameter for name, parameter in model.named_parameters()}
             model = functools.partial(torch.func.functional_call, model, values)
-        loss = self.run.loss(model[::3] if how == "some layers" else model, self.batches)
+        loss = self._loss(model[::3] if how == "some layers" else model, x, y)
         if how == "autograd.grad":
-            for parameter, gradient in zip(trainable, torch.autograd.grad(loss, trainable), strict=True):
+            gradients = torch.autograd.grad(loss, trainable, allow_unused=True)
+            for parameter, gradient in zip(trainable, gradients, strict=True):
                 parameter.grad = gradient
             return
         if how == "inputs":
             self.engine.backward(loss, inputs=trainable[::2], retain_graph=True)
         elif how == "two forwards":
-            loss = (loss + self.run.loss(self.model, 0)) / 2
+            loss = (loss + self._loss(self.model, x, -y.flip(1))) / 2
         elif how == "penalty":
             loss = loss + 0.05 * sum(
                 parameter.float().square().sum() for parameter in self.model.parameters()
@@ -111,11 +140,13 @@ class Script:
         elif how == "GradScaler":
             scaler = torch.amp.GradScaler(self.engine.device.type, init_scale=8.0)
             self.optimizer.zero_grad()
-            scaler.scale(self.run.loss(self.model, 0)).backward()
+            scaler.scale(self._loss(self.model, *self.batches.draw(even=True))).backward()
             scaler.step(self.optimizer)
         elif how in ("by hand", "sharpness"):
             self.engine.unscale(self.optimizer)
-            moves = {one: 0.1 * one.grad for one in self.model.parameters() if one.grad is not None}
+            moves = {
+                one: 0.1 * self.learns * one.grad for one in self.model.parameters() if one.grad is not None
+            }
             with torch.no_grad():
                 for parameter, move in moves.items():
                     parameter -= move
@@ -182,7 +213,7 @@ class Script:
     def edit_optimizer(self, how):
         if how == "regroup":
             if len(group := self.optimizer.param_groups[0]["params"]) > 1:
-                self.optimizer.add_param_group({"params": group.pop(), "lr": 0.01})
+                self.optimizer.add_param_group({"params": group.pop(), "lr": 0.01 * self.learns})
                 self.saved = None
         elif how == "lr":
             self.optimizer.param_groups[0]["lr"] *= 0.5
@@ -241,8 +272,9 @@ class Script:
 
     def save(self, how):
         holders = self.model, self.optimizer
+        self.saved_position = self.batches.drawn if how == "engine" and self.batches.loader else None
         if how == "engine" and not self.run.is_reference:
-            self.engine.save(self.folder, model=self.model, optimizer=self.optimizer)
+            self.engine.save(self.folder, **self._checkpointed())
             self.saved = self.folder
         elif how == "full":
             whole = (
@@ -255,10 +287,12 @@ class Script:
 
     def load(self):
         if self.saved is self.folder:
-            self.engine.load(self.folder, model=self.model, optimizer=self.optimizer)
+            self.engine.load(self.folder, **self._checkpointed())
         elif self.saved:
             self.model.load_state_dict(self.saved[0])
             self.optimizer.load_state_dict(copy.deepcopy(self.saved[1]))
+        if self.saved and self.saved_position is not None:
+            self.batches.resume(self.saved_position)
 
     def fail(self, where, rank):
         """Skip a batch that ran out of memory, on one rank or, if that is None, on all."""
@@ -269,12 +303,13 @@ class Script:
             )
 
         fails = rank is None or rank in self.run.ranks
-        with (
-            self.model[1].linear.register_forward_hook(run_out if fails else lambda *_: None),
-            contextlib.suppress(torch.OutOfMemoryError),
-        ):
-            self.backward("plain" if where == "plain backward" else "forward_backward")
-            self.step("engine")
+        with self.model[1].linear.register_forward_hook(run_out if fails else lambda *_: None):
+            try:
+                self.backward("plain" if where == "plain backward" else "forward_backward")
+                self.step("engine")
+            except (torch.OutOfMemoryError, PeerError) as error:
+                if "out of memory" not in str(error) and "failed in backward" not in str(error):
+                    raise
         self.zero_grad("optimizer")
 
     def read(self, how):
@@ -321,7 +356,7 @@ class Script:
             self.seen.append(self.kept.tolist())
             self.kept.mul_(0.5)
 
-    def replace(self, how):
+    def replace(self, how, is_prepared):
         head = self.model[3]
         if how == "prune":
             prune.custom_from_mask(head, "bias", torch.arange(5) % 2)
@@ -336,9 +371,21 @@ class Script:
         self.zero_grad("by hand")
         self.shadow = self.saved = None
         self.optimizer = self._new_optimizer()
+        if is_prepared:
+            self.engine.prepare(self.model, self.optimizer)
+
+    def _loss(self, model, x, y):
+        with self.engine.autocast():
+            return mse(model(x), y)
+
+    def _checkpointed(self):
+        loader = {"loader": self.batches.loader} if self.batches.loader else {}
+        return {"model": self.model, "optimizer": self.optimizer} | loader
 
     def _new_optimizer(self):
         parameters = list(self.model.parameters())
-        return OPTIMIZERS[self.kind](
-            [{"params": [one for one in parameters if one.ndim == ndim]} for ndim in (2, 1)]
-        )
+        groups = [[one for one in parameters if (one.ndim > 1) == is_matrix] for is_matrix in (True, False)]
+        optimizer = OPTIMIZERS[self.kind]([{"params": group} for group in groups])
+        for group in optimizer.param_groups:
+            group["lr"] *= self.learns
+        return optimizer
