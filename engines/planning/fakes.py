@@ -5,7 +5,7 @@ The planner's private torch names are here. `tests/engines/planning/test_fakes.p
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -33,7 +33,7 @@ class Fakes:
             return nn.Parameter(fake, tensor.requires_grad)
         return fake
 
-    def copy(self, model: nn.Module, dtypes: dict[Tensor, torch.dtype]) -> nn.Module:
+    def copy(self, model: nn.Module, dtypes: Mapping[Tensor, torch.dtype]) -> nn.Module:
         """A model of the same structure, with `dtypes` in place of some parameters' own."""
         tensors = {
             leaf: None

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.engines.data_parallel.layout import Scheme, lay_out_buckets
 from shardwise.engines.errors import ConfigError
+from shardwise.engines.modules.masters import narrowed
 from shardwise.engines.pipeline import microbatches, schedules
 from shardwise.engines.pipeline.execution import Execution
 from shardwise.engines.pipeline.options import PipelineOptions
 from shardwise.engines.pipeline.partition import Partition
 from shardwise.engines.pipeline.schedules import Action
-from shardwise.engines.planning.bucketed import Buckets
-from shardwise.engines.planning.estimate import Estimate, Ledger
-from shardwise.engines.planning.setting import Setting, dense_bytes
+from shardwise.engines.planning.report import Estimate
+from shardwise.engines.planning.step import Question, Step
 from shardwise.engines.planning.timeline import Batch, Event, Tracer
+from shardwise.engines.precision import DTYPES
 
 
 @dataclasses.dataclass
@@ -36,7 +38,7 @@ class _Channels:
 
     def send(self, peer: int, kind: str, key: Hashable, note: Any, tensors: Sequence[Tensor]) -> None:
         self._in_flight[kind, key] = note, [tensor.detach() for tensor in tensors]
-        self.sent += dense_bytes(tensors) if self.size > 1 else 0
+        self.sent += sum(tensor.nbytes for tensor in tensors) if self.size > 1 else 0
 
     def receive(self, peer: int, kind: str, key: Hashable) -> tuple[Any, list[Tensor]]:
         note, tensors = self._in_flight[kind, key]
@@ -46,33 +48,43 @@ class _Channels:
         del self._in_flight[kind, key]
 
 
-def estimate_pipelined(setting: Setting, options: PipelineOptions) -> Estimate:
+def estimate_pipelined(question: Question, options: PipelineOptions) -> Estimate:
     """A pipeline takes the batches of all its ranks as one."""
-    if setting.batch is None:
-        raise ConfigError("A pipeline sends activations, so its plan needs a batch.")
+    batch = question.timelines.batch
+    assert batch is not None
     given = options.given_parts
-    ranks = options.stages or (setting.world_size if given is None else given // options.rounds)
-    if setting.world_size % ranks:
-        raise ConfigError(f"{setting.world_size} ranks do not divide into pipelines of {ranks} stages.")
-    tracer = Tracer(setting.model, options, dtypes=setting.narrowed, splits_forward=True)
+    ranks = options.stages or (question.world_size if given is None else given // options.rounds)
+    if question.world_size % ranks:
+        raise ConfigError(f"{question.world_size} ranks do not divide into pipelines of {ranks} stages.")
+    cast = narrowed(question.model, options)
+    tracer = Tracer(
+        question.model, options, dict.fromkeys(cast, DTYPES[options.precision]), splits_forward=True
+    )
     partition = Partition(tracer.model, options, ranks * options.rounds)
-    rows = setting.batch.rows * ranks
+    rows = batch.rows * ranks
     chunks = max(1, min(options.chunks or 2 * ranks, rows))
-    passes = _trace(tracer, partition, setting.batch, -(-rows // chunks), ranks, options)
-    setting.guessed |= tracer.guessed
+    passes = _trace(tracer, partition, batch, -(-rows // chunks), ranks, options)
+    question.timelines.guessed |= tracer.guessed
     holders = {
         tracer.originals[fake]: {stage % ranks for stage in stages}
         for fake, stages in partition.users.items()
     }
+    scheme = Scheme.of("ddp", options, question.world_size // ranks, on_gpu=options.device != "cpu")
     estimates = []
     for rank in range(ranks):
-        ledger = setting.ledger()
-        ledger.add("activations", setting.batch.nbytes * ranks * min(chunks, 2))  # the batch, and its pieces
         held = {tensor: len(those) for tensor, those in holders.items() if rank in those}
+        parameters = [parameter for parameter in question.model.parameters() if parameter in held]
+        step = Step(question, scheme, lay_out_buckets(parameters, scheme, cast), held, is_stage=True)
+        step.add("activation", batch.nbytes * ranks * min(chunks, 2))  # the batch, and its pieces
         order = schedules.order(options.schedule, rank, ranks, options.rounds, chunks)
         kinds = {"B": _backward_kinds(options)}
         own = [passes[one, stage] for kind, stage, _ in order for one in kinds.get(kind, [kind])]
-        estimates.append(_replay(setting, ledger, held, own, setting.world_size // ranks))
+        step.replay(timeline := [event for one in own for event in one.events])
+        step.sent += sum(one.sent for one in own) * question.microbatches
+        # A tied gradient is summed, and with replicas it is broadcast too.
+        for event in {event for event in timeline if event.kind == "gradient"}:
+            step.send((3 if scheme.replicate > 1 else 2) * event.nbytes, held[event.subject])
+        estimates.append(step.estimate())
     fullest = max(estimates, key=lambda estimate: estimate.peak_bytes)
     return dataclasses.replace(fullest, sent_bytes=max(estimate.sent_bytes for estimate in estimates))
 
@@ -105,35 +117,3 @@ def _trace(
 
     tracer.record(run)
     return passes
-
-
-def _replay(
-    setting: Setting, ledger: Ledger, held: dict[Tensor, int], passes: list[_Pass], replicas: int
-) -> Estimate:
-    """`held` has this rank's tensors, each with the number of ranks in the pipeline that hold it."""
-    parameters = [parameter for parameter in setting.model.parameters() if parameter in held]
-    buckets = Buckets(parameters, setting, ledger, ranks=replicas, overlap=False) if replicas > 1 else None
-    ledger.add("parameters", setting.weight_bytes(held.keys() - (parameters if buckets else ())))
-    ledger.add("optimizer", 0 if buckets else setting.master_bytes({p: p.numel() for p in parameters}))
-    gradients = (event for one in passes for event in one.events if event.kind == "gradient" and event.nbytes)
-    owned = {event.subject: event.subject.numel() for event in gradients}
-    ledger.add("optimizer", setting.costs.state(owned, on_shards=False))
-    ledger.add("buffers", setting.master_bytes(owned))  # the fp32 sums over its microbatches
-    arrived: set[Tensor] = set()
-    for one in passes:
-        ledger.sent += one.sent * setting.microbatches
-        for kind, nbytes, parameter in one.events:
-            if kind == "activations" or kind == "buffers":
-                ledger.add(kind, nbytes)
-            elif nbytes and parameter not in arrived:  # later microbatches add to it in place
-                arrived.add(parameter)
-                # A tied gradient is summed, and with replicas the new weight is broadcast too.
-                ledger.send((3 if buckets else 2) * nbytes, held[parameter])
-                if buckets:
-                    buckets.on_gradient(parameter, nbytes)
-                else:
-                    ledger.add("gradients", nbytes)
-    if buckets:
-        buckets.finish()
-    ledger.briefly(setting.costs.temporaries(owned, on_shards=False))
-    return ledger.estimate()

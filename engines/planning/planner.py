@@ -1,7 +1,7 @@
 """`plan`: checks the question, and asks each engine's estimate."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -9,37 +9,30 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat, registry
+from shardwise.engines.data_parallel.layout import PRESETS, Scheme
+from shardwise.engines.data_parallel.wrapping import plan_units
 from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
-from shardwise.engines.fsdp.wrapping import plan_units
 from shardwise.engines.modules.blocks import count_parameters, require_classes
 from shardwise.engines.modules.checks import refuse_overlapping_parameters, refuse_unusable_model
-from shardwise.engines.options import Options, option_types
+from shardwise.engines.modules.masters import narrowed
+from shardwise.engines.options import option_types
 from shardwise.engines.parallelism import LossFunction
-from shardwise.engines.planning import counts
-from shardwise.engines.planning.bucketed import estimate_bucketed, estimate_single
-from shardwise.engines.planning.estimate import Estimate
-from shardwise.engines.planning.fully_sharded import estimate_fully_sharded
+from shardwise.engines.planning.optimizers import OptimizerCosts
 from shardwise.engines.planning.pipelined import estimate_pipelined
-from shardwise.engines.planning.report import Plan
-from shardwise.engines.planning.setting import Setting
+from shardwise.engines.planning.report import Estimate, Plan
 from shardwise.engines.planning.sizes import parse_bytes, parse_headroom
-from shardwise.engines.planning.timeline import Batch
+from shardwise.engines.planning.step import Question, estimate_preset
+from shardwise.engines.planning.timeline import Batch, Timelines
+from shardwise.engines.precision import DTYPES
 from shardwise.engines.training.refusals import refuse_optimizer
 from shardwise.engines.training.update import parameters_of
 
 LAYOUTS = ("engines", "mixed-adam")
 #: For what is no tensor: the CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.
 HEADROOM = "10%"
-
-_ESTIMATES: dict[str, Callable[[Setting, Any], Estimate]] = {
-    "single": lambda setting, _: estimate_single(setting),
-    "ddp": lambda setting, _: estimate_bucketed(setting, stage=0),
-    "oss": lambda setting, _: estimate_bucketed(setting, stage=1),
-    "sharded_ddp": lambda setting, _: estimate_bucketed(setting, stage=2),
-    "fsdp": estimate_fully_sharded,
-    "pipeline": estimate_pipelined,
-}
-PLANNED_ENGINES = tuple(_ESTIMATES)
+PLANNED_ENGINES = (*PRESETS, "pipeline")
+#: Of the model that stands for a number of parameters.
+_LAYERS, _TENSORS = 32, 256
 
 
 def plan(
@@ -80,8 +73,8 @@ def plan(
     if model is None:
         if batch is not None or optimizer is not None:
             raise ConfigError("A batch or an optimizer needs its model. Give that in place of 'params'.")
-        model = counts.stand_in(_whole_number("params", params))
-        notes.append(f"The model is taken to be {counts.LAYERS} equal layers in fp32.")
+        model = _equal_layers(_whole_number("params", params))
+        notes.append(f"The model is taken to be {_LAYERS} equal layers in fp32.")
     model = _usable(model)
     count = count_parameters(model)
     subject = f"{count:,} parameters on {world_size} {'rank' if world_size == 1 else 'ranks'}"
@@ -91,41 +84,35 @@ def plan(
             "16-bit weights and gradients, fp32 master weights and moments, and nothing else.",
         ]
         estimates = {
-            name: one for name, one in counts.mixed_adam(count, world_size).items() if name in wanted
+            name: _mixed_adam(name, count, world_size)
+            for name in PRESETS
+            if name in wanted and name != "single"
         }
         return Plan(estimates=estimates, refusals={}, notes=notes, **limits)
 
-    shared = by_engine["ddp"]
-    setting = Setting(model, _optimizers(model, optimizer), world_size, shared, _batch(batch, loss_fn))
-    setting.microbatches = _whole_number("microbatches", microbatches)
+    shared, optimizers = by_engine["ddp"], _optimizers(model, optimizer)
     for option, classes in (
         ("activation_checkpointing", shared.activation_checkpointing),
         ("wrap", by_engine["fsdp"].wrap),
     ):
         if isinstance(classes, list):
             require_classes([model], classes, option)
-    setting.units = list(plan_units(model, by_engine["fsdp"]))
-    setting.timeline  # noqa: B018  # a model that cannot be traced is no one engine's refusal
+    timelines = Timelines(model, shared, set(plan_units(model, by_engine["fsdp"])), _batch(batch, loss_fn))
+    costs = OptimizerCosts(optimizers, on_gpu=shared.device != "cpu")
+    question = Question(
+        model, optimizers, world_size, _whole_number("microbatches", microbatches), timelines, costs
+    )
+    # A model that cannot be traced is no one engine's refusal.
+    timelines.with_dtypes(dict.fromkeys(narrowed(model, shared), DTYPES[shared.precision]))
+    applies = {"single": world_size == 1, "pipeline": world_size > 1 and batch is not None}
     estimates, refusals = {}, {}
-    for name in filter(wanted.__contains__, _candidates(setting)):
+    for name in (name for name in PLANNED_ENGINES if name in wanted and applies.get(name, True)):
         try:
-            _refuse_as_prepare_would(name, by_engine[name], setting)
-            estimates[name] = _ESTIMATES[name](setting, by_engine[name])
+            estimates[name] = _estimate(name, by_engine[name], question)
         except ShardwiseError as error:
             refusals[name] = str(error)
-    return Plan(
-        estimates=estimates,
-        refusals=refusals,
-        notes=[_title(subject, setting), *notes, *_assumptions(setting, by_engine["fsdp"].cpu_offload)],
-        **limits,
-    )
-
-
-def _candidates(setting: Setting) -> list[str]:
-    sharded = ["ddp", "oss", "sharded_ddp", "fsdp"]
-    if setting.world_size == 1:
-        return ["single", *sharded]
-    return sharded if setting.batch is None else [*sharded, "pipeline"]
+    notes = [_title(subject, question), *notes, *_assumptions(question, by_engine["fsdp"].cpu_offload)]
+    return Plan(estimates=estimates, refusals=refusals, notes=notes, **limits)
 
 
 def _wanted(engines: Sequence[str] | None) -> list[str]:
@@ -136,17 +123,50 @@ def _wanted(engines: Sequence[str] | None) -> list[str]:
     return wanted
 
 
-def _refuse_as_prepare_would(name: str, options: Options, setting: Setting) -> None:
-    engine = registry.parallelism_class(name)
-    whole_gradients = engine.keeps_whole_gradients(options, setting.world_size)
-    for optimizer in setting.optimizers:
+def _estimate(name: str, options: Any, question: Question) -> Estimate:
+    """Refuses what `prepare` would."""
+    scheme = (
+        None
+        if name == "pipeline"
+        else Scheme.of(name, options, question.world_size, on_gpu=options.device != "cpu")
+    )
+    whole_gradients = scheme is not None and not scheme.preset.state
+    for optimizer in question.optimizers:
         refuse_optimizer(optimizer, name, options, whole_gradients=whole_gradients)
     if options.master_weights or not whole_gradients:  # each parameter then gets memory of its own
-        refuse_overlapping_parameters(setting.model, "master_weights" if options.master_weights else name)
+        refuse_overlapping_parameters(question.model, "master_weights" if options.master_weights else name)
+    return estimate_pipelined(question, options) if scheme is None else estimate_preset(question, scheme)
+
+
+class _Layer(nn.ParameterList):
+    def forward(self) -> None:
+        """Only a module with a forward can be a unit."""
+
+
+def _equal_layers(count: int) -> nn.Module:
+    """On the meta device, with `count` fp32 parameters in all."""
+    sizes = [count // _TENSORS + (index < count % _TENSORS) for index in range(_TENSORS)]
+    tensors = [nn.Parameter(torch.empty(size, dtype=torch.float32, device="meta")) for size in sizes]
+    return nn.Sequential(*(_Layer(tensors[layer::_LAYERS]) for layer in range(_LAYERS)))
+
+
+def _mixed_adam(name: str, count: int, ranks: int) -> Estimate:
+    """The ZeRO paper's accounting: 16-bit weights and gradients, and fp32 master weights and moments."""
+    weights, gradients, states = (-(-count // ranks) if axes else count for axes in PRESETS[name])
+    collectives = 3 if PRESETS[name].weight else 2
+    return Estimate(
+        parameter_bytes=2 * weights,
+        gradient_bytes=2 * gradients,
+        optimizer_bytes=12 * states,
+        activation_bytes=0,
+        buffer_bytes=0,
+        peak_bytes=2 * weights + 2 * gradients + 12 * states,
+        sent_bytes=collectives * 2 * count * (ranks - 1) // ranks,
+    )
 
 
 def _options_by_engine(given: Mapping[str, Any]) -> dict[str, Any]:
-    known = {name: option_types(registry.options_class(name)) for name in _ESTIMATES}
+    known = {name: option_types(registry.options_class(name)) for name in PLANNED_ENGINES}
     for key in given:
         if not any(key in keys for keys in known.values()):
             choices = dict.fromkeys(one for keys in known.values() for one in keys)
@@ -197,25 +217,26 @@ def _whole_number(name: str, value: Any) -> int:
     return math.floor(value)
 
 
-def _title(subject: str, setting: Setting) -> str:
-    facts = ["GPUs" if setting.on_gpu else "CPU", setting.options.precision]
-    facts += ["master weights"] * setting.options.master_weights
-    facts += dict.fromkeys(type(optimizer).__name__ for optimizer in setting.optimizers)
-    batches = "a batch" if setting.microbatches == 1 else f"{setting.microbatches} microbatches"
-    facts += [f"{batches} of {setting.batch.rows} a rank"] if setting.batch else []
+def _title(subject: str, question: Question) -> str:
+    options, batch = question.timelines.options, question.timelines.batch
+    facts = ["CPU" if options.device == "cpu" else "GPUs", options.precision]
+    facts += ["master weights"] * options.master_weights
+    facts += dict.fromkeys(type(optimizer).__name__ for optimizer in question.optimizers)
+    batches = "a batch" if question.microbatches == 1 else f"{question.microbatches} microbatches"
+    facts += [f"{batches} of {batch.rows} a rank"] if batch else []
     return f"{subject} ({', '.join(facts)})."
 
 
-def _assumptions(setting: Setting, offloaded: bool) -> list[str]:
-    options: Options = setting.options
+def _assumptions(question: Question, offloaded: bool) -> list[str]:
+    options, batch = question.timelines.options, question.timelines.batch
+    offloaded &= options.device != "cpu"
     notes = {
-        "Activations are not counted.": setting.batch is None,
-        "The model branches on values, and one branch was followed.": setting.guessed,
-        "Activations are those of the model before it is compiled.": options.compile and setting.batch,
-        "With cpu_offload, fsdp's shards are in the host's memory and not counted.": offloaded
-        and setting.on_gpu,
+        "Activations are not counted.": batch is None,
+        "The model branches on values, and one branch was followed.": question.timelines.guessed,
+        "Activations are those of the model before it is compiled.": options.compile and batch,
+        "With cpu_offload, fsdp's shards are in the host's memory and not counted.": offloaded,
     }
     unknown = [
-        f"{name} could not be tried, and is counted as Adam." for name in sorted(setting.costs.unknown)
+        f"{name} could not be tried, and is counted as Adam." for name in sorted(question.costs.unknown)
     ]
     return [note for note, applies in notes.items() if applies] + unknown

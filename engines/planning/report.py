@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from shardwise.engines.planning.estimate import Estimate
 from shardwise.engines.planning.sizes import format_bytes
 
 # Padding alone must not decide between engines.
@@ -18,6 +17,31 @@ _COLUMNS = {
     "peak": "peak_bytes",
     "sent/step": "sent_bytes",
 }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """The tensors on the device of the rank that needs most, in any step after the first.
+
+    Each kind is given at its own largest, so together they may exceed `peak_bytes`.
+    """
+
+    #: With the model's registered buffers, such as BatchNorm's statistics.
+    parameter_bytes: int
+    gradient_bytes: int
+    #: With the master weights.
+    optimizer_bytes: int
+    activation_bytes: int
+    #: Gradients and gathered parameters in transit, and the optimizer's temporaries.
+    buffer_bytes: int
+    peak_bytes: int
+    #: The most that a rank sends in a step.
+    sent_bytes: int
+
+    @property
+    def state_bytes(self) -> int:
+        """Parameters, gradients and optimizer state: what the ZeRO paper calls the model states."""
+        return self.parameter_bytes + self.gradient_bytes + self.optimizer_bytes
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -23,7 +23,7 @@ from shardwise.engines.training.transforms import recomputed_modules
 
 class Event(NamedTuple):
     #: The first two change what is held by `nbytes`. The next three are a unit's, and the last a parameter's.
-    kind: Literal["activations", "buffers", "forward", "forward_end", "backward", "gradient"]
+    kind: Literal["activation", "buffer", "forward", "forward_end", "backward", "gradient"]
     nbytes: int = 0
     subject: Any = None
 
@@ -48,6 +48,31 @@ class Batch:
         return sum(leaf.nbytes for leaf in {leaf for leaf in leaves if isinstance(leaf, Tensor)})
 
 
+@dataclasses.dataclass
+class Timelines:
+    """Those of one model and batch, which differ in the dtypes that forward computes with."""
+
+    model: nn.Module
+    options: Options
+    #: The modules at which forward and backward are marked.
+    units: Collection[nn.Module]
+    #: One rank's.
+    batch: Batch | None
+    #: Whether a trace had to make up a tensor's value.
+    guessed: bool = False
+    _known: dict[object, list[Event]] = dataclasses.field(default_factory=dict)
+
+    def with_dtypes(self, dtypes: Mapping[Tensor, torch.dtype]) -> list[Event]:
+        key = tuple(dtypes.get(parameter, parameter.dtype) for parameter in self.model.parameters())
+        if self.batch is None:
+            return _outline(self.model, self.units, dtypes)
+        if key not in self._known:
+            tracer = Tracer(self.model, self.options, dtypes, self.units)
+            self._known[key] = tracer.step(self.batch)
+            self.guessed |= tracer.guessed
+        return self._known[key]
+
+
 class Tracer:
     """Runs a fake copy of a model. Events name the modules and parameters of the original."""
 
@@ -55,8 +80,8 @@ class Tracer:
         self,
         model: nn.Module,
         options: Options,
+        dtypes: Mapping[Tensor, torch.dtype],
         units: Collection[nn.Module] = (),
-        dtypes: dict[Tensor, torch.dtype] | None = None,
         *,
         splits_forward: bool = False,
     ) -> None:
@@ -65,7 +90,7 @@ class Tracer:
         self.guessed = False
         self._options, self._fakes, self._name = options, Fakes(), type(model).__name__
         with self._explaining():
-            self.model = self._fakes.copy(model, dtypes or {}).train()
+            self.model = self._fakes.copy(model, dtypes).train()
         tensors = zip(*((*one.parameters(), *one.buffers()) for one in (self.model, model)), strict=True)
         self.originals: dict[Tensor, Tensor] = dict(tensors)
         self._shapes = {tuple(sorted(p.shape)) for p in model.parameters() if p.requires_grad}
@@ -97,7 +122,7 @@ class Tracer:
         inputs, targets = self.fake(batch)
 
         def run() -> None:
-            self.events.append(Event("activations", batch.nbytes))
+            self.events.append(Event("activation", batch.nbytes))
             with self.autocast():
                 loss = batch.loss_fn(call(self.model, inputs), targets)
             loss.backward()
@@ -138,7 +163,7 @@ class Tracer:
 
     def _on_allocation(self, tensor: Tensor) -> Callable[[], object]:
         is_gradient = compat.in_backward() and tuple(sorted(tensor.shape)) in self._shapes
-        event = Event("buffers" if is_gradient else "activations", tensor.untyped_storage().nbytes())
+        event = Event("buffer" if is_gradient else "activation", tensor.untyped_storage().nbytes())
         self.events.append(event)
         return functools.partial(self.events.append, Event(event.kind, -event.nbytes))
 
@@ -167,7 +192,7 @@ class Tracer:
             tensor.register_hook(once)
 
 
-def outline(
+def _outline(
     model: nn.Module, units: Collection[nn.Module], dtypes: Mapping[Tensor, torch.dtype]
 ) -> list[Event]:
     """The timeline without a batch: no activations, and modules run in the order of their definition."""

@@ -1,0 +1,318 @@
+"""One rank's memory and traffic in a step: a timeline, replayed over the buffers that `lay_out` gives the engine."""
+
+import collections
+import dataclasses
+import heapq
+from collections.abc import Iterable, Sequence
+from typing import Literal, get_args
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.engines.collectives.native import NativeCollectives
+from shardwise.engines.collectives.shared_memory import SharedMemoryCollectives
+from shardwise.engines.data_parallel.layout import FlatBuffer, Placement, Scheme, lay_out, round_capacity
+from shardwise.engines.data_parallel.options import FullyShardedOptions
+from shardwise.engines.data_parallel.wrapping import plan_units
+from shardwise.engines.planning.optimizers import OptimizerCosts
+from shardwise.engines.planning.report import Estimate
+from shardwise.engines.planning.timeline import Event, Timelines
+
+Kind = Literal["parameter", "gradient", "optimizer", "activation", "buffer"]
+
+
+@dataclasses.dataclass
+class Question:
+    model: nn.Module
+    optimizers: Sequence[Optimizer]
+    world_size: int
+    #: How many batches a rank takes in one step.
+    microbatches: int
+    timelines: Timelines
+    costs: OptimizerCosts
+
+
+def estimate_preset(question: Question, scheme: Scheme) -> Estimate:
+    model, buffers = question.model, lay_out(question.model, question.optimizers, scheme)
+    step = Step(question, scheme, buffers, [*model.parameters(), *model.buffers()])
+    dtypes = {parameter: one.compute_dtype for buffer in buffers for parameter, one in buffer.layouts.items()}
+    step.replay(question.timelines.with_dtypes(dtypes), _Units(step, model) if scheme.preset.weight else None)
+    return step.estimate()
+
+
+class Step:
+    """That of the rank with most optimizer state. It holds `tensors`, of which the trainable are in `buffers`."""
+
+    def __init__(
+        self,
+        question: Question,
+        scheme: Scheme,
+        buffers: Sequence[FlatBuffer],
+        tensors: Iterable[Tensor],
+        *,
+        is_stage: bool = False,
+    ) -> None:
+        self.question, self.scheme, self.buffers, self._is_stage = question, scheme, buffers, is_stage
+        self.sent = 0.0
+        self._held: collections.Counter[Kind] = collections.Counter()
+        self._most: collections.Counter[Kind] = collections.Counter()
+        self._peak = self._peak_beside_gradients = 0
+        self._ranks = scheme.shard * scheme.replicate
+        self._homes = {parameter: buffer for buffer in buffers for parameter in buffer.layouts}
+        self._layouts = {parameter: buffer.layouts[parameter] for parameter, buffer in self._homes.items()}
+        trained = [buffer for buffer in buffers if any(one.requires_grad for one in buffer.layouts)]
+        loads = [0] * scheme.shard
+        for parameter, layout in self._layouts.items():
+            if layout.owner is not None and parameter.requires_grad:
+                loads[layout.owner] += parameter.numel()
+        self._rank = loads.index(max(loads))
+        #: The parameters that have got a gradient, and the bytes of those that wait for their buffer's reduction.
+        self._used: set[Tensor] = set()
+        self._waiting: dict[FlatBuffer, dict[Tensor, int]] = collections.defaultdict(dict)
+        over_sockets = not scheme.on_gpu and scheme.options.transport == "network"
+        transport = NativeCollectives if scheme.on_gpu or over_sockets else SharedMemoryCollectives
+        self.in_flight: int = transport.buffers_in_flight
+        #: What the running reductions hold: the buckets', and the units' with the gradients that they will leave.
+        self._buckets_in_transit = collections.deque([0] * self.in_flight)
+        self._units_in_transit = self._arriving = 0
+
+        self.add("parameter", sum(tensor.nbytes for tensor in tensors if tensor not in self._homes))
+        self.add("parameter", sum(self._bytes(one, layout.weight) for one, layout in self._layouts.items()))
+        self.add("optimizer", self._master_bytes(self._layouts))
+        if self._ranks > 1:
+            self._hold_buckets([buffer for buffer in trained if buffer.unit is None])
+        if over_sockets:
+            self._hold_others_terms(trained)
+
+    def add(self, kind: Kind, nbytes: int) -> None:
+        """Frees, if `nbytes` is negative."""
+        self._held[kind] += nbytes
+        self._most[kind] = max(self._most[kind], self._held[kind])
+        total = self._held.total()
+        self._peak = max(self._peak, total)
+        self._peak_beside_gradients = max(self._peak_beside_gradients, total - self._held["gradient"])
+
+    def briefly(self, nbytes: int) -> None:
+        self.add("buffer", nbytes)
+        self.add("buffer", -nbytes)
+
+    def send(self, nbytes: float, ranks: int) -> None:
+        """A reduce-scatter or an all-gather of `nbytes` in all. An all-reduce is one of each."""
+        self.sent += nbytes * (ranks - 1) / ranks
+
+    def replay(self, timeline: Sequence[Event], units: "_Units | None" = None) -> None:
+        used = dict.fromkeys(event.subject for event in timeline if event.kind == "gradient" and event.nbytes)
+        updated = {one: self._updated(one) for one in used if self._itemsize(self._layouts[one].state)}
+        state, temporaries = self.question.costs.of(updated, self._layouts, self.scheme)
+        self.add("optimizer", state)
+        # Beside master weights, microbatches add up in fp32. A single one is widened only for the update.
+        sums = 0
+        if self._is_stage or self.question.microbatches > 1:
+            layouts = {one: self._layouts[one] for one in used if self._layouts[one].has_master}
+            sums = sum(
+                self._bytes(p, one.gradient._replace(dtype=one.state.dtype)) for p, one in layouts.items()
+            )
+        self.add("buffer", sums)
+        for kind, nbytes, subject in timeline:
+            if kind == "activation" or kind == "buffer":
+                self.add(kind, nbytes)
+            elif kind != "gradient" and units is not None:
+                getattr(units, kind)(subject)
+            elif nbytes and subject not in self._used:  # a later one is added to it in place
+                self._on_gradient(subject, nbytes, overlaps=units is None and not self._is_stage)
+        if units is not None:
+            units.finish()
+        self.reduce(list(self._waiting))
+        self.add("buffer", self._master_bytes(used) - sums - sum(self._buckets_in_transit))
+        self._update(temporaries)
+
+    def reduce(self, buffers: Sequence[FlatBuffer]) -> None:
+        """Start the reductions of those that have gradients."""
+        buffers = [buffer for buffer in buffers if buffer in self._waiting]
+        if any(buffer.unit is not None for buffer in buffers):
+            self.finish_units_reductions()
+        for buffer in buffers:
+            gradients, layout, shard = self._waiting.pop(buffer), buffer.layout, len(buffer.sizes)
+            held, numel = sum(gradients.values()), buffer.numel
+            if buffer.unit is None:
+                self._buckets_in_transit.append(held * self._is_unpacked(buffer))
+                self.add("buffer", self._buckets_in_transit[-1] - held - self._buckets_in_transit.popleft())
+                self.send(numel * layout.dtype.itemsize, shard)  # the new weights
+            else:
+                numel = shard * sum(buffer.held(one, 0) for one in gradients)
+                wire = numel * layout.wire_dtype.itemsize
+                reduced = sum(
+                    buffer.held(one, 0) * buffer.layouts[one].gradient.dtype.itemsize for one in gradients
+                )
+                if len(gradients) > 1 or held != wire:  # otherwise it leaves from where autograd put it
+                    self.briefly(wire)
+                self.add("buffer", wire + reduced - held)
+                self._units_in_transit += wire + reduced
+                self._arriving += reduced * bool(self._itemsize(layout.gradient))
+            sent = (
+                numel
+                * layout.wire_dtype.itemsize
+                * (self.question.microbatches if layout.gradient.axes else 1)
+            )
+            self.send(sent, shard)
+            self.send(2 * sent / shard, self._ranks // shard)
+
+    def finish_units_reductions(self) -> None:
+        self.add("buffer", -self._units_in_transit)
+        self.add("gradient", self._arriving)
+        self._units_in_transit = self._arriving = 0
+
+    def estimate(self) -> Estimate:
+        # Gradients stay from one microbatch through all of the next.
+        accumulated = self._peak_beside_gradients + self._most["gradient"]
+        return Estimate(
+            **{f"{kind}_bytes": self._most[kind] for kind in get_args(Kind)},
+            peak_bytes=accumulated if self.question.microbatches > 1 else self._peak,
+            sent_bytes=round(self.sent),
+        )
+
+    def _on_gradient(self, parameter: Tensor, nbytes: int, *, overlaps: bool) -> None:
+        """It is a tensor of its own until its buffer is reduced, and for good if that never is."""
+        self._used.add(parameter)
+        buffer = self._homes[parameter]
+        if buffer.unit is None and self._ranks == 1:
+            self.add("gradient", nbytes)
+            return
+        self.add("buffer", nbytes)
+        self._waiting[buffer][parameter] = nbytes
+        if overlaps and len(self._waiting[buffer]) == len(buffer.layouts):
+            self.reduce([buffer])
+
+    def _update(self, temporaries: int) -> None:
+        """The owner of a sharded weight receives it, then its gradient, each through two staging buffers."""
+        layouts = {p: one for p, one in self._layouts.items() if one.weight.axes and one.owner is not None}
+        moved = [parameter for parameter in layouts if parameter in self._used]
+        if moved:
+            state, shard = layouts[moved[0]].state, self.scheme.shard
+            capacity = round_capacity([parameter.numel() for parameter in moved], shard)
+            self.send(3 * sum(self._homes[one].held(one, 0) for one in moved) * state.dtype.itemsize, shard)
+            self.briefly(2 * capacity * (state.dtype.itemsize + self._itemsize(state)))
+            temporaries += 2 * capacity * self._itemsize(state)
+        self.briefly(temporaries)
+
+    def _hold_buckets(self, buckets: Sequence[FlatBuffer]) -> None:
+        """A bucket is reduced in place if it can be, and else in one of a few buffers that all use in turn."""
+        pooled = []
+        for bucket in buckets:
+            layout = bucket.layout
+            in_place = not layout.gradient.axes and layout.wire_dtype == layout.dtype
+            kept = bucket.numel if in_place else bucket.sizes[self._rank % len(bucket.sizes)]
+            self.add("gradient", kept * layout.gradient.dtype.itemsize)
+            if not (in_place or self._is_unpacked(bucket)):
+                pooled.append(bucket.numel * layout.wire_dtype.itemsize)
+        self.add("buffer", sum(heapq.nlargest(self.in_flight, pooled)))
+
+    def _hold_others_terms(self, buffers: Sequence[FlatBuffer]) -> None:
+        """Over sockets they arrive in buffers of their own, but for a first one that can arrive in the mean."""
+        terms: collections.Counter[object] = collections.Counter()
+        for buffer in buffers:
+            layout, ranks = buffer.layout, len(buffer.sizes) if buffer.cut != "whole" else self._ranks
+            is_apart = self._is_unpacked(buffer) or (
+                layout.gradient.axes and layout.wire_dtype == layout.gradient.dtype
+            )
+            count = (
+                ranks - 1 - bool(is_apart and (buffer.unit is not None or self.question.microbatches == 1))
+            )
+            key = buffer if buffer.unit is None else buffer.unit
+            terms[key] += max(count, 0) * buffer.numel // ranks * layout.wire_dtype.itemsize
+        at_once = self.in_flight if any(buffer.cut == "segments" for buffer in buffers) else 1
+        self.add("buffer", sum(heapq.nlargest(at_once, terms.values())))
+
+    def _is_unpacked(self, bucket: FlatBuffer) -> bool:
+        """Whether it is one gradient, which a CPU sends from where it lies."""
+        layout = bucket.layout
+        is_alone = bucket.cut == "segments" and layout.shape.numel() == bucket.numel
+        return is_alone and layout.wire_dtype == layout.dtype and not self.scheme.on_gpu
+
+    def _updated(self, parameter: Tensor) -> int:
+        return self._homes[parameter].updated(parameter, self._rank)
+
+    def _master_bytes(self, parameters: Iterable[Tensor]) -> int:
+        """Of their master weights, or of those weights' gradients."""
+        mastered = (one for one in parameters if self._layouts[one].has_master)
+        return sum(self._updated(one) * self._itemsize(self._layouts[one].state) for one in mastered)
+
+    def _bytes(self, parameter: Tensor, placement: Placement) -> int:
+        held = self._homes[parameter].held(parameter, self._rank) if placement.axes else parameter.numel()
+        return held * self._itemsize(placement)
+
+    def _itemsize(self, placement: Placement) -> int:
+        """On the device."""
+        return 0 if placement.device == "host" and self.scheme.on_gpu else placement.dtype.itemsize
+
+
+class _Units:
+    """Gathers and frees the units' weights. Three of its methods are named for the events that they follow."""
+
+    def __init__(self, step: Step, model: nn.Module) -> None:
+        assert isinstance(step.scheme.options, FullyShardedOptions)
+        self._step, self._options = step, step.scheme.options
+        self._plans = plan_units(model, self._options)
+        self._order = [module for module in model.modules() if module in self._plans]
+        self._inside = {unit: set(unit.modules()) for unit in self._order}
+        self._buffers: dict[nn.Module | None, list[FlatBuffer]] = collections.defaultdict(list)
+        for buffer in step.buffers:
+            self._buffers[buffer.unit].append(buffer)
+        #: The units that are gathered, each with what has yet to be copied from a buffer that several share.
+        self._fetched: dict[nn.Module, int] = {}
+        #: For each, the unit whose forward ended before its own, which backward prefetches.
+        self._earlier: dict[nn.Module, nn.Module | None] = {}
+        self._last: nn.Module | None = None
+        self._in_backward: list[nn.Module] = []
+
+    def forward(self, unit: nn.Module) -> None:
+        self._enter(unit)
+        later = self._order[self._order.index(unit) + 1 :]
+        for following in later[: self._options.forward_prefetch + self._step.scheme.on_gpu]:
+            self._fetch(following)
+
+    def forward_end(self, unit: nn.Module) -> None:
+        self._earlier[unit], self._last = self._last, unit
+        if not self._plans[unit].is_root and self._options.sharding != "grad_op":
+            self._free(unit)
+
+    def backward(self, unit: nn.Module) -> None:
+        for other in self._in_backward[::-1]:
+            if unit not in self._inside[other] and other not in self._inside[unit]:
+                self._in_backward.remove(other)
+                self._backward_end(other)
+        self._in_backward.append(unit)
+        self._enter(unit)
+        if self._step.in_flight == 1:
+            self._step.finish_units_reductions()
+        elif self._options.backward_prefetch and (earlier := self._earlier[unit]) is not None:
+            self._fetch(earlier)
+
+    def finish(self) -> None:
+        for unit in reversed(self._order):
+            self._backward_end(unit)
+        self._step.finish_units_reductions()
+
+    def _backward_end(self, unit: nn.Module) -> None:
+        self._free(unit)
+        self._step.reduce(self._buffers[unit])
+
+    def _fetch(self, unit: nn.Module) -> None:
+        if unit not in self._fetched:
+            step, buffers = self._step, self._buffers[unit]
+            self._fetched[unit] = _gathered_bytes(buffer for buffer in buffers if len(buffer.layouts) > 1)
+            step.add("buffer", _gathered_bytes(buffers))
+            step.send(_gathered_bytes(buffers) * step.question.microbatches, step.scheme.shard)
+
+    def _enter(self, unit: nn.Module) -> None:
+        self._fetch(unit)
+        self._step.briefly(self._fetched[unit])
+        self._fetched[unit] = 0
+
+    def _free(self, unit: nn.Module) -> None:
+        if self._fetched.pop(unit, None) is not None:
+            self._step.add("buffer", -_gathered_bytes(self._buffers[unit]))
+
+
+def _gathered_bytes(buffers: Iterable[FlatBuffer]) -> int:
+    return sum(buffer.numel * buffer.layout.compute_dtype.itemsize for buffer in buffers)
