@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import json
+import os
 import re
 import threading
 import time
@@ -131,7 +132,18 @@ class Watchdog:
     def _inquire(self, error: Exception) -> ShardwiseError:
         timed_out = isinstance(error, TimeoutError) or bool(_TIMED_OUT.search(str(error)))
         found = within(_STORE_SECONDS, lambda: self._find_absent(timed_out))
-        return found or self._blame("Another rank", timed_out)
+        return found or self._blame("Rank 0" if self._has_frozen_the_store() else "Another rank", timed_out)
+
+    def _has_frozen_the_store(self) -> bool:
+        """Unless a launcher does, rank 0 serves it. One that has ended refuses at once, and proves nothing."""
+
+        def ask() -> bool:
+            with contextlib.suppress(RuntimeError):
+                self.store.check(["verdict"])
+            return True
+
+        is_rank_zeros = self._rank > 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        return is_rank_zeros and not within(5 * _BEAT_SECONDS, ask)
 
     def _find_absent(self, timed_out: bool) -> ShardwiseError | None:
         if timed_out:  # gloo then hangs up on all, who would take this rank for one that left

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.ranks import environment
+from shardwise.engines.ranks import nodes
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -22,10 +22,7 @@ def choose_device(wanted: str) -> torch.device:
     count = torch.cuda.device_count()
     if torch.cuda.current_device() or count == 1:  # chosen by the host, or by a scheduler that shows one GPU
         return torch.device("cuda", torch.cuda.current_device())
-    if (local_rank := environment.local_rank()) is None:
-        task = environment.scheduled_task()
-        local_rank = (dist.get_rank() if dist.is_initialized() else task.rank if task else 0) % count
-    if local_rank >= count:
+    if (local_rank := nodes.local_rank()) >= count:
         raise ShardwiseError(
             f"This node runs more ranks than its {count} GPUs, and NCCL needs one for each. "
             "Start fewer ranks, or use device='cpu'."

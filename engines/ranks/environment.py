@@ -88,10 +88,11 @@ def scheduled_task() -> Task | None:
         if slurm is not None and (slurm.rank, slurm.size) == (rank, size):  # srun sets PMI's variables too
             break
         return _checked(Task("mpirun", rank, size, local_rank, local_size)) if size > 1 else None
-    return slurm
+    return None if slurm is not None and slurm.rank == 0 and _is_typed_at_a_prompt() else slurm
 
 
 def local_rank() -> int | None:
+    """As far as the launcher says."""
     if (given := _number("LOCAL_RANK")) is not None:
         return given
     return None if (task := scheduled_task()) is None else task.local_rank
@@ -114,6 +115,19 @@ def _slurm_task() -> Task | None:
             f"srun started {size} tasks, and SLURM_PROCID does not say which this is. Keep it set."
         )
     return _checked(Task("srun", rank, size, _number("SLURM_LOCALID"), _tasks_on_this_node(size)))
+
+
+def _is_typed_at_a_prompt() -> bool:
+    """`srun --pty bash` gives the terminal to task 0, and the other tasks' shells end at once.
+
+    An interactive shell starts each command in a process group of its own. `srun --pty python` does not.
+    """
+    if not any(name.startswith("SLURM_PTY_") for name in os.environ):
+        return False
+    try:
+        return (task := _number("SLURM_TASK_PID")) is None or os.getpgid(task) != os.getpgrp()
+    except OSError:  # a container hides the shell
+        return True
 
 
 def _tasks_on_this_node(size: int) -> int | None:

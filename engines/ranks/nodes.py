@@ -6,8 +6,16 @@ import os
 import pathlib
 import socket
 
+import torch.distributed as dist
+
 from shardwise.engines.collectives.lockstep import Lockstep
+from shardwise.engines.compat.distributed import default_store
 from shardwise.engines.errors import ConfigError
+from shardwise.engines.ranks import environment
+from shardwise.engines.ranks.store import meeting_place
+
+#: By process, its local rank, and the store that rank 0 must go on serving to the others.
+_counted: dict[int, tuple[int, dist.Store]] = {}
 
 
 def ranks_per_node(lockstep: Lockstep) -> int:
@@ -29,6 +37,27 @@ def ranks_per_node(lockstep: Lockstep) -> int:
             "Start as many on each, or set 'shard_size'."
         )
     return sizes[0]
+
+
+def local_rank(seconds: float = 1800) -> int:
+    """The launcher's word, or else the number of lower ranks on this node that see the same GPUs.
+
+    Those must ask too. It goes through the store, since no group can be made before the device is known.
+    """
+    if (given := environment.local_rank()) is not None:
+        return given
+    if os.getpid() not in _counted:
+        place = (default_store(), dist.get_rank(), 0) if dist.is_initialized() else meeting_place(seconds)
+        if place is None:
+            return 0
+        store, own = (
+            dist.PrefixStore("shardwise/node", place[0]),
+            repr((_node(), os.environ.get("CUDA_VISIBLE_DEVICES"))),
+        )
+        store.set(str(place[1]), own)
+        lower = list(map(str, range(place[1])))
+        _counted[os.getpid()] = (store.multi_get(lower).count(own.encode()) if lower else 0), store
+    return _counted[os.getpid()][0]
 
 
 def _node() -> tuple[str | None, ...]:

@@ -7,11 +7,27 @@ import time
 
 import torch.distributed as dist
 
-from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.ranks.environment import Task
+from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.ranks.environment import Task, has_torchrun_variables, scheduled_task
 
 #: They last as long as their process, so that a rank that is ahead cannot join one that is about to close.
 _stores: dict[tuple[int, str, int], dist.TCPStore] = {}
+
+
+def meeting_place(seconds: float) -> tuple[dist.Store, int, int] | None:
+    """The store, rank and size that a launcher's variables give. None for a process that stands alone."""
+    if task := scheduled_task():
+        return store_of(task, seconds), task.rank, task.size
+    if not has_torchrun_variables():
+        return None
+    if os.environ["WORLD_SIZE"] == "1":  # whatever port its neighbours have taken
+        return dist.HashStore(), 0, 1
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise ConfigError(
+            f"RANK and WORLD_SIZE make this process one of several ranks, and {missing[0]} does not say "
+            "where they meet. Set it too, or unset those."
+        )
+    return next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=seconds)))
 
 
 def store_of(task: Task, seconds: float) -> dist.TCPStore:

@@ -24,7 +24,8 @@ from shardwise.engines import Engine, compat, create_engine
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.launch import launch, running_as_rank
 from shardwise.engines.parallelism import LossFunction
-from shardwise.engines.ranks.environment import local_rank, scheduled_task
+from shardwise.engines.ranks.environment import scheduled_task
+from shardwise.engines.ranks.nodes import local_rank
 from shardwise.engines.registry import options_class
 from shardwise.plugins.catalyst import stock
 from shardwise.plugins.catalyst.components import members
@@ -83,7 +84,7 @@ class ShardwiseEngine:
 
     @property
     def local_process_index(self) -> int:
-        return self.process_index if (given := local_rank()) is None else given
+        return local_rank() if self.is_ddp else 0
 
     @property
     def num_processes(self) -> int:

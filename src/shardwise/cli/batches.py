@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from shardwise.cli.recipe import Recipe, seed_everything
 from shardwise.cli.samples import Data, Stream
+from shardwise.engines.data.worker_memory import SharingCollate, naming_full_shm
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.ranks.preemption import leave_signals_to_the_parent
 
@@ -63,6 +64,7 @@ class _Cutter:
     ranks: int
     collate: Callable[[list[Any]], Any]
 
+    @naming_full_shm()
     def __call__(self, batch: Sequence[Any], fetch: Callable[[Any], Any] = lambda sample: sample) -> Part:
         own, count = (
             _piece(batch, self.rank, self.ranks),
@@ -81,7 +83,9 @@ def _loader(recipe: Recipe, data: Data, cut: _Cutter, positions: range | None) -
     parts = _Streamed(data, cut, positions) if isinstance(data, Stream) else _Indexed(data, cut, positions)
     # A stream that several workers split among them would come in another order.
     workers = min(recipe.workers, 1) if isinstance(data, Stream) else recipe.workers
-    return DataLoader(parts, None, num_workers=workers, collate_fn=list, worker_init_fn=_set_up_worker)
+    return DataLoader(
+        parts, None, num_workers=workers, collate_fn=SharingCollate(list), worker_init_fn=_set_up_worker
+    )
 
 
 def _seed_sample(recipe: Recipe, position: int, *, training: bool) -> None:

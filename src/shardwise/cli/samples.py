@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
 from shardwise.engines import compat
-from shardwise.engines.errors import ConfigError
+from shardwise.engines.data.worker_memory import naming_full_shm
+from shardwise.engines.errors import ConfigError, ShardwiseError
 
 _END = object()
 
@@ -73,7 +74,10 @@ def collate_plainly(samples: list[Any]) -> Any:
     if isinstance(samples[0], Mapping):
         samples = [{key: _as_row(value) for key, value in sample.items()} for sample in samples]
     try:
-        return default_collate(samples)
+        with naming_full_shm():
+            return default_collate(samples)
+    except ShardwiseError:
+        raise
     except (RuntimeError, TypeError) as error:
         raise ConfigError(
             f"The samples cannot be stacked ({str(error).partition(chr(10))[0]}). Add a `collate` that pads them, "

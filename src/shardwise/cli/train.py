@@ -16,6 +16,7 @@ from shardwise.cli.recipe import Recipe, read_recipe
 from shardwise.cli.run import Run
 from shardwise.configs import secrets
 from shardwise.engines import create_engine
+from shardwise.engines.data.worker_memory import naming_full_shm
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.launch import as_under_torchrun, launch, running_as_rank
 from shardwise.engines.ranks.preemption import end_with_torchrun
@@ -82,7 +83,7 @@ def _train(recipe: Recipe, name: str) -> None:
                 f"devices={recipe.devices}, but {engine.world_size} ranks were started. Use devices=auto."
             )
         training = Run(recipe, engine)
-        with training.inside(engine, name):
+        with training.inside(engine, name), naming_full_shm():
             # The other hosts cannot run for no steps, which is all that is left after the last checkpoint.
             host = recipe.host if training.step < recipe.steps else "plain"
             importlib.import_module(f"shardwise.cli.hosts.{host}").train(training, engine)

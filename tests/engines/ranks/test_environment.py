@@ -1,13 +1,16 @@
 """Ranks that srun or mpirun has started find each other, and their node and device."""
 
+import contextlib
 import os
 import socket
+import subprocess
 
 import pytest
 import torch
 
 import shardwise
 from shardwise.engines.launch import running_as_rank
+from shardwise.engines.ranks.devices import choose_device
 from shardwise.engines.ranks.environment import Task, first_host, scheduled_task
 from tests.cli.processes import Job
 from tests.engines.ranks.tasks import run_tasks
@@ -54,6 +57,47 @@ def test_tasks_train_one_model_with_one_engine_after_another_and_under_launch(la
         assert results == ((rank, 2, 1.5), (rank, 2, 1.5), ((rank, 2, 1.5), str(rank)), set())
 
 
+def test_command_at_the_prompt_of_srun_pty_stands_alone(environment):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as shell:
+        environment(srun(0, 4, PTY_PORT=1, TASK_PID=shell.pid))
+        assert one_step() == (0, 1, 1.0)
+
+
+def test_ranks_without_local_rank_count_those_on_their_node():
+    def script():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(socket, "gethostname", lambda: os.environ["MACHINE"])
+            for name, answer in {"is_available": True, "device_count": 2, "current_device": 0}.items():
+                patch.setattr(torch.cuda, name, lambda answer=answer: answer)
+            device = choose_device("auto")
+        with shardwise.create_engine("ddp") as engine:
+            return device.index, engine.mean(float(engine.rank))
+
+    shared = {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    found = run_tasks(script, [shared | {"RANK": rank, "MACHINE": name} for rank, name in enumerate("aba")])
+    assert found == [(0, 1), (0, 1), (1, 1)]
+
+
+@pytest.mark.scripts
+def test_rank_0_that_freezes_with_the_store_is_named():
+    program = """
+import os, signal, shardwise
+with shardwise.create_engine("ddp", timeout=3) as engine:
+    engine.barrier()
+    if engine.rank == 0:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    engine.barrier()
+"""
+    with contextlib.ExitStack() as stack:
+        shared = {"MASTER_PORT": free_port(), "SLURM_STEP_NUM_NODES": 1}
+        environments = [
+            {key: str(value) for key, value in (srun(rank, 3) | shared).items()} for rank in range(3)
+        ]
+        for job in [stack.enter_context(Job("-c", program, env=one)) for one in environments][1:]:
+            assert job.finish() == 1, job.text
+            assert "Rank 0 stalled" in job.text
+
+
 def test_tasks_that_are_told_to_stand_alone_do():
     alone = {"RANK": 0, "WORLD_SIZE": 1}
     assert run_tasks(one_step, [srun(rank) | alone for rank in range(2)]) == [(0, 1, 1.0)] * 2
@@ -74,6 +118,9 @@ def test_a_task_that_gives_local_world_size_starts_its_own_ranks(environment):
         ({"SLURM_NTASKS": 4, "SLURM_PROCID": 0}, None),  # a batch script
         ({"SLURM_NTASKS": 4, "SLURM_PROCID": 0, "SLURM_STEP_ID": 2**32 - 6}, None),  # salloc's shell
         (srun(0, 1, NTASKS=8), None),
+        (srun(0, 4, PTY_PORT=1) | {"PMI_RANK": 0, "PMI_SIZE": 4}, None),  # the shell of srun --pty
+        (srun(0, 4, PTY_PORT=1, TASK_PID=os.getpid()), Task("srun", 0, 4, 0, None)),  # srun inside that shell
+        (srun(1, 4, PTY_PORT=1), Task("srun", 1, 4, 1, None)),
         ({"SLURM_NTASKS": 4, "SLURM_PROCID": 3, "SLURM_STEP_ID": 1}, Task("srun", 3, 4, None, None)),
         (srun(9, 11, LOCALID=1, NODEID=2, STEP_TASKS_PER_NODE="4(x2),3"), Task("srun", 9, 11, 1, 3)),
         (srun(1, STEP_NUM_NODES=1) | {"PMI_RANK": 1, "PMI_SIZE": 2}, Task("srun", 1, 2, 1, 2)),
