@@ -6,8 +6,7 @@ import torch.distributed as dist
 from shardwise.engines.collectives.base import Collectives, Finish, Waiting, is_nccl
 from shardwise.engines.collectives.native import GlooOnGpuCollectives, NativeCollectives
 from shardwise.engines.collectives.point_to_point import PointToPointCollectives
-from shardwise.engines.collectives.shared_memory import SharedMemoryCollectives
-from shardwise.engines.collectives.shared_segments import share_segments
+from shardwise.engines.collectives.shared_memory import SharedMemoryCollectives, share_segments
 
 __all__ = ["Collectives", "Finish", "connect"]
 

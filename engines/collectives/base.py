@@ -45,8 +45,6 @@ class Collectives:
         self.group, self.device, self._waiting = group, device, waiting
         self.rank = group.rank() if group is not None else 0
         self.size = group.size() if group is not None else 1
-        #: Whether a collective that the ranks disagree on would stop this thread before it can say so.
-        self.blocks_the_host = group is None or not is_nccl(device, group)
         self.journal = Journal()
         #: This group's name in the journal.
         self.lane = group.group_name if group is not None else ""
@@ -100,10 +98,17 @@ class Collectives:
             self._unfinished[number]()
             del self._unfinished[number]
 
+    def drain(self) -> None:
+        """As `finish_all`, after an error, once the ranks are back in step."""
+        self.journal.before_traffic("finishing collectives")
+        self.finish_all()
+
     def stand_in(self, operation: Operation) -> None:
-        """Take part with zeros in a collective that another rank has started."""
+        """Take part in a collective that another rank has started: with zeros, which must not pass for weights."""
         kind, sizes = operation.kind, operation.sizes
         flat = torch.zeros(sum(sizes), dtype=getattr(torch, operation.dtype), device=self.device)
+        if kind == ALL_GATHER and flat.is_floating_point():
+            flat.fill_(torch.nan)
         self.journal.add(operation)
         self._signature = operation.signature
         starts: dict[str, Callable[[], Finish]] = {
@@ -152,16 +157,26 @@ class Collectives:
             raise ShardwiseError(CLOSED)
         number = journal.counts[self.lane]
         operation = Operation(self.lane, number, kind, dtype, tuple(map(int, sizes)), source, mark)
-        journal.add(operation)
-        self._signature = operation.signature
-        self._unfinished[number] = start()
+        try:
+            journal.add(operation)
+            self._signature = operation.signature
+            self._unfinished[number] = start()
+        except (KeyboardInterrupt, SystemExit) as error:
+            journal.on_interrupt(error, kind)
+            raise
 
         def finish() -> None:
+            """One that was cut short stays unfinished, and raises from then on."""
             if number in self._unfinished:
                 journal.before_traffic(kind)
                 if self.group is None:
                     raise ShardwiseError(CLOSED)
-                self._unfinished.pop(number, finished)()
+                try:
+                    self._unfinished.get(number, finished)()
+                    self._unfinished.pop(number, None)
+                except (KeyboardInterrupt, SystemExit) as error:
+                    journal.on_interrupt(error, kind)
+                    raise
 
         return finish
 

@@ -49,6 +49,8 @@ class Journal:
         self.total = 0
         #: Called before a collective starts or finishes. Returns the mark for a new one.
         self.before_traffic: Callable[[str], int] = lambda activity: 0
+        #: Called when Ctrl-C has cut a collective short.
+        self.on_interrupt: Callable[[BaseException, str], None] = lambda error, activity: None
         self._operations: collections.deque[Operation] = collections.deque(maxlen=_KEPT_OPERATIONS)
         self._reader: Callable[[int, list[Operation]], object] | None = None
         self._lock = threading.RLock()

@@ -1,17 +1,28 @@
-"""Carries byte strings of any length between two ranks' CPUs, in order."""
+"""Carries byte strings of any length between two ranks' CPUs, in order.
+
+The ranks of one Linux node get a socket to each other, whose latency is a fraction of gloo's. They are abstract Unix
+sockets, so nothing is left after SIGKILL, and a rank that dies closes them at once. Ranks on different nodes, or in
+different network namespaces, cannot connect, and all of them fall back to gloo.
+"""
 
 import contextlib
 import datetime
+import os
+import secrets
 import socket
 import struct
+import sys
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
-from shardwise.engines.collectives.local_sockets import Sockets, close_all, shut_down
+#: A connection to every other rank of a group, in order of rank.
+Sockets = dict[int, socket.socket]
 
+_HANDSHAKE_SECONDS = 60
+_RANK = struct.Struct("i")
 _LENGTH = struct.Struct("Q")
 #: A socket's buffer takes this much whether or not the other side reads.
 _BUFFERED_BYTES = 16 * 2**10
@@ -40,8 +51,7 @@ class SocketLinks:
         if yields and source is not None and any(len(one) > _BUFFERED_BYTES for one in outgoing.values()):
             received = self._receive(source)
         for peer, content in outgoing.items():
-            # A rank may end without reading an announcement. One that left too early is missed in `_receive`.
-            with contextlib.suppress(ConnectionError):
+            with contextlib.suppress(ConnectionError):  # a rank that has left is missed in `_receive`
                 self._sockets[peer].sendall(_LENGTH.pack(len(content)) + content, socket.MSG_NOSIGNAL)
         if received is None:
             received = b"" if source is None else self._receive(source)
@@ -98,6 +108,64 @@ class GlooLinks:
         self._group = None  # whose threads keep polling for as long as anything refers to it
 
 
+def connect_locally(group: dist.ProcessGroup, timeout: float, *, wanted: bool = True) -> Sockets | None:
+    """All ranks of `group` must call. Either all get sockets, or all get None."""
+    rank, ranks = group.rank(), group.size()
+    with contextlib.ExitStack() as temporary, contextlib.ExitStack() as on_failure:
+        address = None
+        if wanted and sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                listener = temporary.enter_context(_socket())
+                listener.bind(f"\0shardwise-{secrets.token_hex(16)}")
+                listener.listen(ranks)
+                address = listener.getsockname()
+        addresses = from_all(group, address)
+        if None in addresses:
+            return None
+
+        sockets: Sockets = {}
+        with contextlib.suppress(OSError):
+            for peer in range(rank):
+                connection = on_failure.enter_context(_socket())
+                connection.connect(addresses[peer])
+                _require_same_user(connection)
+                connection.sendall(_RANK.pack(rank))
+                sockets[peer] = connection
+        if not all(from_all(group, len(sockets) == rank)):
+            return None
+
+        with contextlib.suppress(OSError, struct.error):
+            for _ in range(rank + 1, ranks):
+                connection = on_failure.enter_context(listener.accept()[0])
+                _require_same_user(connection)
+                connection.settimeout(_HANDSHAKE_SECONDS)
+                sockets[_RANK.unpack(connection.recv(_RANK.size))[0]] = connection
+        if not all(from_all(group, len(sockets) == ranks - 1)):
+            return None
+        on_failure.pop_all()
+    for connection in sockets.values():
+        connection.settimeout(timeout)
+    return dict(sorted(sockets.items()))
+
+
+def close_all(sockets: Sockets) -> None:
+    for connection in sockets.values():
+        connection.close()
+
+
+def shut_down(sockets: Sockets) -> None:
+    """Wake whoever waits on either end."""
+    for connection in sockets.values():
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def from_all(group: dist.ProcessGroup, value: Any) -> list[Any]:
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
 def disconnect(group: dist.ProcessGroup | None) -> None:
     """Fail all that waits on a gloo group, here and on its other ranks.
 
@@ -113,3 +181,19 @@ def disconnect(group: dist.ProcessGroup | None) -> None:
 
 def _tensor(buffer: bytearray) -> torch.Tensor:
     return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+def _socket() -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    connection.settimeout(_HANDSHAKE_SECONDS)
+    return connection
+
+
+def _require_same_user(connection: socket.socket) -> None:
+    """Abstract sockets have no permissions of their own, and weights will be reachable through these."""
+    credentials = struct.Struct("iII")
+    _, user, _ = credentials.unpack(
+        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    )
+    if user != os.geteuid():
+        raise PermissionError

@@ -6,27 +6,25 @@ unrelated bytes. Messages travel over local sockets or gloo even when tensors us
 for a GPU. Ranks unpickle what the others send.
 """
 
-import collections
 import functools
 import operator
 import pickle
-import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from shardwise.engines.collectives.messages import Merge
-from shardwise.engines.collectives.sequence import MessageSequence
-from shardwise.engines.collectives.trail import Explain, digest
+from shardwise.engines.collectives.desync import CallLog, Desync, Explain, digest
+from shardwise.engines.collectives.links import Links
+from shardwise.engines.collectives.messages import Channel, Merge, Message
+from shardwise.engines.collectives.watchdog import CLOSED, Watchdog
+from shardwise.engines.errors import PeerError, ShardwiseError
 
-__all__ = ["PAYLOAD_BYTES", "Lockstep", "digest"]
+__all__ = ["Lockstep", "cut_short", "digest"]
 
 T = TypeVar("T")
 
-#: `exchange` and `announce` pad their payloads to this length.
-PAYLOAD_BYTES = 64
-_UNCHECKED_ANNOUNCEMENTS = 4
 _UNCHECKED_NOTES = 4096
 
 
@@ -38,34 +36,44 @@ class _Carried(NamedTuple):
 
 
 class Lockstep:
-    """All ranks must call each method together. With no `sequence`, this rank is alone.
+    """All ranks must call each method together. With no `group`, this rank is alone.
 
     Each call is one message. That of a reduction has one size however many ranks there are.
     """
 
     def __init__(
-        self, group: dist.ProcessGroup | None = None, sequence: MessageSequence | None = None
+        self,
+        group: dist.ProcessGroup | None = None,
+        links: Links | None = None,
+        watchdog: Watchdog | None = None,
     ) -> None:
-        self.group, self._sequence = group, sequence
-        self.rank, self.size = (0, 1) if sequence is None else (sequence.rank, sequence.size)
-        #: Said after a mismatch in which an activity starts with the key.
-        self.remedies: dict[str, str] = {} if sequence is None else sequence.trail.remedies
+        self.group, self.log = group, CallLog()
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        if links is not None and watchdog is not None:
+            self.channel, self._watchdog = Channel(links, self.rank, self.size), watchdog
+            watchdog.interrupts.append(links.interrupt)
+        #: Why nothing more can be sent, once that is so.
+        self.refusal: str | None = None
+        #: Whether this rank has sent nothing since an error that all ranks know of.
+        self.after_shared_error = False
         #: Called before every message but those of `poll`.
-        self.before_message: Callable[[], None] | None = None
-        self._unchecked: collections.deque[Callable[[], object]] = collections.deque()
+        self.before_message: Callable[[], object] = _nothing
+        #: Called before anything is sent or noted.
+        self.before_traffic: Callable[[], object] = _nothing
+        #: Called when a message shows that a rank has failed.
+        self.on_failure: Callable[[], object] = _nothing
+        #: Called when all ranks have come as far as this one.
+        self.on_agreement: Callable[[], object] = _nothing
         self._carried: dict[str, _Carried] = {}
+        self._sending = threading.Lock()
 
     @property
     def calls(self) -> int:
-        return 0 if self._sequence is None else self._sequence.trail.position
-
-    @property
-    def messages_sent(self) -> int:
-        return 0 if self._sequence is None else self._sequence.channel.messages_sent
+        return self.log.position
 
     @property
     def bytes_sent(self) -> int:
-        return 0 if self._sequence is None else self._sequence.channel.bytes_sent
+        return self.channel.bytes_sent
 
     def barrier(self, activity: str) -> None:
         self._call(activity, "barrier", None, _first)
@@ -76,6 +84,7 @@ class Lockstep:
 
     def poll(self, activity: str, value: T, merge: Callable[[T, T], T]) -> T:
         """As `reduce`, for ranks at different places in their loops. It carries nothing."""
+        self.require_usable(activity)
         return self._send(activity, "poll", value, merge)
 
     def same(self, activity: str, value: object) -> bool:
@@ -92,29 +101,18 @@ class Lockstep:
         """Each value's sum over the ranks, with the same bits on all."""
         return self._call(activity, f"{len(values)} sums", tuple(map(float, values)), _sums)
 
-    def max(self, activity: str, *values: float) -> tuple[float, ...]:
-        """Each value's maximum over the ranks, or NaN if any rank has that."""
-        return self._call(activity, f"{len(values)} maxima", tuple(map(float, values)), _maxima)
-
-    def exchange(self, activity: str, payload: bytes = b"") -> list[bytes]:
-        """Every rank's payload, padded with zeros. Neighbours' equal payloads travel once."""
-        return _expand(self._call(activity, "exchange", [(payload, 1)], _join_runs))
-
     def numbers(self, activity: str, *values: float) -> list[tuple[float, ...]]:
         """Every rank's `values`."""
-        layout = struct.Struct(f"{len(values)}d")
-        return [layout.unpack_from(payload) for payload in self.exchange(activity, layout.pack(*values))]
+        return self.gather(activity, tuple(map(float, values)))
 
     def gather(self, activity: str, value: T) -> list[T]:
-        """Every rank's picklable `value`."""
-        if self._sequence is None:
-            return self._call(activity, "gather", [value], _first)
-        runs = self._call(activity, "gather", [(pickle.dumps(value), 1)], _join_runs)
-        return [pickle.loads(content) for content, count in runs for _ in range(count)]
+        """Every rank's picklable `value`. Neighbours' equal values travel once."""
+        runs = self._call(activity, "gather", [(self._pack(value), 1)], _join_runs)
+        return [value] if self.size == 1 else [pickle.loads(one) for one, count in runs for _ in range(count)]
 
     def broadcast(self, activity: str, value: T, source: int = 0) -> T:
         """Rank `source`'s picklable `value`."""
-        own = pickle.dumps(value) if self.rank == source and self._sequence is not None else b""
+        own = self._pack(value) if self.rank == source else b""
         content = self._call(activity, f"from rank {source}", own, operator.add)
         return value if self.rank == source else pickle.loads(content)
 
@@ -122,14 +120,10 @@ class Lockstep:
         """Every rank's picklable `value` on rank `root`, and None on the others. Each travels once."""
         own = b"" if self.rank == root else pickle.dumps(value)
         self._call(activity, f"to rank {root}", None, _first)
-        if (sequence := self._sequence) is None:
-            return [value]
         if self.rank != root:
-            sequence.transfer(activity, {root: own}, None)
+            self._transfer(activity, {root: own}, None)
             return None
-        contents = [
-            None if rank == root else sequence.transfer(activity, {}, rank) for rank in range(self.size)
-        ]
+        contents = [None if rank == root else self._transfer(activity, {}, rank) for rank in range(self.size)]
         return [value if content is None else pickle.loads(content) for content in contents]
 
     def scatter(self, activity: str, values: Sequence[T] | None, root: int = 0) -> T:
@@ -137,9 +131,7 @@ class Lockstep:
         items = dict(zip(range(self.size), values or (), strict=True)) if self.rank == root else {}
         outgoing = {rank: pickle.dumps(item) for rank, item in items.items() if rank != root}
         self._call(activity, f"an item each from rank {root}", None, _first)
-        if self._sequence is None:
-            return items[root]
-        content = self._sequence.transfer(activity, outgoing, None if items else root)
+        content = self._transfer(activity, outgoing, None if items else root)
         return items[root] if items else pickle.loads(content)
 
     def carry(self, key: str, value: T, merge: Callable[[T, T], T]) -> Callable[[], T]:
@@ -163,72 +155,105 @@ class Lockstep:
         The next message compares the ranks' notes, or the watchdog does if they get stuck before it. If they
         differ, the transports are out of step, and the engine is of no further use.
         """
-        if self._sequence is not None and self._sequence.note(activity, detail, explain) >= _UNCHECKED_NOTES:
-            self.barrier(activity)
+        if self.size > 1:
+            self.require_usable(activity)
+            self.log.note(activity, detail, explain)
+            if len(self.log.lists[self.log.position]) >= _UNCHECKED_NOTES:
+                self.barrier(activity)
 
-    def announce(self, activity: str, payload: bytes, check: Callable[[list[bytes]], None]) -> None:
-        """As `exchange`, but without waiting: a later call passes the payloads to `check`."""
-        if self.before_message is not None:
-            self.before_message()
-        receive = self._post(activity, "exchange", [(payload, 1)], _join_runs, background=True)
-        self._unchecked.append(lambda: check(_expand(receive())))
-        self._check_all_but(_UNCHECKED_ANNOUNCEMENTS)
+    def require_usable(self, activity: str) -> None:
+        if self.refusal is not None:
+            raise ShardwiseError(self.refusal)
+        if self.size > 1:
+            self._watchdog.raise_if_aborted(activity)
+            self.before_traffic()
+            self.after_shared_error = False
 
-    def settle(self) -> None:
-        """Check everything that was announced."""
-        self._check_all_but(0)
-
-    def forget(self) -> None:
-        """Drop what was announced or is to be carried, which after a failure differs between the ranks."""
-        self._drop_announcements()
-        self._carried = {}
+    def abstain(self, cause: str) -> None:
+        """Answer the others' messages with a failure, until they all abstain too."""
+        self._carried = {}  # which now differs between the ranks
+        with self._sending:
+            while True:
+                self.log.skip()
+                if not self.channel.combine(Message([], None, cause), _nothing).labels:
+                    return
 
     def close(self) -> None:
         """A gloo group keeps its threads polling for as long as anything refers to it."""
-        self.group = self.before_message = None
-        self.forget()
-        if self._sequence is not None:
-            self._sequence.close()
+        self.group, self.refusal, self._carried = None, CLOSED, {}
+        self.before_message = self.before_traffic = self.on_failure = self.on_agreement = _nothing
+        self.channel.links.close()
 
-    def _drop_announcements(self) -> None:
-        self._unchecked.clear()
-        if self._sequence is not None:
-            self._sequence.drop_unread()
-
-    def _check_all_but(self, count: int) -> None:
-        try:
-            while len(self._unchecked) > count:
-                self._unchecked.popleft()()
-        except BaseException:
-            self._drop_announcements()
-            raise
+    def _pack(self, value: object) -> bytes:
+        return pickle.dumps(value) if self.size > 1 else b""
 
     def _call(self, activity: str, kind: str, value: T, merge: Merge) -> T:
-        if self.before_message is not None:
-            self.before_message()
+        self.before_message()
+        self.require_usable(activity)
+        if not self._carried:
+            return self._send(activity, kind, value, merge)
         carried, self._carried = dict(sorted(self._carried.items())), {}
-        if carried:
-            kind = f"{kind} with {', '.join(carried)}"
         values = [value, *(one.value for one in carried.values())]
         merge_each = functools.partial(_each, [merge, *(one.merge for one in carried.values())])
-        merged, *others = self._send(activity, kind, values, merge_each)
+        merged, *others = self._send(activity, f"{kind} with {', '.join(carried)}", values, merge_each)
         for one, other in zip(carried.values(), others, strict=True):
             one.result.append(other)
         return merged
 
     def _send(self, activity: str, kind: str, value: T, merge: Merge) -> T:
-        # If an announcement raises, the message still goes out, as it does on ranks that have not checked yet.
-        receive = self._post(activity, kind, value, merge, background=bool(self._unchecked))
-        self.settle()
-        merged = receive()
-        if self._sequence is not None:
-            self._sequence.on_agreement()
-        return merged
+        if self.size == 1:
+            return value
+        outcome = self._guarded(activity, self._exchange, activity, kind, value, merge)
+        if isinstance(outcome, Desync):
+            if outcome.is_final:
+                self._watchdog.abort(ShardwiseError(outcome.text))
+            self.after_shared_error = True
+            raise ShardwiseError(outcome.text)
+        if outcome.failure is not None:
+            self.on_failure()
+            raise PeerError(outcome.failure)
+        self.on_agreement()
+        return outcome.value
 
-    def _post(self, activity: str, kind: str, value: T, merge: Merge, *, background: bool) -> Callable[[], T]:
-        if self._sequence is None:
-            return lambda: value
-        return self._sequence.post(activity, kind, value, merge, background=background)
+    def _exchange(self, activity: str, kind: str, value: Any, merge: Merge) -> Message | Desync:
+        position, entries = self.log.end(activity, kind)
+        notes = digest(repr(entries).encode()) if len(entries) > 1 else b""
+        self.log.awaited, desync = position, None
+        outcome = self.channel.combine(Message([(self.rank, (activity, kind, notes))], value), merge)
+        if len(outcome.labels) > 1 and outcome.failure is None:
+            # The two ranks whose labels differ tell all what they did.
+            own = {self.rank: entries} if self.rank in dict(outcome.labels) else {}
+            desync = self.log.difference(position, self.channel.combine(Message([], own), operator.or_).value)
+        self.log.forget(position)
+        return desync or outcome
+
+    def _transfer(self, activity: str, outgoing: dict[int, bytes], source: int | None) -> bytes:
+        """Straight between ranks, after a message has shown that they agree."""
+        return b"" if self.size == 1 else self._guarded(activity, self.channel.transfer, outgoing, source)
+
+    def _guarded(self, activity: str, function: Callable[..., T], *args: Any) -> T:
+        """What followed half a message would be taken for the rest of it."""
+        with self._watchdog.waiting(activity), self._sending:
+            try:
+                return function(*args)
+            except (RuntimeError, OSError):  # of the links, which the watchdog explains
+                raise
+            except BaseException as error:
+                self._watchdog.abort(cut_short(self.rank, error, "a message"))
+                raise
+            finally:
+                self.log.awaited = None
+
+
+def cut_short(rank: int, error: BaseException, activity: str) -> PeerError:
+    return PeerError(
+        f"Rank {rank} got {error!r} in the middle of {activity}. The ranks cannot get back in step, so nothing "
+        "more can be computed or saved. Resume from the last checkpoint."
+    )
+
+
+def _nothing(*_: object) -> None:
+    pass
 
 
 def _each(merges: Sequence[Merge], lower: list[Any], upper: list[Any]) -> list[Any]:
@@ -247,15 +272,7 @@ def _sums(lower: Sequence[float], upper: Sequence[float]) -> tuple[float, ...]:
     return tuple(map(operator.add, lower, upper))
 
 
-def _maxima(lower: Sequence[float], upper: Sequence[float]) -> tuple[float, ...]:
-    return tuple(b if b != b else max(a, b) for a, b in zip(lower, upper, strict=True))
-
-
 def _join_runs(lower: list[tuple[bytes, int]], upper: list[tuple[bytes, int]]) -> list[tuple[bytes, int]]:
     if lower[-1][0] != upper[0][0]:
         return lower + upper
     return [*lower[:-1], (upper[0][0], lower[-1][1] + upper[0][1]), *upper[1:]]
-
-
-def _expand(runs: list[tuple[bytes, int]]) -> list[bytes]:
-    return [padded for payload, count in runs for padded in [payload.ljust(PAYLOAD_BYTES, b"\0")] * count]

@@ -26,8 +26,7 @@ from shardwise.engines.collectives.base import (
     mean_into,
     segments,
 )
-from shardwise.engines.collectives.links import disconnect
-from shardwise.engines.collectives.local_sockets import from_all
+from shardwise.engines.collectives.links import disconnect, from_all
 from shardwise.engines.collectives.worker import Worker
 
 

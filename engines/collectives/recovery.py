@@ -2,8 +2,8 @@
 
 1. The failed rank leaves its cause in the store, and answers every lockstep message with it.
 2. A rank that waits for it in a collective finds the cause, and from then on publishes the collectives that it
-   starts. The failed rank takes part in each with zeros. So the others reach their own error, as they do when all
-   run out of memory at different layers, or else their next message, which raises.
+   starts. The failed rank takes part in each, with zeros or NaN. So the others reach their own error, as they do
+   when all run out of memory at different layers, or else their next message, which raises.
 3. Once all ranks answer with a failure, each makes up the collectives that it has missed.
 
 No connection is closed, so this works alike on shared memory, gloo and NCCL. It cannot stand in for traffic that
@@ -11,6 +11,7 @@ passes the engine by, such as DTensor's. Ranks that part in that lose their conn
 """
 
 import atexit
+import concurrent.futures
 import contextlib
 import functools
 import os
@@ -24,12 +25,11 @@ import torch
 import torch.distributed as dist
 
 from shardwise.engines.collectives.base import Collectives
-from shardwise.engines.collectives.deadlocks import Deadlocks
+from shardwise.engines.collectives.desync import Deadlocks
 from shardwise.engines.collectives.journal import Journal, Operation, decode, encode
-from shardwise.engines.collectives.lockstep import Lockstep
-from shardwise.engines.collectives.sequence import MessageSequence
+from shardwise.engines.collectives.lockstep import Lockstep, cut_short
 from shardwise.engines.collectives.watchdog import Watchdog, is_about_a_peer, polling_pause, summary, within
-from shardwise.engines.collectives.worker import Job, Worker
+from shardwise.engines.collectives.worker import Worker
 from shardwise.engines.compat.distributed import collectives_started
 from shardwise.engines.errors import PeerError, ShardwiseError
 
@@ -41,29 +41,27 @@ _FOREIGN_SECONDS = 5.0
 
 
 class Recovery:
-    def __init__(
-        self, lockstep: Lockstep, sequence: MessageSequence, watchdog: Watchdog, device: torch.device
-    ) -> None:
-        self._lockstep, self._sequence, self._watchdog, self._device = lockstep, sequence, watchdog, device
+    def __init__(self, lockstep: Lockstep, watchdog: Watchdog, device: torch.device) -> None:
+        self._lockstep, self._watchdog, self._device = lockstep, watchdog, device
         #: Groups of this rank whose traffic is in no journal.
         self.foreign_groups: list[dist.ProcessGroup] = []
         #: The messages of this rank's smaller groups, by the group's name.
-        self.subsequences: dict[str, MessageSequence] = {}
+        self.subgroups: dict[str, Lockstep] = {}
         self._journal = Journal()
         self._lanes: list[Collectives] = []
-        self._deadlocks = Deadlocks(sequence, self._journal)
+        self._deadlocks = Deadlocks(lockstep.log, self._journal, lockstep.rank, lockstep.size)
         self._worker = Worker("shardwise-recovery", self._leave)
-        self._job: Job[None] | None = None
+        self._abstainer = Worker("shardwise-lockstep", lockstep.channel.links.interrupt)
+        self._job: concurrent.futures.Future[None] | None = None
         self._cause = "A rank failed."
         #: How many have been overcome. Each has its own part of the store.
         self._failures = 0
         self._publishing = False
         self._entered: float | None = None
         self._lock = threading.Lock()
-        self._journal.before_traffic = self._before_collective
-        sequence.before_traffic, sequence.on_failure = self._wait, self._join
-        sequence.on_agreement = self._journal.trim
-        sequence.count_collectives = functools.partial(getattr, self._journal, "total")
+        self._journal.before_traffic, self._journal.on_interrupt = self._before_collective, self._cut_short
+        lockstep.before_traffic, lockstep.on_failure = self._wait, self._join
+        lockstep.on_agreement = self._journal.trim
         watchdog.inspections.append(self._inspect)
         self._pid = os.getpid()
         atexit.register(self._at_exit)
@@ -80,13 +78,17 @@ class Recovery:
         if self._entered is not None:
             yield
             return
-        self._sequence.require_usable(activity)
+        self._lockstep.require_usable(activity)
         self._entered = time.monotonic()
         try:
             yield
             self._lockstep.barrier(f"leaving {activity}")
-        except Exception as error:
-            if not isinstance(error, ShardwiseError) and is_about_a_peer(error):
+        except (Exception, KeyboardInterrupt) as error:
+            if (
+                isinstance(error, Exception)
+                and not isinstance(error, ShardwiseError)
+                and is_about_a_peer(error)
+            ):
                 self._raise_any_verdict(activity, error)
             self.report(error, activity)
             raise
@@ -95,14 +97,14 @@ class Recovery:
 
     def report(self, error: BaseException, activity: str) -> None:
         """This rank has abandoned what the others are doing. It costs nothing if they know already."""
-        recovering = self._job is not None and not self._job.done
-        if self._watchdog.verdict is None and not recovering and not self._sequence.after_shared_error:
-            self._cause = f"Rank {self._sequence.rank} failed in {activity}: {summary(error)}"
-            self._start(self._cause).wait(_COURTESY_SECONDS)
+        recovering = self._job is not None and not self._job.done()
+        if self._watchdog.verdict is None and not recovering and not self._lockstep.after_shared_error:
+            self._cause = f"Rank {self._lockstep.rank} failed in {activity}: {summary(error)}"
+            concurrent.futures.wait([self._start(self._cause)], _COURTESY_SECONDS)
 
     def finish_all(self) -> None:
         """Before this rank ends, since the others may need what it is still sending."""
-        if self._watchdog.verdict is None and (self._job is None or self._job.done):
+        if self._watchdog.verdict is None and (self._job is None or self._job.done()):
             with contextlib.suppress(ShardwiseError):  # a collective's own function will raise it again
                 for lane in self._lanes:
                     lane.finish_all()
@@ -110,7 +112,8 @@ class Recovery:
     def close(self) -> None:
         atexit.unregister(self._at_exit)
         self._worker.close()
-        self._lanes, self.foreign_groups, self.subsequences = [], [], {}
+        self._abstainer.close()
+        self._lanes, self.foreign_groups, self.subgroups = [], [], {}
         self._journal.follow(None)
 
     def _at_exit(self) -> None:
@@ -125,8 +128,7 @@ class Recovery:
             with self._watchdog.waiting(activity):
                 raise error
 
-    def _start(self, cause: str) -> Job[None]:
-        self._lockstep.forget()
+    def _start(self, cause: str) -> concurrent.futures.Future[None]:
         self._job = self._worker.submit(functools.partial(self._recover, cause))
         return self._job
 
@@ -141,9 +143,8 @@ class Recovery:
 
     def _before_collective(self, activity: str) -> int:
         self._wait()
-        self._sequence.abort_if_overtaken(about_to_start=1)
         self._watchdog.raise_if_aborted(activity)
-        return self._sequence.trail.mark
+        return self._lockstep.log.mark
 
     def _recover(self, cause: str) -> None:
         store = self._store(self._failures)
@@ -152,26 +153,27 @@ class Recovery:
                 self._publish(self._failures)
                 store.compare_set("failed", "", cause)
                 counts = {str(group.group_name): collectives_started(group) for group in self.foreign_groups}
-                counts |= {name: sequence.trail.position for name, sequence in self.subsequences.items()}
+                counts |= {name: one.calls for name, one in self.subgroups.items()}
                 for name, count in counts.items():
                     if int(store.compare_set(f"count/{name}", "", str(count))) != count:
                         self._give_up(cause)
-                self._catch_up(self._sequence.abstain(cause), store, cause)
+                self._catch_up(store, cause)
         except ShardwiseError:
             raise
         except Exception as error:  # such as no memory for the zeros
-            self._give_up(cause or f"Rank {self._sequence.rank} failed: {summary(error)}")
+            self._give_up(cause or f"Rank {self._lockstep.rank} failed: {summary(error)}")
         with self._lock:
             self._journal.follow(None)
             self._failures, self._publishing = self._failures + 1, False
-        self._sequence.after_shared_error = True
+        self._lockstep.after_shared_error = True
 
-    def _catch_up(self, abstention: Job[None], store: dist.Store, cause: str) -> None:
+    def _catch_up(self, store: dist.Store, cause: str) -> None:
+        abstention = self._abstainer.submit(functools.partial(self._lockstep.abstain, cause))
         for lane in self._lanes:
             lane.finish_all()
         last_news = time.monotonic()
         while True:
-            all_published = abstention.done
+            all_published = abstention.done()
             if missed := self._missed(store):
                 _, operation, lane = min(missed, key=lambda one: one[:2])
                 lane.stand_in(operation)
@@ -182,7 +184,7 @@ class Recovery:
                 self._give_up(cause)
             else:
                 self._watchdog.raise_if_aborted(_ACTIVITY)
-                abstention.wait(polling_pause(self._sequence.size))
+                concurrent.futures.wait([abstention], polling_pause(self._lockstep.size))
 
     def _missed(self, store: dist.Store) -> list[tuple[int, Operation, Collectives]]:
         """The next collective of each lane in which another rank is ahead, after its place among all."""
@@ -197,12 +199,15 @@ class Recovery:
         self._watchdog.abort(_out_of_step(first.decode() if first else cause))
         self._watchdog.raise_if_aborted(_ACTIVITY)
 
+    def _cut_short(self, error: BaseException, activity: str) -> None:
+        self._watchdog.abort(cut_short(self._lockstep.rank, error, activity))
+
     def _leave(self) -> None:
-        self._watchdog.abort(PeerError(f"{self._cause} Rank {self._sequence.rank} then left early."))
+        self._watchdog.abort(PeerError(f"{self._cause} Rank {self._lockstep.rank} then left early."))
 
     def _inspect(self, store: dist.Store, blocked: bool) -> None:
         entered, failures, job = self._entered, self._failures, self._job
-        if job is not None and not job.done:
+        if job is not None and not job.done():
             return
         # On NCCL, a rank may be stuck in any read of a value.
         if blocked or (entered is not None and time.monotonic() - entered > 1):
@@ -210,8 +215,8 @@ class Recovery:
                 self._watchdog.adopt_verdict()
             if (failure := self._store(failures)).check(["failed"]):
                 self._publish(failures)
-                for name, sequence in self.subsequences.copy().items():
-                    awaited, key = sequence.awaited, f"count/{name}"
+                for name, one in self.subgroups.copy().items():
+                    awaited, key = one.log.awaited, f"count/{name}"
                     in_vain = (
                         awaited is not None and failure.check([key]) and awaited >= int(failure.get(key))
                     )

@@ -4,12 +4,19 @@ A tensor crosses in rounds. In each, a rank writes to one half of its own segmen
 their signals reads from theirs. The halves alternate, so one signal a round is enough: a rank writes to a
 half again only after the next signals, which the others give only after reading it. Weights and gradients
 stay private.
+
+The segments are memfds, passed over sockets. So nothing is left after SIGKILL, and the size of /dev/shm does
+not matter.
 """
 
+import contextlib
 import functools
+import mmap
+import os
 import select
 import socket
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,8 +34,13 @@ from shardwise.engines.collectives.base import (
     mean_into,
     segments,
 )
-from shardwise.engines.collectives.local_sockets import close_all, shut_down
-from shardwise.engines.collectives.shared_segments import SharedSegments
+from shardwise.engines.collectives.links import Sockets, close_all, connect_locally, from_all, shut_down
+
+
+class SharedSegments(NamedTuple):
+    #: Every rank's segment, as bytes.
+    memory: list[Tensor]
+    sockets: Sockets
 
 
 class SharedMemoryCollectives(Collectives):
@@ -145,3 +157,41 @@ class SharedMemoryCollectives(Collectives):
                         pass
                     raise ConnectionResetError
         read()
+
+
+def share_segments(group: dist.ProcessGroup, size: int, timeout: float) -> SharedSegments | None:
+    """All ranks of `group` must call. Either all get segments of `size` bytes, or all get None."""
+    if (sockets := connect_locally(group, timeout)) is None:
+        return None
+    memory: dict[int, Tensor] = {}
+    with contextlib.ExitStack() as descriptors:
+        own = []
+        with contextlib.suppress(OSError):
+            descriptor = _nameless_memory()
+            descriptors.callback(os.close, descriptor)
+            os.posix_fallocate(descriptor, 0, size)  # fails now, where a first write would be SIGBUS
+            memory[group.rank()] = _map(descriptor, size)
+            own = [descriptor]
+        for connection in sockets.values():
+            socket.send_fds(connection, [b"\0"], own)
+        for peer, connection in sockets.items():
+            for received in socket.recv_fds(connection, 1, 1)[1]:
+                descriptors.callback(os.close, received)
+                with contextlib.suppress(OSError):
+                    memory[peer] = _map(received, size)
+    if not all(from_all(group, len(memory) == group.size())):
+        close_all(sockets)
+        return None
+    return SharedSegments([memory[rank] for rank in sorted(memory)], sockets)
+
+
+def _nameless_memory() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("shardwise")
+    # A Python built against an old glibc, as conda's is. If /dev/shm is too small, the ranks fall back.
+    return os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
+
+
+@torch.inference_mode(False)
+def _map(descriptor: int, size: int) -> Tensor:
+    return torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)

@@ -59,7 +59,7 @@ class Request(NamedTuple):
 class SameOrder:
     def __init__(self, lockstep: Lockstep) -> None:
         self._lockstep = lockstep
-        lockstep.remedies[_ACTIVITY] = _REMEDY
+        lockstep.log.remedies[_ACTIVITY] = _REMEDY
 
     def gather(self, unit: Unit, phase: Phase) -> None:
         self._lockstep.note(f"{_ACTIVITY} '{unit.name}': gathering")

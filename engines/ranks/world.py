@@ -15,12 +15,11 @@ import torch
 import torch.distributed as dist
 
 from shardwise.engines.collectives import Collectives, connect
-from shardwise.engines.collectives.links import GlooLinks, SocketLinks
-from shardwise.engines.collectives.local_sockets import connect_locally
-from shardwise.engines.collectives.lockstep import Lockstep
+from shardwise.engines.collectives.links import GlooLinks, SocketLinks, connect_locally
+from shardwise.engines.collectives.lockstep import Lockstep, cut_short
 from shardwise.engines.collectives.recovery import Recovery
-from shardwise.engines.collectives.sequence import MessageSequence
 from shardwise.engines.collectives.watchdog import Watchdog, summary
+from shardwise.engines.collectives.worker import close_workers_at_exit
 from shardwise.engines.compat.distributed import default_store
 from shardwise.engines.errors import ConfigError, PeerError
 from shardwise.engines.options import Options
@@ -29,6 +28,7 @@ from shardwise.engines.ranks.devices import choose_device
 from shardwise.engines.ranks.environment import Task, has_torchrun_variables, scheduled_task
 from shardwise.engines.ranks.groups import Groups
 from shardwise.engines.ranks.nodes import ranks_per_node
+from shardwise.engines.ranks.preemption import end_with_torchrun
 from shardwise.engines.ranks.store import store_of
 
 #: With its process, what closes each engine that was dropped without `close`. Its threads would poll for good.
@@ -44,6 +44,8 @@ class World:
 
     def __init__(self, options: Options) -> None:
         self._options, self._pid = options, os.getpid()
+        close_workers_at_exit()
+        end_with_torchrun()
         while _abandoned:
             pid, close = _abandoned.pop()
             if pid == self._pid:
@@ -72,8 +74,8 @@ class World:
         group = self._groups.make(None, "gloo", interruptible=False)
         self._watchdog = watchdog = self._watch(group)
         watchdog.interrupts.append(self._groups.interrupt)
-        lockstep, sequence = self._connect_lockstep(group)
-        self._recovery = Recovery(lockstep, sequence, watchdog, self.device)
+        lockstep = self._connect_lockstep(group)
+        self._recovery = Recovery(lockstep, watchdog, self.device)
         self._cleanup.callback(self._recovery.close)
         return lockstep
 
@@ -88,8 +90,7 @@ class World:
             return Lockstep()
         group = self._groups.make(None, "gloo", interruptible=False)
         links = GlooLinks(group, self._options.timeout)
-        sequence = MessageSequence(links, self.rank, self.size, self._watch(group))
-        return self._cleanup.enter_context(contextlib.closing(Lockstep(group, sequence)))
+        return self._cleanup.enter_context(contextlib.closing(Lockstep(group, links, self._watch(group))))
 
     def lockstep_of(self, partition: Sequence[Sequence[int]]) -> Lockstep:
         """Messages within this rank's part of `partition`. All ranks must make the first call together."""
@@ -102,9 +103,10 @@ class World:
                 self._locksteps[parts] = Lockstep()
             else:
                 group = self._groups.make(parts, "gloo", interruptible=False)
-                self._locksteps[parts], sequence = self._connect_lockstep(group)
                 assert self._recovery is not None
-                self._recovery.subsequences[group.group_name] = sequence
+                self._locksteps[parts] = self._recovery.subgroups[group.group_name] = self._connect_lockstep(
+                    group
+                )
         return self._locksteps[parts]
 
     def waiting(self, activity: str) -> AbstractContextManager[None]:
@@ -124,6 +126,13 @@ class World:
         """As an error inside `failing_together`, for one that is noticed outside."""
         if self._recovery is not None:
             self._recovery.report(error, activity)
+
+    def abort(self, error: BaseException, activity: str) -> None:
+        """`error` has left the ranks' state torn. Every later message raises, on all of them."""
+        verdict = cut_short(self.rank, error, activity)
+        self.lockstep.refusal = self.lockstep.refusal or str(verdict)
+        if self._watchdog is not None:
+            self._watchdog.abort(verdict)
 
     def collectives(self, partition: Sequence[Sequence[int]] | None = None, *, lane: str = "") -> Collectives:
         """Bulk traffic within this rank's part of `partition`, or among all ranks.
@@ -206,14 +215,12 @@ class World:
         self._cleanup.callback(watchdog.close)
         return watchdog
 
-    def _connect_lockstep(self, group: dist.ProcessGroup) -> tuple[Lockstep, MessageSequence]:
+    def _connect_lockstep(self, group: dist.ProcessGroup) -> Lockstep:
         options = self._options
-        assert self._watchdog is not None
         with self.waiting("connecting the ranks"):
             sockets = connect_locally(group, options.timeout, wanted=options.transport == "auto")
         links = SocketLinks(sockets) if sockets else GlooLinks(group, options.timeout)
-        sequence = MessageSequence(links, group.rank(), group.size(), self._watchdog)
-        return self._cleanup.enter_context(contextlib.closing(Lockstep(group, sequence))), sequence
+        return self._cleanup.enter_context(contextlib.closing(Lockstep(group, links, self._watchdog)))
 
     def _meet(self, task: Task | None) -> None:
         seconds = max(self._options.timeout, 300)

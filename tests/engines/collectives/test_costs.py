@@ -31,7 +31,7 @@ def messages_of_a_step(name, blocks):
         lockstep, totals = engine.parallelism.world.lockstep, []
         for _ in range(5):
             step(engine, model, optimizer, torch.ones(2, 13))
-            totals.append((lockstep.calls, lockstep.messages_sent, lockstep.bytes_sent))
+            totals.append((lockstep.calls, lockstep.channel.messages_sent, lockstep.channel.bytes_sent))
         return tuple(after - before for before, after in zip(*totals[-2:], strict=True))
 
 

@@ -3,7 +3,6 @@
 import math
 import operator
 import re
-import time
 
 import pytest
 import torch
@@ -13,63 +12,16 @@ from hypothesis import strategies as st
 
 import shardwise
 from shardwise.engines.collectives.links import GlooLinks, SocketLinks
-from shardwise.engines.collectives.rounds import rounds_of
+from shardwise.engines.collectives.messages import rounds_of
 
 TRANSPORTS = ["auto", "network"]
-
-
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_announcements_are_checked_in_order_with_every_ranks_payload(ranks, transport):
-    def script():
-        with shardwise.create_engine("ddp", transport=transport) as engine:
-            lockstep, seen = engine.parallelism.world.lockstep, []
-            for turn in range(9):
-                lockstep.announce(f"turn {turn}", bytes([turn, engine.rank]), seen.append)
-            numbers = lockstep.numbers("the end", engine.rank)
-            return (
-                isinstance(lockstep._sequence.channel.links, SocketLinks),
-                [[tuple(one[:2]) for one in row] for row in seen],
-                numbers,
-            )
-
-    turns = [[(turn, rank) for rank in range(3)] for turn in range(9)]
-    assert ranks(3).run(script) == [(transport == "auto", turns, [(0,), (1,), (2,)])] * 3
-
-
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_messages_that_an_error_left_unread_do_not_pass_for_later_ones(ranks, transport):
-    def script():
-        with shardwise.create_engine("ddp", transport=transport) as engine:
-            lockstep = engine.parallelism.world.lockstep
-            lockstep.announce(f"rank {engine.rank}'s own", b"", print)
-            lockstep.announce("dropped", b"", print)
-            with pytest.raises(shardwise.ShardwiseError, match="parted ways"):
-                lockstep.exchange("dropped too")
-            return lockstep.numbers("afterwards", engine.rank)
-
-    assert ranks(2).run(script) == [[(0,), (1,)]] * 2
-
-
-def test_a_rank_may_end_before_the_others_have_announced(ranks):
-    def script():
-        with shardwise.create_engine("ddp") as engine:
-            lockstep, seen = engine.parallelism.world.lockstep, []
-            if engine.rank == 1:
-                dist.barrier()
-            lockstep.announce("last", bytes([engine.rank]), seen.extend)
-            if engine.rank == 1:
-                lockstep.settle()
-                return [payload[0] for payload in seen]
-        return dist.barrier()
-
-    assert ranks(2).run(script)[1] == [0, 1]
 
 
 def test_all_ranks_use_gloo_if_one_asks_for_it(ranks):
     def script():
         with shardwise.create_engine("ddp", transport=TRANSPORTS[dist.get_rank()]) as engine:
             lockstep = engine.parallelism.world.lockstep
-            return type(lockstep._sequence.channel.links), lockstep.numbers("comparing", engine.rank)
+            return type(lockstep.channel.links), lockstep.numbers("comparing", engine.rank)
 
     assert ranks(2).run(script) == [(GlooLinks, [(0,), (1,)])] * 2
 
@@ -95,12 +47,12 @@ def test_each_kind_of_message_gives_its_result(ranks, transport):
     def script():
         with shardwise.create_engine("ddp", transport=transport) as engine, torch.device("meta"):
             lockstep, rank = engine.parallelism.world.lockstep, engine.rank
+            assert isinstance(lockstep.channel.links, SocketLinks) == (transport == "auto")
             large = bytes([rank]) * 1_000_000
             assert lockstep.reduce("a", str(rank), operator.add) == "012"
             assert (lockstep.same("a", "x"), lockstep.same("a", rank == 2)) == (True, False)
             assert list(lockstep.any("a", [rank == 2, False, True])) == [True, False, True]
             assert lockstep.sum("a", rank, 0.5) == (3, 1.5)
-            assert str(lockstep.max("a", rank, math.nan if rank == 1 else 0)) == "(2.0, nan)"
             assert lockstep.broadcast("a", large, source=2) == b"\2" * 1_000_000
             assert [(one[0], len(one)) for one in lockstep.gather("a", large)] == [
                 (r, 10**6) for r in range(3)
@@ -130,33 +82,11 @@ def test_all_ranks_are_told_which_two_differ_and_may_go_on(ranks, transport):
         assert "rank 0 is in 'stepping' and rank 2 is in 'saving'" in text
 
 
-@pytest.mark.parametrize("late", [0, 1])
-def test_ranks_that_part_at_an_announcement_and_start_a_collective_do_not_go_on(ranks, late):
-    def script():
-        with shardwise.create_engine("ddp", transport="network", timeout=100) as engine:
-            collectives, lockstep = engine.parallelism.replicas, engine.parallelism.world.lockstep
-            time.sleep(0.2 * (engine.rank == late))
-            with pytest.raises(shardwise.ShardwiseError) as caught:  # noqa: PT012
-                if engine.rank == 0:
-                    engine.barrier(label="saving")
-                lockstep.announce("backward", b"", print)
-                time.sleep(0.1)
-                collectives.start_all_gather(torch.zeros(2), [1, 1])()
-            dist.barrier()
-            with pytest.raises(shardwise.ShardwiseError, match="parted ways"):
-                engine.barrier()
-            return caught.type, str(caught.value)
-
-    for kind, text in ranks(2).run(script):
-        assert kind is shardwise.ShardwiseError
-        assert "rank 0 is in 'saving' and rank 1 is in 'backward'" in text
-
-
 def test_the_next_message_names_the_first_note_at_which_ranks_parted(ranks):
     def script():
         with shardwise.create_engine("ddp") as engine:
             lockstep = engine.parallelism.world.lockstep
-            lockstep.remedies["unit"] = "Wrap them."
+            lockstep.log.remedies["unit"] = "Wrap them."
             for name in ("a", "b" if engine.rank == 1 else "c", str(engine.rank)):
                 lockstep.note(f"unit {name}")
             with pytest.raises(shardwise.ShardwiseError) as caught:

@@ -27,7 +27,7 @@ def test_the_stand_in_catches_a_buffer_that_is_read_written_or_freed_in_flight(r
     def script():
         with on_nccl() as engine:
             collectives = engine.parallelism.replicas
-            assert (type(collectives).__name__, collectives.blocks_the_host) == ("NativeCollectives", False)
+            assert type(collectives).__name__ == "NativeCollectives"
             flat = torch.full((4,), float(engine.rank))
             finish = collectives.start_all_reduce(flat)
             engine.barrier()

@@ -18,7 +18,7 @@ def traffic(world, fails_at):
     sizes = [300_000, 0, 5]
     pending = []
     steps = [
-        lambda: world.lockstep.announce("starting", b"", len),
+        lambda: world.lockstep.note("starting"),
         lambda: pending.append(first.start_all_reduce(torch.ones(7, dtype=torch.bfloat16))),
         lambda: pending.append(
             first.start_reduce_scatter(torch.ones(sizes[world.rank]), torch.ones(300_005), sizes)
