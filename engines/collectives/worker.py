@@ -57,4 +57,9 @@ def close_workers_at_exit() -> None:
 
     A thread that returns from gloo while the interpreter ends aborts the process.
     """
-    atexit.register(lambda: [worker.close() for worker in list(_workers)])
+    atexit.register(_close_workers)
+
+
+def _close_workers() -> None:
+    for worker in list(_workers):
+        worker.close()

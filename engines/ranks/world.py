@@ -21,15 +21,14 @@ from shardwise.engines.collectives.recovery import Recovery
 from shardwise.engines.collectives.watchdog import Watchdog, summary
 from shardwise.engines.collectives.worker import close_workers_at_exit
 from shardwise.engines.compat.distributed import default_store
-from shardwise.engines.errors import ConfigError, PeerError
+from shardwise.engines.errors import PeerError
 from shardwise.engines.options import Options
 from shardwise.engines.ranks.attempt import fresh_store
 from shardwise.engines.ranks.devices import choose_device
-from shardwise.engines.ranks.environment import Task, has_torchrun_variables, scheduled_task
 from shardwise.engines.ranks.groups import Groups
 from shardwise.engines.ranks.nodes import ranks_per_node
 from shardwise.engines.ranks.preemption import end_with_torchrun
-from shardwise.engines.ranks.store import store_of
+from shardwise.engines.ranks.store import meeting_place
 
 #: With its process, what closes each engine that was dropped without `close`. Its threads would poll for good.
 _abandoned: list[tuple[int, Callable[[], object]]] = []
@@ -62,8 +61,9 @@ class World:
         else:  # NCCL's groups must end on all ranks together, which garbage collection does not do
             close = functools.partial(_close, self._cleanup, self._groups, failed=True)
             weakref.finalize(self, _abandoned.append, (self._pid, close)).atexit = False
-        if not dist.is_initialized() and ((task := scheduled_task()) or has_torchrun_variables()):
-            self._meet(task)
+        seconds = max(options.timeout, 300)
+        if not dist.is_initialized() and (place := meeting_place(seconds)):
+            self._make_default_group(fresh_store(*place, seconds), *place[1:], seconds)
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.size = dist.get_world_size() if dist.is_initialized() else 1
 
@@ -221,22 +221,6 @@ class World:
             sockets = connect_locally(group, options.timeout, wanted=options.transport == "auto")
         links = SocketLinks(sockets) if sockets else GlooLinks(group, options.timeout)
         return self._cleanup.enter_context(contextlib.closing(Lockstep(group, links, self._watchdog)))
-
-    def _meet(self, task: Task | None) -> None:
-        seconds = max(self._options.timeout, 300)
-        store: dist.Store
-        if task is None and os.environ["WORLD_SIZE"] == "1":  # whatever port its neighbours have taken
-            store, rank, size = dist.HashStore(), 0, 1
-        elif task is None:
-            if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
-                raise ConfigError(
-                    f"RANK and WORLD_SIZE make this process one of several ranks, and {missing[0]} does not say "
-                    "where they meet. Set it too, or unset those."
-                )
-            store, rank, size = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=seconds)))
-        else:
-            store, rank, size = store_of(task, seconds), task.rank, task.size
-        self._make_default_group(fresh_store(store, rank, size, seconds), rank, size, seconds)
 
     def _make_default_group(self, store: dist.Store, rank: int, size: int, seconds: float) -> None:
         self._groups.make_default(store, rank, size, datetime.timedelta(seconds=seconds))
