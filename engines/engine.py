@@ -29,6 +29,7 @@ from shardwise.engines.training.averaging import WeightAverage
 from shardwise.engines.training.gradients import OwnedGradients
 from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.scheduler import follow_steps
+from shardwise.engines.training.shard_state import let_torch_load_marks
 from shardwise.engines.training.step import Stepper
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,6 +47,7 @@ class _Session:
     """All of an engine that belongs to one process, and so is left out when it is pickled."""
 
     def __init__(self, engine: "Engine") -> None:
+        let_torch_load_marks()  # the engine may have come from another process
         self.world = World(engine.options)
         self.parallelism = registry.parallelism_class(engine.name)(engine.name, engine.options, self.world)
         self.checkpoints: Checkpoints | None = None
@@ -79,6 +81,7 @@ class Engine:
         self.name, self.options = name, options
         self._precision = Precision(options)
         self._started: _Session | None = None
+        let_torch_load_marks()
 
     @property
     def device(self) -> torch.device:

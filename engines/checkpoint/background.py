@@ -1,6 +1,8 @@
 """Finishes a save in a thread while training goes on, and sees to it that no failure goes unheard."""
 
 import concurrent.futures.thread  # noqa: F401  (its exit hook must be registered before ours)
+import contextlib
+import functools
 import multiprocessing
 import os
 import sys
@@ -20,6 +22,7 @@ class BackgroundSave:
         self._path, self._process = path, os.getpid()
         self._thread = threading.Thread(target=self._run, args=(finish,), name="shardwise-save")
         _unheard.append(self)
+        _wait_at_exit()
         self._thread.start()
 
     def done(self) -> bool:
@@ -90,6 +93,9 @@ def _at_exit() -> None:
         sys.stderr = _FailsToFlush(sys.stderr)
 
 
-# `atexit` comes too late: by then no executor takes work, which a store's driver needs to look up a name. And
-# the children of multiprocessing never run it.
-threading._register_atexit(_at_exit)  # type: ignore[attr-defined]
+@functools.cache
+def _wait_at_exit() -> None:
+    # `atexit` comes too late: by then no executor takes work, which a store's driver needs to look up a name. And
+    # the children of multiprocessing never run it.
+    with contextlib.suppress(RuntimeError):  # Python is ending already
+        threading._register_atexit(_at_exit)  # type: ignore[attr-defined]

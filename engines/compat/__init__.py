@@ -5,7 +5,6 @@
 
 import operator
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -77,17 +76,6 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 def without_subclass_overrides() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
-
-
-# Autograd compares strides before it adds to a gradient. Those of a `storageless` one mean nothing.
-warnings.filterwarnings("ignore", r"grad and param do not obey.*\ngrad.sizes.*, strides\(\) = \[[0, ]+\]")
-
-
-def storageless(subclass: Any, like: Tensor) -> Any:
-    """An instance of a tensor subclass with the shape, dtype and device of `like`, and no memory."""
-    return Tensor._make_wrapper_subclass(
-        subclass, like.shape, strides=[0] * like.ndim, dtype=like.dtype, device=like.device
-    )
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

@@ -16,7 +16,7 @@ from shardwise.engines.buckets.bucket import Route
 from shardwise.engines.buckets.pool import BufferPool
 from shardwise.engines.buckets.reducer import Reducer
 from shardwise.engines.data.same_batch import SameBatch
-from shardwise.engines.modules.replaced import substitute
+from shardwise.engines.modules.replaced import Places
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.precision import DTYPES
@@ -114,8 +114,9 @@ class DataParallel(Parallelism):
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
         self.reducer.remove([*model.parameters(), *self._members.pop(model)])
+        places = Places(model)
         for parameter in filter(is_dtensor, list(model.parameters())):
-            substitute(model, parameter, self.assemble(parameter, local(parameter).detach(), "release"))
+            places.substitute(parameter, self.assemble(parameter, local(parameter).detach(), "release"))
         gone, hook_ids = set(model.modules()), self._hook_ids.pop(model)
         for module in gone:
             compat.remove_hooks(module, hook_ids)

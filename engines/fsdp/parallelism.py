@@ -27,7 +27,7 @@ from shardwise.engines.fsdp.forward import Forward
 from shardwise.engines.fsdp.hooks import ModuleHook
 from shardwise.engines.fsdp.member import Member
 from shardwise.engines.fsdp.packs import Traffic
-from shardwise.engines.fsdp.parameter import ShardedParameter, marks_of
+from shardwise.engines.fsdp.parameter import ShardedParameter
 from shardwise.engines.fsdp.unit import Unit
 from shardwise.engines.modules.blocks import require_classes
 from shardwise.engines.modules.checks import refuse_overlapping_parameters
@@ -36,7 +36,7 @@ from shardwise.engines.modules.replaced import current, replace
 from shardwise.engines.ranks.grid import mesh_dim
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.gradient import gatherer
-from shardwise.engines.sharding.on_demand import expire_views
+from shardwise.engines.sharding.on_demand import expire_views, marks_of
 from shardwise.engines.sharding.shards import Shard, is_dtensor
 from shardwise.engines.training.owners import Owners
 from shardwise.engines.training.update import is_elementwise, parameters_of, sparse_gradients_for

@@ -21,12 +21,9 @@ from shardwise.engines.sharding.on_demand import (
     call_on_whole,
     expire_views,
     guard_assignments,
-    marks_of,
     whole_copy,
 )
 from shardwise.engines.sharding.proxy import Effect, Operation
-
-__all__ = ["ShardedParameter", "marks_of"]
 
 
 class ShardedParameter(ShardedWeight, DTensor):

@@ -21,17 +21,6 @@ def replace(old: Any, new: Tensor) -> None:
     old.successor = new
 
 
-def substitute(model: nn.Module, old: Tensor, values: Tensor) -> None:
-    """Put `values` in every place of the model where the parameter or buffer `old` stands."""
-    new = nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
-    for module in model.modules():
-        for table in (compat.own_parameters(module), compat.own_buffers(module)):
-            table.update({name: new for name, tensor in table.items() if tensor is old})
-    if isinstance(old, nn.Parameter):
-        share_hooks(old, new)
-        replace(old, new)
-
-
 class Places:
     """Where each parameter and buffer stands in a model, so that replacing all of them takes one walk through it."""
 

@@ -21,7 +21,7 @@ from shardwise.engines.modules.gradient_hooks import hold_users_hooks, run_users
 from shardwise.engines.modules.masters import Masters
 from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.engines.modules.placement import materialise, own_tensors, start_from_rank_zero, tensors_of
-from shardwise.engines.modules.replaced import substitute
+from shardwise.engines.modules.replaced import Places
 from shardwise.engines.parallelism import LossFunction
 from shardwise.engines.pipeline import microbatches, schedules
 from shardwise.engines.pipeline.absent import AbsentTensor, Whereabouts, as_if_on
@@ -75,13 +75,14 @@ class Pipeline(DataParallel):
         layers = self.tensor_parallel_layers(model)
         self.world.collectives().broadcast_(tensor for tensor in tensors_of(model) if not tensor.is_meta)
         paths = {module: compat.plain_key(path) for path, module in model.named_modules()}
+        places = Places(model)
         for module in materialise(model, self.world):
             for name, tensor in own_tensors(module):
                 if self._index in (holders := self._holders[module, name]):
                     tensor.data = tensor.data.to(self.device, copy=tensor.is_cpu and tensor.is_shared())
                 elif not tensor.is_meta:
                     path, rank = f"{paths[module]}.{name}".lstrip("."), self.grid.group("stage")[holders[0]]
-                    substitute(model, tensor, AbsentTensor.like(tensor, Whereabouts(repr(path), rank)))
+                    places.substitute(tensor, AbsentTensor.like(tensor, Whereabouts(repr(path), rank)))
             if module in layers and not module.weight.is_meta:
                 self.masters.narrow(module)
                 self.split_layer(module, layers[module])
@@ -101,11 +102,12 @@ class Pipeline(DataParallel):
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
         self.reducer.remove(list(model.parameters()))
         self._ties.remove(list(model.parameters()))
+        places = Places(model)
         for tensor in tensors_of(model):
             shard = self.shard(tensor)
             whole = self.assemble(tensor, None if shard is None else shard.values, "release")
             self._holders.pop(tensor, None)
-            substitute(model, tensor, whole.to(device))
+            places.substitute(tensor, whole.to(device))
         for module in model.modules():
             for name, _ in own_tensors(module):
                 self._holders.pop((module, name), None)

@@ -35,7 +35,8 @@ class OneRanksGroup(dict[str, Any]):
         return type(self), (dict(self),)
 
 
-torch.serialization.add_safe_globals([OneRanksGroup])
+def let_torch_load_marks() -> None:
+    torch.serialization.add_safe_globals([OneRanksGroup])
 
 
 def mark(saved: dict[str, Any], shard: str) -> None:

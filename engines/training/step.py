@@ -15,6 +15,7 @@ from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.precision import Precision
 from shardwise.engines.sharding.on_demand import expire_views
+from shardwise.engines.sharding.proxy import Operation
 from shardwise.engines.training import communication
 from shardwise.engines.training.agreement import Agreement
 from shardwise.engines.training.binding import Binding
@@ -212,9 +213,9 @@ class _Closure(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        is_getter = getattr(func, "__name__", "") == "__get__"
-        self._has_computed |= not is_getter and any(isinstance(one, Tensor | list | tuple) for one in args)
-        return func(*args, **(kwargs or {}))
+        operation = Operation(func, args, kwargs)
+        self._has_computed |= operation.uses_values
+        return operation.run()
 
     def __call__(self) -> Any:
         self._watch.close()

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from shardwise.engines import compat
+from shardwise.engines.compat.subclasses import storageless
 
 
 def test_tree_functions_see_into_containers():
@@ -55,10 +56,10 @@ def test_a_subclass_without_memory_and_without_its_overrides():
         def __torch_dispatch__(cls, *_):
             raise AssertionError
 
-    hollow = compat.storageless(Hollow, torch.zeros(100, 100))
+    hollow = storageless(Hollow, torch.zeros(100, 100))
     assert hollow.size() == "overridden"
     with compat.without_subclass_overrides():
-        assert (hollow.size(), hollow.untyped_storage().nbytes()) == ((100, 100), 4)
+        assert (hollow.size(), hollow.untyped_storage().nbytes()) == ((100, 100), 0)
 
 
 def test_module_tables_hooks_and_compiled_keys():

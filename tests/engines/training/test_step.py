@@ -129,6 +129,7 @@ def test_one_ranks_state_does_not_load_as_the_whole(on, name):
             run.engine.prepare(model, optimizer)
         return weights, saved
 
+    shardwise.create_engine("single")  # from which on `torch.load` reads the state
     with refused(shardwise.ShardwiseError, "engine.full_optimizer_state_dict"):
         resumed(*on(name).run(script)[0])
 
