@@ -21,6 +21,8 @@ for name, path in list(files.items()):
             if "torch_xla" not in line:
                 with contextlib.suppress(ImportError):
                     exec(line, {})
+with contextlib.suppress(ImportError):
+    import pytorch_lightning  # which the plugin registers with too
 
 import torch
 from torch._dynamo import config
@@ -55,7 +57,7 @@ for name in sorted(files):
     after = state()
     for key in before:
         if before[key] != after[key]:
-            print(f"importing {name} changes the {key}")
+            print(f"importing {name} changes the {key} to {after[key]!r:.300}")
     before = after
 assert imported > len(files) / 2
 """

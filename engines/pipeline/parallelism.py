@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
 from shardwise.engines import compat
@@ -50,6 +51,7 @@ class Pipeline(DataParallel):
         self._partitions: dict[nn.Module, Partition] = {}
         #: The ranks of a pipeline that hold each parameter, and each buffer by its module and name.
         self._holders: dict[Any, list[int]] = {}
+        self._buffer_holders = WeakIdKeyDictionary()
         self._ties = Ties(world, self.grid, self.masters.gradients, are_final=not self._reduces)
         self._is_running = self._ties_differ = False
 
@@ -232,12 +234,14 @@ class Pipeline(DataParallel):
             return self._holders[tensor][0]
         if isinstance(tensor, nn.Parameter):  # of no prepared model, so on every rank
             return 0
-        for module in (module for model in self._partitions for module in model.modules()):
-            for name, buffer in compat.own_buffers(module).items():
-                if buffer is tensor:  # one from after prepare, such as a pruning mask, goes with its module
+        if tensor not in self._buffer_holders:
+            for module in (module for model in self._partitions for module in model.modules()):
+                # One from after prepare, such as a pruning mask, goes with its module.
+                for name, buffer in module.named_buffers(recurse=False):
                     keys = [(module, name), *module.parameters(recurse=False)]
-                    return next((self._holders[key][0] for key in keys if key in self._holders), 0)
-        return 0
+                    first = next((self._holders[key][0] for key in keys if key in self._holders), 0)
+                    self._buffer_holders.setdefault(buffer, first)
+        return self._buffer_holders.get(tensor, 0)
 
     def _run(
         self,
