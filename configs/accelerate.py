@@ -1,6 +1,7 @@
-"""The file that `accelerate config` writes, as an engine block."""
+"""The file that `accelerate config` writes, and Trainer's `fsdp_config`, as an engine block."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ from shardwise.configs.reader import read_file
 from shardwise.configs.rules import (
     ABSENT,
     BATCHES,
-    CLIPPING,
     NO_EFFECT,
     Block,
     Section,
@@ -49,15 +49,35 @@ _STRATEGIES = {
     "HYBRID_SHARD": "hybrid",
     "HYBRID_SHARD_ZERO2": "hybrid",
 }
+#: The keys by which a file is one that Trainer's `fsdp_config` names, with or without the prefix.
+_TRAINERS = (
+    *("transformer_layer_cls_to_wrap", "min_num_params", "auto_wrap_policy", "reshard_after_forward"),
+    *("backward_prefetch", "forward_prefetch", "limit_all_gathers", "use_orig_params", "sync_module_states"),
+    *("cpu_ram_efficient_loading", "state_dict_type", "sharding_strategy", "offload_params", "xla"),
+    *("xla_fsdp_v2", "xla_fsdp_grad_ckpt", "xla_fsdp_settings"),
+)
+_COMMON = ("version", "cpu_offload", "activation_checkpointing")
 
 
 def recognises(values: Mapping[Any, Any], *, alone: bool) -> bool:
+    if _is_trainers(values):
+        return True
     marks = ["compute_environment", "distributed_type", *_SECTIONS[:2]]
     found = [key for key in marks if lookup(values, key) is not ABSENT]
     return len(found) > (not alone) or (bool(found) and lookup(values, "mixed_precision") is not ABSENT)
 
 
+def _is_trainers(keys: Iterable[Any]) -> bool:
+    bare = [fold(key).removeprefix("fsdp_") for key in keys]
+    return sum(key in _TRAINERS for key in bare) > sum(key not in (*_TRAINERS, *_COMMON) for key in bare) or (
+        bool(bare) and set(bare) <= set(_COMMON)
+    )
+
+
 def translate(file: Section, given: Block) -> Block:
+    if _is_trainers(file.keys_left):
+        settings = {key: file.take(key) for key in file.keys_left}
+        file = Section({"fsdp_config": settings}, "", file.untranslated)
     kind = _distributed_type(file)
     block: Block = {"name": _ENGINES[kind]}
     precision = file.take("mixed_precision", default="fp16" if file.take("fp16", flag) else None)
@@ -81,7 +101,7 @@ def translate(file: Section, given: Block) -> Block:
 
 
 def _distributed_type(file: Section) -> str:
-    kind = file.take("distributed_type")
+    kind = file.take("distributed_type", default="FSDP" if "fsdp_config" in file.keys_left else None)
     if kind is None:
         raise ConfigError("'distributed_type' is missing. Add one of NO, MULTI_GPU, FSDP or DEEPSPEED.")
     if fold(kind) in _UNSUPPORTED:
@@ -93,6 +113,10 @@ def _fsdp(file: Section) -> Block:
     """Older files leave out the prefix, and FSDP2's have a flag in place of the strategy."""
     written = mapping(file.take("fsdp_config"), "fsdp_config")
     values = {f"fsdp_{key.removeprefix('fsdp_')}": value for key, value in written.items()}
+    # Trainer's own argument, as in "shard_grad_op auto_wrap offload".
+    for word in re.findall(r"\w+", str(file.take("fsdp")).upper()):
+        values = {"fsdp_sharding_strategy": word} | values if word in _STRATEGIES else values
+        values = values | {"fsdp_offload_params": True} if word == "OFFLOAD" else values
     fsdp = Section(values, "fsdp_config", file.untranslated)
     keys = ["fsdp_sharding_strategy", "fsdp_reshard_after_forward"]
     if fsdp.take("fsdp_version", number) == 2:
@@ -104,16 +128,15 @@ def _fsdp(file: Section) -> Block:
     if strategy == "HYBRID_SHARD_ZERO2":
         fsdp.note(key, "Hybrid sharding frees each unit after forward, as HYBRID_SHARD does.")
     block: Block = {"sharding": _STRATEGIES[strategy]} | _wrapping(fsdp)
-    for option, key in {
-        "cpu_offload": "fsdp_offload_params",
-        "forward_prefetch": "fsdp_forward_prefetch",
-        "activation_checkpointing": "fsdp_activation_checkpointing",
-    }.items():
-        if fsdp.take(key, flag):
-            block[option] = True
+    if fsdp.take("fsdp_xla", flag):
+        raise ConfigError(f"'{fsdp.name('xla')}' is not translated. {_UNSUPPORTED['xla']}.")
+    for key in ("offload_params", "cpu_offload", "forward_prefetch", "activation_checkpointing"):
+        if fsdp.take(f"fsdp_{key}", flag):
+            block["cpu_offload" if key == "offload_params" else key] = True
     for key in ("fsdp_backward_prefetch_policy", "fsdp_backward_prefetch"):
         if (policy := fsdp.take(key)) is not None:
-            policies = ["BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"]
+            policies = ["BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"]  # older files number them from 1
+            policy = dict(zip("123", policies, strict=True)).get(fold(policy), policy)
             block["backward_prefetch"] = choice(policy, fsdp.name(key), policies) != "NO_PREFETCH"
     fsdp.finish(
         {
@@ -123,6 +146,7 @@ def _fsdp(file: Section) -> Block:
             "use `pretrained` in `shardwise train`.",
             # Parameters keep their identity, rank 0's weights win, and a checkpoint opens whole or in shards.
             **dict.fromkeys(("fsdp_use_orig_params", "fsdp_sync_module_states", "fsdp_state_dict_type")),
+            **dict.fromkeys(("fsdp_limit_all_gathers", "fsdp_xla_fsdp_settings")),
         }
     )
     return block
@@ -155,20 +179,24 @@ def _deepspeed(file: Section, given: Block) -> Block:
         device = choice(plugin.take(f"{part}_device"), plugin.name(f"{part}_device"), ["none", "cpu", "nvme"])
         zero[part] = {"device": device}
     values = {"zero_optimization": zero, "fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}}
+    clipping = {
+        "gradient_clipping": plugin.take("gradient_clipping")
+    }  # accelerate makes "auto" 1, as DeepSpeed does none
     if name := plugin.take("deepspeed_config_file"):
         path = Path(str(name)).expanduser()
         beside = (file.untranslated.folder / one for one in (path, path.name))
         path = next((one for one in (path, *beside) if one.is_file()), path)
         written = mapping(read_file(path, f"deepspeed_config_file {name}").values, str(name))
-        values = _filled(written, values) | {key: values[key] for key in {"fp16", "bf16"} - written.keys()}
+        values = _filled(written, values | clipping) | {
+            key: values[key] for key in {"fp16", "bf16"} - written.keys()
+        }
     else:
-        given = {"precision": "fp32"} | given
+        values, given = values | clipping, {"precision": "fp32"} | given
     block = deepspeed.translate(Section(values, str(name or ""), file.untranslated), given)
     launch = ("hostfile", "exclusion_filter", "inclusion_filter", "multinode_launcher")
     plugin.finish(
         {
             "gradient_accumulation_steps": BATCHES,
-            "gradient_clipping": CLIPPING,
             "zero3_init_flag": "Build the model on the meta device and call engine.load, or use `pretrained` "
             "in `shardwise train`.",
             "deepspeed_moe_layer_cls_names": "Name them in engine.wrap, or set engine.find_unused_parameters.",

@@ -6,7 +6,6 @@ from typing import Any
 from shardwise.configs.rules import (
     ABSENT,
     BATCHES,
-    CLIPPING,
     NO_EFFECT,
     Block,
     Section,
@@ -15,6 +14,7 @@ from shardwise.configs.rules import (
     fixed_scale,
     flag,
     lookup,
+    mapping,
     number,
 )
 from shardwise.configs.spelling import canonical_value, fold
@@ -29,10 +29,6 @@ _WHOLE_SAVES = "engine.save, engine.full_state_dict and save_pretrained work und
 TOP_LEVEL: dict[str, str | None] = {
     **dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), BATCHES),
     **dict.fromkeys(("gradient_accumulation_steps", "dataloader_drop_last"), BATCHES),
-    "gradient_clipping": CLIPPING,
-    **dict.fromkeys(
-        ("optimizer", "scheduler"), "Build torch's own, or name it as _target_ in `shardwise train`."
-    ),
     "activation_checkpointing": "To recompute the repeated blocks, set engine.activation_checkpointing=true.",
     "tensor_parallel": "Set engine.tensor_parallel.size, under ddp or fsdp.",
     "pipeline": "Use engine 'pipeline', with its own options.",
@@ -47,7 +43,14 @@ TOP_LEVEL: dict[str, str | None] = {
 }
 _PRECISIONS = ("fp16", "bf16", "bfloat16", "torch_autocast")
 #: Every top-level key, so that an override finds its way here.
-KEYS = (*TOP_LEVEL, *_PRECISIONS, "amp", "zero_optimization", "communication_data_type")
+KEYS = (
+    *(*TOP_LEVEL, *_PRECISIONS, "amp", "zero_optimization", "communication_data_type"),
+    *("gradient_clipping", "optimizer", "scheduler"),
+)
+#: What DeepSpeed's Adam takes where the file says nothing.
+_ADAM = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
+#: These choose an implementation, and not what it computes.
+_KERNEL = ("torch_adam", "fused", "foreach", "set_grad_none", "fp32_optimizer_states")
 
 _STAGE_3 = (
     *("prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold"),
@@ -86,7 +89,6 @@ _FP16: dict[str, str | None] = {
 }
 _BF16: dict[str, str | None] = {
     "immediate_grad_update": NO_EFFECT,
-    "check_grad_overflow": "Only fp16 skips a step whose gradients are not finite.",
     "bf16_optimizer_states": "Optimizer state has the dtype of the weights that are updated.",
 }
 
@@ -115,8 +117,39 @@ def translate(file: Section, given: Block) -> Block:
         given,
         narrow=block.get("master_weights", False),
     )
+    block |= _update(file)
     file.finish(TOP_LEVEL, {"gradient_accumulation_steps": 1, "gradient_predivide_factor": 1.0})
     return block
+
+
+def _update(file: Section) -> Block:
+    """DeepSpeed clips unless it is told not to. With "auto", the program's own clipping stands."""
+    absent = None if file.is_auto("gradient_clipping") else "default"
+    block: Block = {
+        "clip_norm": file.take("gradient_clipping", lambda value, key: max(number(value, key), 0), absent)
+        or None
+    }
+    for key in ("optimizer", "scheduler"):
+        section = file.section(key)
+        if kind := section.take("type"):
+            arguments = mapping(section.take("params"), section.name("params"))
+            block[key] = {"type": kind} | {name: _argument(value) for name, value in arguments.items()}
+        section.finish({"legacy_fusion": None})
+    if optimizer := block.get("optimizer"):
+        is_decoupled = flag(optimizer.pop("adam_w_mode", True), file.name("optimizer.params.adam_w_mode"))
+        if fold(optimizer["type"]) in ("adam", "adamw"):
+            kind = "AdamW" if is_decoupled or fold(optimizer["type"]) == "adamw" else "Adam"
+            optimizer = _ADAM | optimizer | {"type": kind}
+            if optimizer.get("bias_correction") is True:  # torch's has no other way
+                del optimizer["bias_correction"]
+        block["optimizer"] = {name: value for name, value in optimizer.items() if name not in _KERNEL}
+    return block
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_argument, value))
+    return "auto" if fold(value) == "auto" else canonical_value(value, float | bool)
 
 
 def _precision(file: Section, given: Block) -> Block:
@@ -148,6 +181,8 @@ def _precision(file: Section, given: Block) -> Block:
         block = {"precision": name, "master_weights": not (narrow_masters or autocast)}
         if name == "fp16":
             block["scaler"] = _scaler(section)
+        else:
+            block["skip_nonfinite"] = section.take("check_grad_overflow", flag, True)
         section.finish(_FP16 if name == "fp16" else _BF16, {"hysteresis": 1})
     return block | autocast
 

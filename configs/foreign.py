@@ -46,9 +46,10 @@ def translated(tool: ModuleType, values: Any, document: Document, others: list[L
 
 
 def drop_idle_master_weights(layer: Layer, layers: list[Layer]) -> None:
-    """They were implied by the file's 16 bits, so they go where a later source asks for fp32."""
+    """They and the check for overflow were implied by the file's 16 bits, and go where a later source asks for fp32."""
     if _decided(merged(layers)).get("precision", "fp32") == "fp32":
         layer.values.pop(("master_weights",), None)
+        layer.values.pop(("skip_nonfinite",), None)
 
 
 def _decided(block: Block) -> Block:

@@ -115,6 +115,10 @@ class Section:
     def name(self, key: str) -> str:
         return f"{self._path}.{key}" if self._path else key
 
+    @property
+    def keys_left(self) -> list[str]:
+        return list(self._left)
+
     def is_auto(self, key: str) -> bool:
         """Hugging Face's Trainer and accelerate fill such a value in from their own arguments."""
         return fold(self._left.get(key)) == "auto"

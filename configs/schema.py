@@ -93,6 +93,6 @@ def _value_schema(annotation: Any, above: float | None = None) -> dict[str, Any]
         elif member in _JSON_TYPES:  # classes and functions can be given in Python only
             bound = {"exclusiveMinimum": above} if above is not None and member in (int, float) else {}
             choices.append({"type": _JSON_TYPES[member], **bound})
-        elif member is Any:
+        elif member in (Any, object):
             choices.append({})
     return {"anyOf": [*choices, _INTERPOLATION]}

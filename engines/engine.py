@@ -134,6 +134,8 @@ class Engine:
         Call it again for a second model, or for a later optimizer of the same one.
         """
         optimizers = [one for one in (optimizer, *others) if one is not None]
+        for one in optimizers:
+            self._session.stepper.prescription.check(one)
         self._session.prepared.add(model, optimizers)
         pretrained.guard_own_save(model)
         return (model, *optimizers) if optimizers else model
@@ -223,6 +225,7 @@ class Engine:
     ) -> Tensor:
         """Clip the gradients of one optimizer or several, and return their one, unscaled norm from before."""
         parameters = self._session.stepper.reduced(optimizer, "clip_grad_norm")
+        self._session.stepper.prescription.note_clipping(parameters, float(max_norm))
         return self._session.gradients.clip_norm(parameters, float(max_norm), float(norm_type))
 
     def clip_grad_value(self, optimizer: Optimizer, clip_value: float) -> None:

@@ -79,6 +79,16 @@ class Options(Checked):
         False,
         "Keep weights and gradients in the 16 bits of precision, and update fp32 copies of the weights.",
     )
+    clip_norm: float | Literal["default"] | None = option(
+        None, "Each step clips the gradients to this norm. default is 1, unless the program clips.", above=0
+    )
+    skip_nonfinite: bool = option(
+        False, "Skip a step whose gradients are not finite. It waits for the device."
+    )
+    optimizer: dict[str, object] | None = option(None, "The type and arguments that the optimizer must have.")
+    scheduler: dict[str, object] | None = option(
+        None, "The type and arguments of a DeepSpeed schedule to follow."
+    )
     on_drift: Literal["raise", "warn"] = option(
         "raise",
         "What to do when the ranks' weights or optimizers differ. warn suits ranks that differ on purpose.",

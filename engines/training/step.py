@@ -21,6 +21,7 @@ from shardwise.engines.training.agreement import Agreement
 from shardwise.engines.training.binding import Binding
 from shardwise.engines.training.gradients import OwnedGradients
 from shardwise.engines.training.prepared import Prepared
+from shardwise.engines.training.prescription import Prescription
 from shardwise.engines.training.shard_state import refuse_plain_step
 from shardwise.engines.training.update import ShardView, is_torchs_own, needs_closure
 
@@ -39,6 +40,7 @@ class Stepper:
     ) -> None:
         self._parallelism, self._precision, self._prepared = parallelism, precision, prepared
         self._gradients, self._agreement, self._batch_weight = gradients, agreement, batch_weight
+        self.prescription = Prescription(parallelism.options, gradients)
 
     def reduced(self, optimizers: Optimizer | Sequence[Optimizer], activity: str) -> list[Tensor]:
         """The optimizers' parameters, once their gradients are the ranks' mean."""
@@ -86,6 +88,9 @@ class Stepper:
             assert self._precision.scaler is not None
             self._parallelism.masters.gradients.forget(parameters)
             self._precision.scaler.record_overflow(self._gradients.scale)
+        elif not self.prescription.allows_update(binding.optimizer, parameters):
+            binding.skipped = True
+            self._parallelism.masters.gradients.forget(parameters)
         return binding.skipped
 
     def _update(self, binding: Binding, call: "_Call") -> Any:
@@ -116,6 +121,7 @@ class Stepper:
                 parallelism.update(optimizer, step)
         finally:
             parallelism.masters.gradients.forget(binding.parameters)
+        self.prescription.stepped(optimizer)
         self._agreement.stepped(binding)
         result = results[-1] if results else None
         return closure.own_loss(result) if closure else result

@@ -15,9 +15,12 @@ from accelerate.utils import (
     TorchDynamoPlugin,
     parse_flag_from_env,
 )
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 from shardwise.engines import Engine, create_engine
 from shardwise.engines.errors import ConfigError
+from shardwise.engines.training.prescription import PROGRESS, scheduled_rate
 
 #: An engine's name, the `engine` block of a config, a config's path, or the engine itself.
 EngineSource = str | os.PathLike[str] | Mapping[str, Any] | Engine
@@ -74,7 +77,7 @@ def engine_for_trainer(source: EngineSource, args: Any) -> Engine:
     if args.deepspeed:
         raise _rival("deepspeed", args.deepspeed, "sharded_ddp")
     if args.fsdp:
-        raise _rival("fsdp", _as_accelerate_writes(args.fsdp_config or {}), "fsdp")
+        raise _rival("fsdp", {"fsdp_config": args.fsdp_config or {}}, "fsdp")
     if args.parallelism_config is not None:
         raise _rival("parallelism_config", None, "fsdp")
     if args.save_on_each_node:
@@ -98,6 +101,23 @@ def engine_for_trainer(source: EngineSource, args: Any) -> Engine:
         )
     vars(args).update(_n_gpu=int(engine.device.type == "cuda"), _setup_devices=engine.device)
     return engine
+
+
+def prescribed_scheduler(engine: Engine, args: Any, optimizer: Optimizer, steps: int) -> LambdaLR | None:
+    """That of DeepSpeed's file, which takes the place of Trainer's own. An "auto" is what `args` say."""
+    if engine.options.scheduler is None:
+        return None
+    own = {"warmup_min_lr": 0.0, "warmup_max_lr": args.learning_rate}
+    own |= {"warmup_num_steps": args.get_warmup_steps(steps), "total_num_steps": steps}
+    schedule = {
+        key: own.get(key, value) if value == "auto" else value
+        for key, value in engine.options.scheduler.items()
+    }
+    factors: list[Any] = []
+    for group in optimizer.param_groups:
+        group[PROGRESS], first = None, group.get("initial_lr", group["lr"])
+        factors.append(lambda step, first=first: scheduled_rate(schedule, first, step) / first)
+    return LambdaLR(optimizer, factors)
 
 
 def engine_for_accelerator(source: EngineSource, arguments: Mapping[str, Any]) -> Engine:
@@ -156,14 +176,10 @@ def _rival(argument: str, config: Any, otherwise: str) -> ConfigError:
     except ConfigError:
         block = {"name": otherwise}
     defaults = engine_block({"name": block["name"]})
-    options = {key: value for key, value in block.items() if value != defaults[key]}
+    # Trainer clips by itself.
+    options = {key: value for key, value in block.items() if value not in (defaults[key], "default")}
     equivalent = {"name": block["name"]} | options if options else block["name"]
     return ConfigError(
         f"{argument}= is set as well, and only one of the two can spread the model. Remove it, "
         f"and pass its equivalent: engine={equivalent!r}."
     )
-
-
-def _as_accelerate_writes(fsdp: Mapping[str, Any]) -> dict[str, Any]:
-    settings = dict(fsdp) | {"offload_params": fsdp.get("cpu_offload", False)}
-    return {"distributed_type": "FSDP", "fsdp_config": settings}

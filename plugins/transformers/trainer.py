@@ -14,7 +14,7 @@ from shardwise.engines.errors import ConfigError
 from shardwise.plugins.common.agreement import any_rank
 from shardwise.plugins.common.overrides import Overrides
 from shardwise.plugins.transformers.accelerator import ShardwiseAccelerator
-from shardwise.plugins.transformers.settings import EngineSource, engine_for_trainer
+from shardwise.plugins.transformers.settings import EngineSource, engine_for_trainer, prescribed_scheduler
 from shardwise.plugins.transformers.store_checkpoints import StoreCheckpointing
 from shardwise.plugins.transformers.weighting import Weighting
 
@@ -73,6 +73,14 @@ class ShardwiseTrainerMixin(StoreCheckpointing, Weighting):
         with Overrides() as overrides:
             overrides.set(transformers.trainer, "has_mixed_dtensor", lambda _: False)
             return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.lr_scheduler is None:
+            own = prescribed_scheduler(
+                self.engine, self.args, optimizer or self.optimizer, num_training_steps
+            )
+            self.lr_scheduler, self._created_lr_scheduler = own, True
+        return super().create_scheduler(num_training_steps, optimizer)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         if self.model is not None and self.model in self.accelerator._models:  # of the last trial

@@ -18,6 +18,7 @@ EXPECTED = {
         "scaler": {"init_scale": 4096, "growth_interval": 500},
         "cpu_offload": True,
         "bucket_mb": 4,
+        "clip_norm": None,
     },
     "accelerate.yaml": {
         "name": "fsdp",
@@ -28,7 +29,7 @@ EXPECTED = {
         "wrap": ["LlamaDecoderLayer", "Embedding"],
     },
 }
-BF16 = {"precision": "bf16", "master_weights": True}
+BF16 = {"precision": "bf16", "master_weights": True, "skip_nonfinite": True}
 ON = {"enabled": True}
 
 
@@ -41,6 +42,10 @@ def read(source, *overrides):
 
 def ours(**block):
     return engine_block({"engine": block}), ""
+
+
+def deepspeeds(**block):
+    return ours(**{"clip_norm": "default"} | block)
 
 
 def zero(stage=2, **keys):
@@ -64,6 +69,18 @@ def test_a_file_equals_the_block_one_would_write_however_it_was_saved(saved, nam
     [
         (zero(0), {"name": "ddp"}),
         (zero(1), {"name": "oss"}),
+        (zero(0) | {"gradient_clipping": "0.5"}, {"name": "ddp", "clip_norm": 0.5}),
+        (zero(0) | {"gradient_clipping": 0}, {"name": "ddp", "clip_norm": None}),
+        (
+            zero(0) | {"bf16": ON | {"check_grad_overflow": False}},
+            {"name": "ddp", **BF16, "skip_nonfinite": False},
+        ),
+        (
+            {"distributed_type": "DEEPSPEED", "deepspeed_config": {"gradient_clipping": 2}},
+            {"name": "sharded_ddp", "clip_norm": 2},
+        ),
+        (fsdp(fsdp_backward_prefetch=1), {"name": "fsdp"}),
+        (fsdp(fsdp_backward_prefetch="3"), {"name": "fsdp", "backward_prefetch": False}),
         (zero("2") | {"bf16": ON}, {"name": "sharded_ddp", **BF16}),
         ({"bfloat16": ON, "zero_optimization": True}, {"name": "oss", **BF16}),
         (zero(3, mics_shard_size=4), {"name": "fsdp", "sharding": "hybrid", "shard_size": 4}),
@@ -102,19 +119,35 @@ def test_a_file_equals_the_block_one_would_write_however_it_was_saved(saved, nam
     ],
 )
 def test_each_key_has_its_meaning(values, expected):
-    assert read(values) == ours(**expected)
+    is_deepspeeds = values.get("distributed_type", "DEEPSPEED") == "DEEPSPEED"
+    assert read(values) == (deepspeeds if is_deepspeeds else ours)(**expected)
+
+
+@pytest.mark.parametrize("prefix", ["", "fsdp_"])
+def test_trainers_fsdp_config_loads_alone_and_among_its_arguments(saved, prefix):
+    keys = {
+        "transformer_layer_cls_to_wrap": ["Block"],
+        "backward_prefetch": "backward_pre",
+        "cpu_offload": True,
+    }
+    keys = {prefix + key: value for key, value in keys.items()} | {"limit_all_gathers": "true", "xla": False}
+    expected = {"name": "fsdp", "wrap": ["Block"], "cpu_offload": True}
+    assert read(saved(json.dumps(keys), "fsdp.json")) == ours(**expected)
+    assert read({"fsdp": "shard_grad_op auto_wrap", "fsdp_config": keys}) == ours(
+        **expected, sharding="grad_op"
+    )
 
 
 def test_auto_takes_its_value_from_an_override_and_fp32_needs_no_master_weights():
     values = zero() | {"fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}}
-    assert read(values, "engine.precision=bf16") == ours(name="sharded_ddp", **BF16)
-    assert read(values, "bf16.enabled=true", "zero_optimization.stage=1") == ours(name="oss", **BF16)
-    assert read(zero() | {"bf16": ON}, "engine.precision=fp32") == ours(name="sharded_ddp")
+    assert read(values, "engine.precision=bf16") == deepspeeds(name="sharded_ddp", **BF16)
+    assert read(values, "bf16.enabled=true", "zero_optimization.stage=1") == deepspeeds(name="oss", **BF16)
+    assert read(zero() | {"bf16": ON}, "engine.precision=fp32") == deepspeeds(name="sharded_ddp")
 
 
 def test_deepspeeds_comments_are_skipped_outside_strings(saved):
     text = '// mine\n{"tensorboard": {"path": "a // b"}, /* one\ntwo */ "zero_optimization": {"stage": 1} // 3\n}'
-    assert read(saved(text, "ds.json")) == ours(name="oss")
+    assert read(saved(text, "ds.json")) == deepspeeds(name="oss")
 
 
 def test_narrow_master_weights_are_none():
@@ -126,15 +159,13 @@ def test_narrow_master_weights_are_none():
 def test_accelerate_finds_its_deepspeed_file_beside_it(saved):
     saved(json.dumps(zero(3) | {"bf16": ON}), "zero3.json")
     path = saved("distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: zero3.json}")
-    assert read(path) == ours(name="fsdp", **BF16)
+    assert read(path) == deepspeeds(name="fsdp", **BF16)
 
 
 @pytest.mark.parametrize(
     ("values", "key"),
     [
-        (zero() | {"gradient_clipping": 1.0}, "gradient_clipping: Clip with"),
         (zero() | {"gradient_accumulation_steps": 4}, "microbatch_size"),
-        (zero() | {"optimizer": {"type": "AdamW"}}, "optimizer"),
         (zero() | {"bf16": {"enabled": "auto"}}, "bf16.enabled"),
         (zero() | {"bf16": {"enabeld": True}}, "Did you mean 'enabled'"),
         (zero() | {"a_later_feature": ON}, "a_later_feature"),
@@ -143,10 +174,6 @@ def test_accelerate_finds_its_deepspeed_file_beside_it(saved):
         (zero(3, zero_quantized_weights=True), "zero_quantized_weights"),
         (fsdp(fsdp_ignored_modules="head"), "fsdp_ignored_modules"),
         (fsdp(fsdp_sharding_strategy="HYBRID_SHARD_ZERO2"), "fsdp_sharding_strategy"),
-        (
-            {"distributed_type": "DEEPSPEED", "deepspeed_config": {"gradient_clipping": 1}},
-            "gradient_clipping",
-        ),
     ],
 )
 def test_a_key_that_is_not_carried_over_is_named(values, key):

@@ -42,7 +42,7 @@ def _takes(annotation):
             found.append(f"{'list' if origin is list else 'mapping'} of ({_takes(arguments[-1])})")
         elif member in words or option_class_in(member):
             found.append(words.get(member, "mapping"))
-    return re.sub(r"\((\w+)\)", r"\1s", ", ".join(found))
+    return re.sub(r"\((\w+)\)", r"\1s", ", ".join(found)).replace(" of ()", "")
 
 
 def _rows(options, prefix=""):

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         required = [] if own == "single" and ranks > 1 else [own]
         names = list(dict.fromkeys([*DATA_PARALLEL, *required]))
     taken = {key for name in names for key in option_types(registry.options_class(name))}
-    options = {key: value for key, value in recipe.engine.items() if key in taken}
+    options = {key: value for key, value in recipe.engine.items() if key in taken - {"scheduler"}}
 
     task = _task(recipe, training=not arguments.eval)
     outcomes = compare(task, names, ranks, options, arguments.tolerance)

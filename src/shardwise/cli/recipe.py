@@ -24,6 +24,7 @@ from shardwise.configs.loader import own_config
 from shardwise.configs.spelling import canonical_options, fold
 from shardwise.engines.errors import ConfigError, suggest
 from shardwise.engines.options import Checked, option, option_types
+from shardwise.engines.training.prescription import scheduled_rate
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -156,7 +157,7 @@ def read_recipe(sources: Sequence[Any], overrides: Sequence[str] = (), *, model_
 
     With `model_only` the other blocks are not resolved, so the variables that they name need not be set.
     """
-    engine = {"name": "single"} if model_only else engine_block(sources, overrides)
+    engine: Block = {"name": "single"} if model_only else engine_block(sources, overrides)
     config = own_config(sources, overrides)
     if model_only:
         needed = {"model", "pretrained", "lora", "seed"}
@@ -178,6 +179,8 @@ def read_recipe(sources: Sequence[Any], overrides: Sequence[str] = (), *, model_
         if isinstance(source, str | Path) and os.path.isfile(source)
     ]
     sys.path += [path for path in dict.fromkeys(map(str, [*folders, Path.cwd()])) if path not in sys.path]
+    if engine.get("optimizer") and values.get("optimizer") is None:
+        values["optimizer"] = _as_target(engine["optimizer"])
     # With `pretrained`, the model's block holds changes to that model's config.
     keys = [*["model"] * (values.get("pretrained") is None), *_REQUIRED]
     keys += [key for key in _OPTIONAL if values.get(key) is not None]
@@ -189,9 +192,48 @@ def read_recipe(sources: Sequence[Any], overrides: Sequence[str] = (), *, model_
         values["lora"] = {} if values["lora"] else None
     values = canonical_options(values, Recipe) | targets | {"engine": engine, "written": written}
     recipe = Recipe(**values)
+    _take_over_the_update(recipe)
     if recipe.validation is not None:
         checked_target("validation.data", recipe.validation.data)
     return recipe
+
+
+def _as_target(optimizer: dict[str, Any]) -> Target:
+    """DeepSpeed's optimizer, for a config that has none."""
+    arguments = {key: value for key, value in optimizer.items() if key != "type"}
+    name = next((one for one in torch.optim.__all__ if fold(one) == fold(optimizer.get("type"))), None)
+    if name is None or "auto" in arguments.values():
+        raise ConfigError(
+            f"DeepSpeed's optimizer {optimizer.get('type')} "
+            + ("is not in torch" if name is None else 'has "auto" values')
+            + ". Give the config an `optimizer` with a _target_."
+        )
+    return {"_target_": f"torch.optim.{name}", **arguments}
+
+
+def _take_over_the_update(recipe: Recipe) -> None:
+    """What a DeepSpeed file prescribes: the loop clips, and knows the schedule's "auto" values."""
+    if (wanted := recipe.engine.get("clip_norm")) is not None:
+        if wanted != "default" and recipe.clip_norm not in (None, wanted):
+            raise ConfigError(
+                f"clip_norm is {recipe.clip_norm}, and the engine's, which is gradient_clipping in DeepSpeed's "
+                f"file, is {wanted}. Make them agree, or set one to null."
+            )
+        recipe.clip_norm = recipe.clip_norm or (1.0 if wanted == "default" else wanted)
+        recipe.engine["clip_norm"] = None
+    if schedule := recipe.engine.get("scheduler"):
+        if recipe.scheduler is not None:
+            raise ConfigError(
+                f"DeepSpeed's file has the scheduler {schedule.get('type')}, and the config has one of its own. "
+                "Choose with scheduler=null or engine.scheduler=null."
+            )
+        own = {
+            "warmup_min_lr": 0.0,
+            "warmup_max_lr": recipe.optimizer.get("lr", "auto"),
+            "total_num_steps": recipe.steps,
+        }
+        schedule |= {key: value for key, value in own.items() if schedule.get(key) == "auto"}
+        scheduled_rate(schedule, 1.0, 0)  # what it refuses is refused before any rank starts
 
 
 def seed_everything(*numbers: int) -> None:

@@ -201,7 +201,8 @@ class Run:
     def _row(self, rate: float) -> dict[str, Any]:
         loss = self.steps.mean_loss()
         # Stopping here also keeps the last sound checkpoints. fp16 skips such a step and recovers.
-        if loss is not None and not math.isfinite(loss) and self._engine.scaler is None:
+        skips = self._engine.scaler is not None or self._engine.options.skip_nonfinite
+        if loss is not None and not math.isfinite(loss) and not skips:
             raise ShardwiseError(
                 f"The loss is {loss} at step {self.step}. Lower the learning rate, or check the data."
             )
