@@ -84,7 +84,7 @@ class _Tracer(fx.Tracer):
         )
 
 
-class _Entry(nn.Module):
+class _ModelCall(nn.Module):
     """Calls the model with the arguments that a batch gives, so that its other defaults stay constants."""
 
     def __init__(self, model: nn.Module, positional: int, keywords: tuple[str, ...]) -> None:
@@ -121,7 +121,7 @@ def trace(
                 f"{repr(name) if name else 'The model'} has a backward hook, and no stage runs all of that module. "
                 "Put the hook on a layer inside it."
             )
-    entry = _Entry(model, positional, keywords)
+    entry = _ModelCall(model, positional, keywords)
     advice = (
         "Rewrite the model as an nn.Sequential of its layers, which may be of any kind, or use engine 'fsdp'."
     )
@@ -152,7 +152,7 @@ def trace(
     return nodes
 
 
-def _follow(entry: _Entry, opened: Collection[nn.Module]) -> fx.Graph:
+def _follow(entry: _ModelCall, opened: Collection[nn.Module]) -> fx.Graph:
     """A condition is followed only if it is a check: one of its answers makes forward raise."""
     answers: list[bool] = []
     while True:
@@ -165,7 +165,7 @@ def _follow(entry: _Entry, opened: Collection[nn.Module]) -> fx.Graph:
         answers.append(survivors != [False])
 
 
-def _survives(entry: _Entry, opened: Collection[nn.Module], answers: list[bool]) -> bool:
+def _survives(entry: _ModelCall, opened: Collection[nn.Module], answers: list[bool]) -> bool:
     try:
         _Tracer(opened, answers).trace(entry)
     except Exception as error:

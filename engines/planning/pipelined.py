@@ -16,20 +16,20 @@ from shardwise.engines.pipeline.options import PipelineOptions
 from shardwise.engines.pipeline.partition import Partition
 from shardwise.engines.pipeline.schedules import Action
 from shardwise.engines.planning.report import Estimate
-from shardwise.engines.planning.step import Question, Step
-from shardwise.engines.planning.timeline import Batch, Event, Tracer
+from shardwise.engines.planning.step import StepReplay, Workload
+from shardwise.engines.planning.timeline import Batch, Event, Recorder
 from shardwise.engines.precision import DTYPES
 
 
 @dataclasses.dataclass
-class _Pass:
+class _TracedAction:
     """A stage's forward or backward on one microbatch."""
 
     events: list[Event]
     sent: int
 
 
-class _Channels:
+class _FakeChannels:
     """Holds what it is sent for as long as the real one does, and hands the receiver tensors of its own."""
 
     def __init__(self, size: int) -> None:
@@ -48,39 +48,39 @@ class _Channels:
         del self._in_flight[kind, key]
 
 
-def estimate_pipelined(question: Question, options: PipelineOptions) -> Estimate:
+def estimate_pipelined(workload: Workload, options: PipelineOptions) -> Estimate:
     """A pipeline takes the batches of all its ranks as one."""
-    batch = question.timelines.batch
+    batch = workload.timelines.batch
     assert batch is not None
     given = options.given_parts
-    ranks = options.stages or (question.world_size if given is None else given // options.rounds)
-    if question.world_size % ranks:
-        raise ConfigError(f"{question.world_size} ranks do not divide into pipelines of {ranks} stages.")
-    cast = narrowed(question.model, options)
-    tracer = Tracer(
-        question.model, options, dict.fromkeys(cast, DTYPES[options.precision]), splits_forward=True
+    ranks = options.stages or (workload.world_size if given is None else given // options.rounds)
+    if workload.world_size % ranks:
+        raise ConfigError(f"{workload.world_size} ranks do not divide into pipelines of {ranks} stages.")
+    cast = narrowed(workload.model, options)
+    recorder = Recorder(
+        workload.model, options, dict.fromkeys(cast, DTYPES[options.precision]), splits_forward=True
     )
-    partition = Partition(tracer.model, options, ranks * options.rounds)
+    partition = Partition(recorder.model, options, ranks * options.rounds)
     rows = batch.rows * ranks
     chunks = max(1, min(options.chunks or 2 * ranks, rows))
-    passes = _trace(tracer, partition, batch, -(-rows // chunks), ranks, options)
-    question.timelines.guessed |= tracer.guessed
+    passes = _trace(recorder, partition, batch, -(-rows // chunks), ranks, options)
+    workload.timelines.guessed |= recorder.guessed
     holders = {
-        tracer.originals[fake]: {stage % ranks for stage in stages}
+        recorder.originals[fake]: {stage % ranks for stage in stages}
         for fake, stages in partition.users.items()
     }
-    scheme = Scheme.of("ddp", options, question.world_size // ranks, on_gpu=options.device != "cpu")
+    scheme = Scheme.of("ddp", options, workload.world_size // ranks, on_gpu=options.device != "cpu")
     estimates = []
     for rank in range(ranks):
         held = {tensor: len(those) for tensor, those in holders.items() if rank in those}
-        parameters = [parameter for parameter in question.model.parameters() if parameter in held]
-        step = Step(question, scheme, lay_out_buckets(parameters, scheme, cast), held, is_stage=True)
+        parameters = [parameter for parameter in workload.model.parameters() if parameter in held]
+        step = StepReplay(workload, scheme, lay_out_buckets(parameters, scheme, cast), held, is_stage=True)
         step.add("activation", batch.nbytes * ranks * min(chunks, 2))  # the batch, and its pieces
         order = schedules.order(options.schedule, rank, ranks, options.rounds, chunks)
         kinds = {"B": _backward_kinds(options)}
         own = [passes[one, stage] for kind, stage, _ in order for one in kinds.get(kind, [kind])]
         step.replay(timeline := [event for one in own for event in one.events])
-        step.sent += sum(one.sent for one in own) * question.microbatches
+        step.sent += sum(one.sent for one in own) * workload.microbatches
         # A tied gradient is summed, and with replicas it is broadcast too.
         for event in {event for event in timeline if event.kind == "gradient"}:
             step.send((3 if scheme.replicate > 1 else 2) * event.nbytes, held[event.subject])
@@ -94,26 +94,26 @@ def _backward_kinds(options: PipelineOptions) -> list[Any]:
 
 
 def _trace(
-    tracer: Tracer, partition: Partition, batch: Batch, rows: int, ranks: int, options: PipelineOptions
-) -> dict[tuple[str, int], _Pass]:
-    (microbatch,) = microbatches.split(*tracer.fake(batch, rows), batch.loss_fn, 1)
+    recorder: Recorder, partition: Partition, batch: Batch, rows: int, ranks: int, options: PipelineOptions
+) -> dict[tuple[str, int], _TracedAction]:
+    (microbatch,) = microbatches.split(*recorder.fake(batch, rows), batch.loss_fn, 1)
     stages = partition.stages(len(microbatch.args), tuple(microbatch.kwargs))
     actions = [Action("F", stage, 0) for stage in range(len(stages))]
     actions += [
         Action(kind, stage, 0) for stage in reversed(range(len(stages))) for kind in _backward_kinds(options)
     ]
-    passes: dict[tuple[str, int], _Pass] = {}
+    passes: dict[tuple[str, int], _TracedAction] = {}
 
     def run() -> None:
-        channels: Any = _Channels(ranks)
+        channels: Any = _FakeChannels(ranks)
         execution = Execution(
-            stages, [microbatch], channels, torch.device("cpu"), tracer.autocast, batch.loss_fn, lambda loss: loss,
+            stages, [microbatch], channels, torch.device("cpu"), recorder.autocast, batch.loss_fn, lambda loss: loss,
             recomputes=lambda _: options.checkpoint != "never",
         )  # fmt: skip
         for action in actions:
-            start, channels.sent = len(tracer.events), 0
+            start, channels.sent = len(recorder.events), 0
             execution.run([action])
-            passes[action.kind, action.stage] = _Pass(tracer.events[start:], channels.sent)
+            passes[action.kind, action.stage] = _TracedAction(recorder.events[start:], channels.sent)
 
-    tracer.record(run)
+    recorder.record(run)
     return passes

@@ -21,7 +21,7 @@ from shardwise.engines.planning.optimizers import OptimizerCosts
 from shardwise.engines.planning.pipelined import estimate_pipelined
 from shardwise.engines.planning.report import Estimate, Plan
 from shardwise.engines.planning.sizes import parse_bytes, parse_headroom
-from shardwise.engines.planning.step import Question, estimate_preset
+from shardwise.engines.planning.step import Workload, estimate_preset
 from shardwise.engines.planning.timeline import Batch, Timelines
 from shardwise.engines.precision import DTYPES
 from shardwise.engines.training.refusals import refuse_optimizer
@@ -99,7 +99,7 @@ def plan(
             require_classes([model], classes, option)
     timelines = Timelines(model, shared, set(plan_units(model, by_engine["fsdp"])), _batch(batch, loss_fn))
     costs = OptimizerCosts(optimizers, on_gpu=shared.device != "cpu")
-    question = Question(
+    workload = Workload(
         model, optimizers, world_size, _whole_number("microbatches", microbatches), timelines, costs
     )
     # A model that cannot be traced is no one engine's refusal.
@@ -108,10 +108,10 @@ def plan(
     estimates, refusals = {}, {}
     for name in (name for name in PLANNED_ENGINES if name in wanted and applies.get(name, True)):
         try:
-            estimates[name] = _estimate(name, by_engine[name], question)
+            estimates[name] = _estimate(name, by_engine[name], workload)
         except ShardwiseError as error:
             refusals[name] = str(error)
-    notes = [_title(subject, question), *notes, *_assumptions(question, by_engine["fsdp"].cpu_offload)]
+    notes = [_title(subject, workload), *notes, *_assumptions(workload, by_engine["fsdp"].cpu_offload)]
     return Plan(estimates=estimates, refusals=refusals, notes=notes, **limits)
 
 
@@ -123,22 +123,22 @@ def _wanted(engines: Sequence[str] | None) -> list[str]:
     return wanted
 
 
-def _estimate(name: str, options: Any, question: Question) -> Estimate:
+def _estimate(name: str, options: Any, workload: Workload) -> Estimate:
     """Refuses what `prepare` would."""
     scheme = (
         None
         if name == "pipeline"
-        else Scheme.of(name, options, question.world_size, on_gpu=options.device != "cpu")
+        else Scheme.of(name, options, workload.world_size, on_gpu=options.device != "cpu")
     )
     whole_gradients = scheme is not None and not scheme.preset.state
-    for optimizer in question.optimizers:
+    for optimizer in workload.optimizers:
         refuse_optimizer(optimizer, name, options, whole_gradients=whole_gradients)
     if options.master_weights or not whole_gradients:  # each parameter then gets memory of its own
-        refuse_overlapping_parameters(question.model, "master_weights" if options.master_weights else name)
-    return estimate_pipelined(question, options) if scheme is None else estimate_preset(question, scheme)
+        refuse_overlapping_parameters(workload.model, "master_weights" if options.master_weights else name)
+    return estimate_pipelined(workload, options) if scheme is None else estimate_preset(workload, scheme)
 
 
-class _Layer(nn.ParameterList):
+class _BareUnit(nn.ParameterList):
     def forward(self) -> None:
         """Only a module with a forward can be a unit."""
 
@@ -147,7 +147,7 @@ def _equal_layers(count: int) -> nn.Module:
     """On the meta device, with `count` fp32 parameters in all."""
     sizes = [count // _TENSORS + (index < count % _TENSORS) for index in range(_TENSORS)]
     tensors = [nn.Parameter(torch.empty(size, dtype=torch.float32, device="meta")) for size in sizes]
-    return nn.Sequential(*(_Layer(tensors[layer::_LAYERS]) for layer in range(_LAYERS)))
+    return nn.Sequential(*(_BareUnit(tensors[layer::_LAYERS]) for layer in range(_LAYERS)))
 
 
 def _mixed_adam(name: str, count: int, ranks: int) -> Estimate:
@@ -217,26 +217,26 @@ def _whole_number(name: str, value: Any) -> int:
     return math.floor(value)
 
 
-def _title(subject: str, question: Question) -> str:
-    options, batch = question.timelines.options, question.timelines.batch
+def _title(subject: str, workload: Workload) -> str:
+    options, batch = workload.timelines.options, workload.timelines.batch
     facts = ["CPU" if options.device == "cpu" else "GPUs", options.precision]
     facts += ["master weights"] * options.master_weights
-    facts += dict.fromkeys(type(optimizer).__name__ for optimizer in question.optimizers)
-    batches = "a batch" if question.microbatches == 1 else f"{question.microbatches} microbatches"
+    facts += dict.fromkeys(type(optimizer).__name__ for optimizer in workload.optimizers)
+    batches = "a batch" if workload.microbatches == 1 else f"{workload.microbatches} microbatches"
     facts += [f"{batches} of {batch.rows} a rank"] if batch else []
     return f"{subject} ({', '.join(facts)})."
 
 
-def _assumptions(question: Question, offloaded: bool) -> list[str]:
-    options, batch = question.timelines.options, question.timelines.batch
+def _assumptions(workload: Workload, offloaded: bool) -> list[str]:
+    options, batch = workload.timelines.options, workload.timelines.batch
     offloaded &= options.device != "cpu"
     notes = {
         "Activations are not counted.": batch is None,
-        "The model branches on values, and one branch was followed.": question.timelines.guessed,
+        "The model branches on values, and one branch was followed.": workload.timelines.guessed,
         "Activations are those of the model before it is compiled.": options.compile and batch,
         "With cpu_offload, fsdp's shards are in the host's memory and not counted.": offloaded,
     }
     unknown = [
-        f"{name} could not be tried, and is counted as Adam." for name in sorted(question.costs.unknown)
+        f"{name} could not be tried, and is counted as Adam." for name in sorted(workload.costs.unknown)
     ]
     return [note for note, applies in notes.items() if applies] + unknown

@@ -22,7 +22,7 @@ Kind = Literal["parameter", "gradient", "optimizer", "activation", "buffer"]
 
 
 @dataclasses.dataclass
-class Question:
+class Workload:
     model: nn.Module
     optimizers: Sequence[Optimizer]
     world_size: int
@@ -32,27 +32,27 @@ class Question:
     costs: OptimizerCosts
 
 
-def estimate_preset(question: Question, scheme: Scheme) -> Estimate:
-    model, buffers = question.model, lay_out(question.model, question.optimizers, scheme)
-    step = Step(question, scheme, buffers, [*model.parameters(), *model.buffers()])
+def estimate_preset(workload: Workload, scheme: Scheme) -> Estimate:
+    model, buffers = workload.model, lay_out(workload.model, workload.optimizers, scheme)
+    step = StepReplay(workload, scheme, buffers, [*model.parameters(), *model.buffers()])
     dtypes = {parameter: one.compute_dtype for buffer in buffers for parameter, one in buffer.layouts.items()}
-    step.replay(question.timelines.with_dtypes(dtypes), _Units(step, model) if scheme.preset.weight else None)
+    step.replay(workload.timelines.with_dtypes(dtypes), _Units(step, model) if scheme.preset.weight else None)
     return step.estimate()
 
 
-class Step:
+class StepReplay:
     """That of the rank with most optimizer state. It holds `tensors`, of which the trainable are in `buffers`."""
 
     def __init__(
         self,
-        question: Question,
+        workload: Workload,
         scheme: Scheme,
         buffers: Sequence[FlatBuffer],
         tensors: Iterable[Tensor],
         *,
         is_stage: bool = False,
     ) -> None:
-        self.question, self.scheme, self.buffers, self._is_stage = question, scheme, buffers, is_stage
+        self.workload, self.scheme, self.buffers, self._is_stage = workload, scheme, buffers, is_stage
         self.sent = 0.0
         self._held: collections.Counter[Kind] = collections.Counter()
         self._most: collections.Counter[Kind] = collections.Counter()
@@ -103,11 +103,11 @@ class Step:
     def replay(self, timeline: Sequence[Event], units: "_Units | None" = None) -> None:
         used = dict.fromkeys(event.subject for event in timeline if event.kind == "gradient" and event.nbytes)
         updated = {one: self._updated(one) for one in used if self._itemsize(self._layouts[one].state)}
-        state, temporaries = self.question.costs.of(updated, self._layouts, self.scheme)
+        state, temporaries = self.workload.costs.of(updated, self._layouts, self.scheme)
         self.add("optimizer", state)
         # Beside master weights, microbatches add up in fp32. A single one is widened only for the update.
         sums = 0
-        if self._is_stage or self.question.microbatches > 1:
+        if self._is_stage or self.workload.microbatches > 1:
             layouts = {one: self._layouts[one] for one in used if self._layouts[one].has_master}
             sums = sum(
                 self._bytes(p, one.gradient._replace(dtype=one.state.dtype)) for p, one in layouts.items()
@@ -152,7 +152,7 @@ class Step:
             sent = (
                 numel
                 * layout.wire_dtype.itemsize
-                * (self.question.microbatches if layout.gradient.axes else 1)
+                * (self.workload.microbatches if layout.gradient.axes else 1)
             )
             self.send(sent, shard)
             self.send(2 * sent / shard, self._ranks // shard)
@@ -167,7 +167,7 @@ class Step:
         accumulated = self._peak_beside_gradients + self._most["gradient"]
         return Estimate(
             **{f"{kind}_bytes": self._most[kind] for kind in get_args(Kind)},
-            peak_bytes=accumulated if self.question.microbatches > 1 else self._peak,
+            peak_bytes=accumulated if self.workload.microbatches > 1 else self._peak,
             sent_bytes=round(self.sent),
         )
 
@@ -216,7 +216,7 @@ class Step:
                 layout.gradient.axes and layout.wire_dtype == layout.gradient.dtype
             )
             count = (
-                ranks - 1 - bool(is_apart and (buffer.unit is not None or self.question.microbatches == 1))
+                ranks - 1 - bool(is_apart and (buffer.unit is not None or self.workload.microbatches == 1))
             )
             key = buffer if buffer.unit is None else buffer.unit
             terms[key] += max(count, 0) * buffer.numel // ranks * layout.wire_dtype.itemsize
@@ -249,7 +249,7 @@ class Step:
 class _Units:
     """Gathers and frees the units' weights. Three of its methods are named for the events that they follow."""
 
-    def __init__(self, step: Step, model: nn.Module) -> None:
+    def __init__(self, step: StepReplay, model: nn.Module) -> None:
         assert isinstance(step.scheme.options, FullyShardedOptions)
         self._step, self._options = step, step.scheme.options
         self._plans = plan_units(model, self._options)
@@ -302,7 +302,7 @@ class _Units:
             step, buffers = self._step, self._buffers[unit]
             self._fetched[unit] = _gathered_bytes(buffer for buffer in buffers if len(buffer.layouts) > 1)
             step.add("buffer", _gathered_bytes(buffers))
-            step.send(_gathered_bytes(buffers) * step.question.microbatches, step.scheme.shard)
+            step.send(_gathered_bytes(buffers) * step.workload.microbatches, step.scheme.shard)
 
     def _enter(self, unit: nn.Module) -> None:
         self._fetch(unit)

@@ -67,13 +67,13 @@ class Timelines:
         if self.batch is None:
             return _outline(self.model, self.units, dtypes)
         if key not in self._known:
-            tracer = Tracer(self.model, self.options, dtypes, self.units)
-            self._known[key] = tracer.step(self.batch)
-            self.guessed |= tracer.guessed
+            recorder = Recorder(self.model, self.options, dtypes, self.units)
+            self._known[key] = recorder.step(self.batch)
+            self.guessed |= recorder.guessed
         return self._known[key]
 
 
-class Tracer:
+class Recorder:
     """Runs a fake copy of a model. Events name the modules and parameters of the original."""
 
     def __init__(

@@ -95,7 +95,7 @@ class TensorParallel:
         That need not be the model's own: `generate` and a framework's training step call the modules inside.
         """
         in_blocks = {inner for block in repeated_blocks(model) for inner in block.modules()} - {model}
-        entry = _Entry(before_forward)
+        entry = _OutermostForward(before_forward)
         for module in model.modules():
             if module is model or (module not in in_blocks and any(map(_is_split, module.modules()))):
                 module.register_forward_pre_hook(entry.enter, with_kwargs=True, prepend=True)
@@ -131,7 +131,7 @@ class _SplitForward(ForwardOverride):
         return run_layer(self.module, self._style, self.__wrapped__, args, kwargs)
 
 
-class _Entry:
+class _OutermostForward:
     def __init__(self, before_forward: Callable[[Any], None] | None = None) -> None:
         self._before_forward = before_forward
         self._outermost: nn.Module | None = None
@@ -147,7 +147,7 @@ class _Entry:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model is whole, and needs no other rank."""
-        return _Entry, ()
+        return _OutermostForward, ()
 
 
 def _is_copied(tensor: Any) -> bool:
