@@ -11,7 +11,6 @@ So a function that nobody has listed counts as a read, and takes the slow, right
 """
 
 import enum
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -82,9 +81,9 @@ class Operation:
         """The same call, with `change` applied to each argument, also inside lists."""
         return Operation(self.function, *compat.tree_map(change, (self.args, self.kwargs)))
 
-    @functools.cached_property
+    @property
     def tensors(self) -> list[Tensor]:
-        return _tensors_in((self.args, self.kwargs))
+        return _tensors_in(*self.args, *self.kwargs.values())
 
     @property
     def uses_values(self) -> bool:
@@ -159,13 +158,14 @@ class Proxy(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         operation = Operation(func, args, kwargs)
         is_metadata = operation.effect <= Effect.LOCATES
-        stand_ins = {
-            id(one): one.stand_in(operation.effect)
-            for one in (args if is_metadata else operation.tensors)
-            if isinstance(one, Proxy)
-        }
-        # A proxy may also have become a plain tensor itself.
-        if any(key != id(one) or not isinstance(one, Proxy) for key, one in stand_ins.items()):
+        stand_ins = {}
+        for one in args if is_metadata else operation.tensors:
+            # A proxy may also become a plain tensor itself.
+            if isinstance(one, Proxy) and (
+                (other := one.stand_in(operation.effect)) is not one or not isinstance(one, Proxy)
+            ):
+                stand_ins[id(one)] = other
+        if stand_ins:
             again = operation.map(lambda value: stand_ins.get(id(value), value))
             if again.accessor is None:
                 return again.run()
@@ -196,8 +196,14 @@ class ForwardingParameter(Proxy, torch.nn.Parameter):
         return self.stand_in(Effect.READS).__deepcopy__(memo)
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor)]
+def _tensors_in(*values: Any) -> list[Tensor]:
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif not isinstance(value, int | float | None):  # looking into a value takes microseconds
+            tensors += [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor)]
+    return tensors
 
 
 def _is_list(value: Any) -> bool:
