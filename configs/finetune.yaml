@@ -1,4 +1,4 @@
-# Fine-tunes a language model on a text or JSONL file: shardwise train finetune data.path=FILE [key=value ...]
+# Fine-tunes a language model on a data file: shardwise train finetune data.path=FILE [key=value ...]
 engine:
   name: fsdp
   precision: fp32  # on GPUs, bf16
@@ -25,6 +25,8 @@ data:
   tokenizer: ${pretrained}
   length: 512
   holdout: 0.05
+  packing: ${oc.select:packing,null}  # packing=true puts a microbatch's samples into shared rows
+  encoding: null  # UTF-8, or what a byte order mark says
 validation:
   every: 25
   data:
@@ -33,6 +35,8 @@ validation:
     tokenizer: ${data.tokenizer}
     length: ${data.length}
     holdout: ${data.holdout}
+    packing: ${data.packing}
+    encoding: ${data.encoding}
     split: validation
 collate:
   _target_: shardwise.demo.pad

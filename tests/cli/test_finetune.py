@@ -1,6 +1,7 @@
 """`shardwise train finetune`: from a Hugging Face folder and a user's file to a folder for from_pretrained."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -8,9 +9,11 @@ import pytest
 import torch
 
 from shardwise.cli import main
+from shardwise.cli.batches import batch_loader
+from shardwise.cli.objective import Objective
 from shardwise.cli.output import Output
+from shardwise.cli.recipe import read_recipe
 from shardwise.demo import Documents, pad
-from shardwise.engines.errors import ConfigError
 from tests.cli.test_train import train
 
 transformers = pytest.importorskip("transformers")
@@ -107,6 +110,45 @@ def test_16_bits_stay_near_fp32(ranks, job, alone, tmp_path, host, settings):
     assert validation_loss(tmp_path / "model", job) == pytest.approx(losses(tmp_path)[-1], abs=0.05)
 
 
+@pytest.mark.parametrize("kind", ["mamba2", "ministral"])
+def test_model_is_built_as_transformers_builds_it(job, tmp_path, kind):
+    sizes = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 2}
+    if kind == "mamba2":  # whose config holds an infinity
+        sizes |= {"num_heads": 4, "head_dim": 8, "n_groups": 1, "state_size": 4, "chunk_size": 4}
+    else:
+        sizes |= {
+            "intermediate_size": 8,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "head_dim": 8,
+            "sliding_window": 2,
+        }
+        sizes |= {"layer_types": ["full_attention", "sliding_attention"]}
+    transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **sizes)
+    ).save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("inistral", "istral"))  # as the published ones say
+    ids, theirs = torch.arange(8)[None], transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    ours = read_recipe(job[:1], [f"pretrained={tmp_path}", job[2], "lora=null"]).build_model()
+    assert type(ours) is type(theirs)
+    torch.testing.assert_close(ours(ids).logits, theirs(ids).logits)
+
+
+def test_export_has_every_chat_template(job, tokenizer, tmp_path, monkeypatch):
+    start = shutil.copytree(job[1].partition("=")[2], tmp_path / "start")
+    monkeypatch.setattr(tokenizer, "chat_template", {"default": TEMPLATE, "tool_use": "tools"})
+    tokenizer.save_pretrained(start)
+    assert (
+        main(["train", *job, f"pretrained={start}", "devices=1", "steps=1", f"output={tmp_path / 'run'}"])
+        == 0
+    )
+    assert (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model").chat_template
+        == tokenizer.chat_template
+    )
+
+
 def reviews():
     return [{"input_ids": [1 + at % 3] * (2 + at % 4), "labels": at % 3} for at in range(9)]
 
@@ -139,53 +181,25 @@ def test_bad_settings_are_named_and_leave_nothing(job, capsys, tmp_path, overrid
     assert not list(tmp_path.iterdir())
 
 
-def learnt(tmp_path, tokenizer, content, name="data.jsonl", **settings):
-    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    samples = Documents(tmp_path / name, tokenizer, **settings)
-    return [tokenizer.decode(one["labels"][one["labels"] >= 0]) for one in samples]
+def test_packing_ends_on_the_same_weights_in_fewer_rows(ranks, job, alone, tmp_path):
+    ranks(2).run(train, *job, "packing=true", "microbatch_size=4", "data.length=40", f"output={tmp_path}")
+    assert losses(tmp_path) == pytest.approx(losses(alone), abs=1e-4)
+    recipes = [read_recipe(job[:1], [*job[1:], f"data.packing={packing}"]) for packing in ("false", "true")]
+    plain, packed = (next(batch_loader(recipe, recipe.build_data())) for recipe in recipes)
+    assert len(packed["input_ids"]) == 1
+    for batch in (plain, packed):
+        counted = Objective(recipes[0], torch.nn.Identity()).microbatch(batch, 8).tokens
+        assert counted == packed["input_ids"].numel() < plain["input_ids"].numel()
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        JSONL,
-        JSONL.replace("\n", "\r\n\r\n").encode("utf-16"),
-        JSONL.encode("utf-8-sig"),
-        JSONL.encode("cp1252"),
-        JSONL.replace("prompt", "Prompt"),
-        json.dumps(RECORDS, indent=2),
-    ],
-    ids=["clean", "utf-16", "bom", "cp1252", "capitals", "array"],
-)
-def test_only_completions_are_learnt_however_the_file_was_saved(tmp_path, tokenizer, content):
-    assert learnt(tmp_path, tokenizer, content) == [f"{record['completion']}<end>" for record in RECORDS]
-
-
-def test_of_a_chat_the_answer_is_learnt_and_of_a_text_all_windows(tmp_path, tokenizer):
-    chat = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}
-    assert learnt(tmp_path, tokenizer, json.dumps(chat)) == ["ho;"]
-    assert learnt(tmp_path, tokenizer, "abcd\r\nefg", "a.txt", length=5) == ["abcd\n", "efg<end>"]
-
-
-def test_the_splits_share_no_sample_and_lose_none(tmp_path, tokenizer):
-    parts = [
-        learnt(tmp_path, tokenizer, JSONL, split=split, holdout=0.12) for split in ("train", "validation")
-    ]
-    assert (len(parts[1]), sorted(parts[0] + parts[1])) == (3, sorted(learnt(tmp_path, tokenizer, JSONL)))
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ('{"text": "a b"}\n\n{"text": "a', "line 3: not valid JSON"),
-        ('{"text": "a b"}\n{"body": "a"}', 'line 2: expected {"text"'),
-        ('{"messages": [{"role": "user", "content": "hi"}]}', "the last is the assistant's"),
-        ("\n", "is empty"),
-    ],
-)
-def test_a_bad_record_is_refused_with_its_line(tmp_path, tokenizer, content, message):
-    with pytest.raises(ConfigError, match=message):
-        learnt(tmp_path, tokenizer, content)
+def test_packing_is_refused_for_a_model_that_reads_across_documents(job, tokenizer, tmp_path, capsys):
+    torch.manual_seed(0)
+    config = transformers.BloomConfig(vocab_size=257, hidden_size=16, n_layer=1, n_head=2)
+    transformers.BloomForCausalLM(config).save_pretrained(tmp_path / "bloom")
+    tokenizer.save_pretrained(tmp_path / "bloom")
+    settings = [f"pretrained={tmp_path / 'bloom'}", "devices=1", "packing=true", f"output={tmp_path / 'run'}"]
+    assert main(["train", *job, *settings]) == 2
+    assert "lets one document of a row see another" in capsys.readouterr().err
 
 
 @pytest.mark.scripts

@@ -2,8 +2,9 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ class Microbatch:
     targets: Any
     #: What its mean loss divides by. 0 for a filler.
     count: float
-    #: 0 where the targets are no sequences of tokens.
+    #: All that the model reads, without padding. 0 where the batch holds no sequences of tokens.
     tokens: int
 
 
@@ -39,17 +40,17 @@ class Objective:
     def microbatch(self, batch: Any, samples: int) -> Microbatch:
         """A filler has no `samples`."""
         inputs, targets = self._pair(batch)
+        read = _count_tokens(inputs, targets) if samples else 0
         if not self._by_tokens:
-            is_text = _is_sequences(targets) and samples
-            return Microbatch(inputs, targets, samples, int((targets != PADDING).sum()) if is_text else 0)
+            return Microbatch(inputs, targets, samples, read)
         if self._skips_first:
             targets = targets.clone()
             targets[:, 0] = self._padding
         tokens = int((targets != self._padding).sum())
         if not tokens:  # its mean would be 0 / 0, which no weight of 0 removes
-            return Microbatch(*self._pair(batch, torch.full_like(targets, self._some_tokens[0])), 0, 0)
+            return Microbatch(*self._pair(batch, torch.full_like(targets, self._some_tokens[0])), 0, read)
         count = float(loss_denominator(self.loss, targets, tokens))
-        return Microbatch(inputs, targets, count * bool(samples), tokens * bool(samples))
+        return Microbatch(inputs, targets, count * bool(samples), read)
 
     def count(self, pair: tuple[Any, Any]) -> float:
         """For `engine.accumulate`, of a share of what `microbatch` gave, under `loss_weight: tokens`."""
@@ -71,6 +72,21 @@ class Objective:
         if self._by_tokens and _is_sequences(targets) and not isinstance(self.loss, nn.CrossEntropyLoss):
             # Two, because a model may be so sure of one that its loss is 0 as well.
             self._skips_first = not any(map(counts, self._some_tokens))
+
+    @torch.no_grad()
+    def require_documents_apart(self, evaluate: Callable[[Any, Any, Loss], Tensor], tolerance: float) -> None:
+        """Not every model reads where a row's documents begin. One that does gives the second a loss of its own."""
+        positions, losses = torch.tensor([[*range(12), 0, 1]]), []
+        for first in (3, 7):
+            ids = torch.tensor([[*[first] * 12, 4, 5]])
+            labels = ids.masked_fill(torch.arange(14) < 13, PADDING)
+            batch = {"input_ids": ids, "labels": labels, "position_ids": positions, "use_cache": False}
+            losses.append(float(evaluate(*self._pair(batch), self.loss)))
+        if not math.isclose(*losses, rel_tol=tolerance):
+            raise ConfigError(
+                "packing: this model lets one document of a row see another, since it does not take their "
+                "beginnings from position_ids. Set packing=false."
+            )
 
     def is_miscounted(self, batch: Any) -> bool:
         """Whether the batch has padding, which a mean over tokens leaves out and a count of samples does not."""
@@ -120,6 +136,17 @@ class Objective:
         return dict(batch[0]) if isinstance(batch[0], Mapping) else batch[0], batch[1]
 
 
+def _count_tokens(inputs: Any, targets: Any) -> int:
+    named = inputs if isinstance(inputs, Mapping) else {}
+    if isinstance(mask := named.get("attention_mask"), Tensor) and mask.ndim == 2:
+        return int(mask.sum())
+    if _is_sequences(positions := named.get("position_ids")):  # packed: only padding is a run of zeros
+        return int((positions > 0).sum() + (positions == 1).sum())
+    if _is_sequences(named.get("input_ids")):
+        return named["input_ids"].numel()
+    return int((targets != PADDING).sum()) if _is_sequences(targets) else 0
+
+
 def _target_key(batch: Any) -> str | None:
     return next((key for key in _TARGET_KEYS if isinstance(batch, Mapping) and key in batch), None)
 
@@ -159,7 +186,7 @@ def _needs_loss(cause: str) -> ConfigError:
     return ConfigError(f"'loss' needs a '_target_', the dotted path of a class or function. {cause}")
 
 
-def _is_sequences(targets: Any) -> bool:
+def _is_sequences(targets: Any) -> TypeGuard[Tensor]:
     return isinstance(targets, Tensor) and targets.dtype == torch.int64 and targets.ndim == 2
 
 

@@ -192,8 +192,9 @@ class Output:
 
     def _upload(self, folder: Path, url: str) -> None:
         with _writing(url):
-            for path in sorted(folder.iterdir(), key=lambda path: path.name.endswith("config.json")):
-                with (locate(url) / path.name).writing() as draft:
+            files = filter(Path.is_file, folder.rglob("*"))
+            for path in sorted(files, key=lambda path: path.name.endswith("config.json")):
+                with (locate(url) / path.relative_to(folder).as_posix()).writing() as draft:
                     shutil.copyfile(path, draft)
 
 

@@ -4,8 +4,11 @@ import functools
 import importlib
 import inspect
 import itertools
+import json
 import os
+import re
 import shutil
+import tempfile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,7 +28,8 @@ from shardwise.engines.precision import DTYPES
 #: What a tokenizer or a processor is read from.
 _COMPANIONS = (
     *("tokenizer*", "*.model", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.*", "*processor_config.json", "normalizer.json"),
+    *("chat_template.*", "*processor_config.json", "normalizer.json", "additional_chat_templates/*"),
+    *("*.tiktoken", "tekken.json", "*.spm", "*.codes", "*_vocab.json", "dict.txt"),
 )
 #: PEFT's names for what a class does, by the end of the class's name.
 _TASKS = {
@@ -55,7 +59,9 @@ def _download(name: str, patterns: tuple[str, ...]) -> Path:
     if "RANK" in os.environ:  # every rank would draw its own
         hub.utils.disable_progress_bars()
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        # A star matches slashes too, and other folders hold the model again in other formats.
+        others = [] if all("/" in pattern for pattern in patterns) else ["*/*"]
+        return Path(hub.snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=others))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(
@@ -74,7 +80,16 @@ def folder_of(name: str, *, weights: bool = True) -> Path:
     if not weights:
         return _download(name, ("config.json",))
     folder = _download(name, ("*.json", "*.safetensors", *_COMPANIONS))
-    return folder if any(folder.glob("*.safetensors")) else _download(name, ("pytorch_model*.bin",))
+    own = (
+        read_json(folder / "config.json").get("transformers_weights")
+        if (folder / "config.json").is_file()
+        else None
+    )
+    _download(
+        name,
+        tuple(pattern for pattern in (*_COMPANIONS, f"{os.path.dirname(own or '')}/*") if "/" in pattern),
+    )
+    return folder if own or any(folder.glob("*.safetensors")) else _download(name, ("pytorch_model*.bin",))
 
 
 def build(name: str, changes: Block, *, outline: bool) -> nn.Module:
@@ -110,7 +125,9 @@ def read_config(path: Path, changes: Block) -> Any:
             f"{path}: the model is quantized, and only plain tensors can be sharded. Use the original."
         )
     try:
-        config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+        with tempfile.TemporaryDirectory() as folder:  # transformers reads no byte order mark
+            Path(folder, "config.json").write_text(json.dumps(values))
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the library checks fields with errors of several packages
         raise ConfigError(f"{path}: {' '.join(str(error).split())}") from error
     for key, value in changes.items():
@@ -128,7 +145,11 @@ def from_config(config: Any, maker: Any, dtype: torch.dtype) -> Any:
     """Of the class `maker`, or else the one that the config was saved from."""
     transformers = library("transformers", "A Hugging Face folder")
     if maker is None:
-        saved = (getattr(transformers, name, None) for name in config.architectures or ())
+        # AutoConfig may take a model for another than it was saved as, such as a Mistral for a Ministral.
+        family, names = type(config).__name__.removesuffix("Config"), config.architectures or ()
+        names = [*names, *(re.sub(r"^.*?(?=For[A-Z]|Model$)", family, name) for name in names)]
+        classes = [one for name in names if (one := getattr(transformers, name, None))]
+        saved = sorted(classes, key=lambda one: getattr(one, "config_class", None) is not type(config))
         kinds = "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM"
         usual = (getattr(transformers, f"MODEL_FOR_{kind}_MAPPING").get(type(config), None) for kind in kinds)
         maker = next(filter(None, itertools.chain(saved, usual)), transformers.AutoModel)
@@ -171,9 +192,11 @@ def export(engine: Engine, model: Any, folder: Path, start: str | None, dtype: A
     from shardwise.plugins.transformers import save_pretrained
 
     def copy_companions(draft: Path) -> None:
-        for path in (one for pattern in _COMPANIONS if start for one in folder_of(start).glob(pattern)):
+        source = folder_of(start) if start else draft
+        for path in (one for pattern in _COMPANIONS if start for one in source.glob(pattern)):
             if path.is_file():
-                shutil.copyfile(path, draft / path.name)
+                (target := draft / path.relative_to(source)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target)
 
     if start is not None and hasattr(model.config, "use_cache"):
         model.config.use_cache = True

@@ -57,10 +57,15 @@ class Steps:
             batches.microbatch_loader(self._recipe, self.data, *self._share, steps_done=steps_done)
         )
         self._first = next(self._parts)
+
+        def evaluate(*step: Any) -> Tensor:
+            return engine.mean(self._forward(*step).nan_to_num(0.0).abs())
+
         with self._evaluating():
-            self._objective.find_shift(
-                self._first[0][0], lambda *step: engine.mean(self._forward(*step).nan_to_num(0.0).abs())
-            )
+            if getattr(self.data, "packing", None) is True:
+                is_exact = engine.options.precision == "fp32" and "dtype" not in (self._recipe.model or {})
+                self._objective.require_documents_apart(evaluate, 1e-6 if is_exact else 2e-3)
+            self._objective.find_shift(self._first[0][0], evaluate)
 
     @property
     def is_complete(self) -> bool:

@@ -1,37 +1,44 @@
-"""A text or JSONL file as token ids for a language model, and the collate function that pads them."""
+"""A data file as samples of token ids for a language model, which wait on disk."""
 
-import itertools
-import json
+import array
+import codecs
 import math
-import operator
+import mmap
 import os
 import random
-import re
+import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from shardwise.demo.text import read_text
+from shardwise.demo.collate import IGNORED, PACK_TO
+from shardwise.demo.layouts import meaning
+from shardwise.demo.records import read_records
+from shardwise.demo.tokens import Encoder
 from shardwise.engines.errors import ConfigError, suggest
 
-_PADDING = -100
 _SPLITS = ("train", "validation")
-_RECORDS = (".jsonl", ".json", ".ndjson")
-_BETWEEN_RECORDS = re.compile(r"[\s,]*")
-_FORMS = '{"text": ...}, {"prompt": ..., "completion": ...} or {"messages": [...]}'
 
 
-class Documents(Dataset[dict[str, Tensor]]):
-    """Dicts of `input_ids` and `labels`, at most `length` tokens long. `tokenizer` is a folder or a hub name.
+class Documents(Dataset[dict[str, Any]]):
+    """Dicts of `input_ids` and `labels`, for the collate function `pad`.
 
-    A text file is cut into windows, and so is a record's text. Of a prompt and its completion, or of a chat,
-    only the completion or the last message is learnt. The share `holdout` goes to the split "validation".
+    Args:
+        path: JSON, JSON Lines, CSV, Parquet or plain text, which may be compressed.
+        tokenizer: One of transformers, or its folder or hub name.
+        length: The most tokens in a sample. A text is cut into windows, and a pair or a chat loses its end.
+        split: Which part these are.
+        holdout: The share of the samples that goes to the split "validation".
+        packing: `pad` puts several samples into each row of a batch.
+        encoding: That of a file which has no byte order mark and is not in UTF-8.
+
+    Raises:
+        ConfigError: A record cannot be read, or holds something that would be lost. It names the file and the row.
     """
 
     def __init__(
@@ -41,6 +48,8 @@ class Documents(Dataset[dict[str, Tensor]]):
         length: int = 512,
         split: Literal["train", "validation"] = "train",
         holdout: float = 0.0,
+        packing: bool | None = None,
+        encoding: str | None = None,
     ) -> None:
         if type(length) is not int or length < 2:
             raise ConfigError(f"'length' takes a whole number of at least 2, not {length!r}.")
@@ -48,106 +57,93 @@ class Documents(Dataset[dict[str, Tensor]]):
             raise ConfigError(f"'split' cannot be {split!r}. {suggest(split, _SPLITS)}")
         if not 0 <= holdout < 1:
             raise ConfigError(f"'holdout' is a share from 0 to below 1, not {holdout!r}.")
-        path = Path(str(path)).expanduser()
-        text = read_text(path)
+        if packing not in (True, False, None):
+            raise ConfigError(f"'packing' takes true or false, not {packing!r}.")
+        try:
+            codecs.lookup(encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise ConfigError(f"'encoding' takes a name such as cp1252, not {encoding!r}.") from None
+        path, self.packing, self._length = Path(str(path)).expanduser(), bool(packing), length
+        self._tokens = _tokens_of(path, tokenizer, length, encoding)
+        count = len(self._tokens)
+        if count < 1 + bool(holdout):
+            raise ConfigError(
+                f"{path} gives {count} samples of up to {length} tokens, too few to train"
+                + (" and validate on. Add data, or validation=null data.holdout=0." if holdout else " on.")
+            )
+        held = min(math.ceil(holdout * count), count - 1)
+        is_held = numpy.zeros(count, dtype=bool)
+        is_held[random.Random(0).sample(range(count), held)] = True
+        self._chosen = numpy.flatnonzero(is_held if split == "validation" and held else ~is_held)
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        tokens = self._tokens[self._chosen[index]]
+        sample = {
+            "input_ids": tokens.where(tokens >= 0, ~tokens),
+            "labels": tokens.masked_fill(tokens < 0, IGNORED),
+        }
+        return {**sample, PACK_TO: self._length} if self.packing else sample
+
+
+class _Tokens:
+    """All samples of a file, in a temporary file that has no name, so that nothing outlives the process."""
+
+    def __init__(self, path: Path, tokenizer: Any, length: int, encoding: str | None) -> None:
+        self._source = path.absolute(), tokenizer, length, encoding
         if isinstance(tokenizer, str | os.PathLike):
             from transformers import AutoTokenizer
 
             tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(tokenizer))
-        records = (
-            _records(text, path) if path.suffix.lower() in _RECORDS else [(str(path), {"text": text.strip()})]
-        )
-        samples, cut = [], 0
-        for place, record in records:
-            ids, given = _encode(record, tokenizer, place)
-            cut += bool(given) and len(ids) > length
-            windows = (
-                [ids[:length]] if given else [ids[at : at + length] for at in range(0, len(ids), length)]
-            )
-            samples += [(torch.tensor(one), given) for one in windows if len(one) > max(given, 1)]
-        if cut and split == "train":
+        encoder, skipped = Encoder(tokenizer, length), 0
+        self._ends = array.array("q", [0])
+        with tempfile.TemporaryFile() as file:
+            for place, record in read_records(path, encoding):
+                try:
+                    document = meaning(record, has_template=bool(tokenizer.chat_template))
+                    skipped += document is None
+                    for sample in () if document is None else encoder.samples(document):
+                        self._ends.append(self._ends[-1] + file.write(array.array("i", sample)))
+                except ConfigError as error:
+                    raise ConfigError(
+                        str(error) if str(path) in str(error) else f"{place}: {error}"
+                    ) from None
+            file.write(b"\0")  # an empty file cannot be mapped
+            file.flush()
+            self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if encoder.cut:
             warnings.warn(
-                f"{path}: {cut} records are cut at {length} tokens, or left out where the prompt fills those. "
-                "Raise data.length to keep them whole.",
+                f"{path}: {encoder.cut} records are cut at {length} tokens, or left out where the prompt fills "
+                "those. Raise data.length to keep them whole.",
                 stacklevel=1,
             )
-        if len(samples) < 1 + bool(holdout):
-            raise ConfigError(
-                f"{path} gives {len(samples)} samples of up to {length} tokens, too few to train"
-                + (" and validate on. Add data, or validation=null data.holdout=0." if holdout else " on.")
+        if skipped:
+            warnings.warn(
+                f"{path}: {skipped} records are left out, as their label or weight asks.", stacklevel=1
             )
-        held = min(math.ceil(holdout * len(samples)), len(samples) - 1)
-        chosen = set(random.Random(0).sample(range(len(samples)), held))
-        is_wanted = split == "validation"
-        self._samples = [one for at, one in enumerate(samples) if not held or (at in chosen) == is_wanted]
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return len(self._ends) - 1
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        ids, given = self._samples[index]
-        return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(len(ids)) < given, _PADDING)}
+    def __getitem__(self, index: int) -> torch.Tensor:
+        stored = self._data[self._ends[index] : self._ends[index + 1]]
+        return torch.from_numpy(numpy.frombuffer(stored, numpy.intc).astype(numpy.int64))
 
-
-def pad(samples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-    """Pads each sequence on the right, `labels` with -100 and others with 0, and adds `attention_mask`."""
-    batch = {}
-    for key in samples[0]:
-        rows = [torch.as_tensor(sample[key]) for sample in samples]
-        filler = _PADDING if key == "labels" else 0
-        batch[key] = pad_sequence(rows, True, filler) if rows[0].ndim else torch.stack(rows)
-    if "input_ids" in batch and "attention_mask" not in batch:
-        lengths = torch.tensor([len(sample["input_ids"]) for sample in samples])
-        batch["attention_mask"] = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
-    return batch
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process reads the file again."""
+        return _tokens_of, self._source
 
 
-def _records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    """JSON values one after another, as in JSONL, or in one array. Each comes with its place."""
-    decoder, end, line = json.JSONDecoder(strict=False), 0, 1
-    while (start := _BETWEEN_RECORDS.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line += text.count("\n", end, start)
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise ConfigError(f"{path}, line {line}: not valid JSON: {error}.") from None
-        if isinstance(value, list):
-            yield from ((f"{path}, record {number}", one) for number, one in enumerate(value, 1))
-        else:
-            yield f"{path}, line {line}", value
-        line += text.count("\n", start, end)
+#: So that the two splits of a file tokenize it once.
+_in_use: weakref.WeakValueDictionary[object, _Tokens] = weakref.WeakValueDictionary()
 
 
-def _encode(record: Any, tokenizer: Any, place: str) -> tuple[list[int], int]:
-    """The token ids, and how many of them are given and not to be learnt."""
-    fields = (
-        {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else record
-    )
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-
-    def ids(text: str, *, is_start: bool) -> list[int]:
-        found = tokenizer(text, add_special_tokens=is_start, verbose=False)["input_ids"]
-        return found[:-1] if is_start and end and found[-1:] == end else found
-
-    match fields:
-        case {"messages": [_, *_, {"role": "assistant", "content": str()}] as messages}:
-            if not tokenizer.chat_template:
-                raise ConfigError(
-                    f"{place}: this tokenizer has no chat template. Give a prompt and a completion."
-                )
-            if not all(isinstance(one, dict) and "role" in one for one in messages):
-                raise ConfigError(f'{place}: each message needs a "role" and a "content".')
-            asked = tokenizer.apply_chat_template(messages[:-1], tokenize=False, add_generation_prompt=True)
-            whole = ids(tokenizer.apply_chat_template(messages, tokenize=False), is_start=False)
-            alike = map(operator.eq, ids(asked, is_start=False), whole)
-            return whole, sum(itertools.takewhile(bool, alike))
-        case {"messages": list()}:
-            raise ConfigError(
-                f"{place}: a chat needs two messages or more, of which the last is the assistant's."
-            )
-        case {"prompt": str(prompt), "completion": str(completion)}:
-            given = ids(prompt, is_start=True)
-            return given + ids(completion, is_start=False) + end, len(given)
-        case {"text": str(text)} | str(text):
-            return ids(text, is_start=True) + end if text.strip() else [], 0
-    raise ConfigError(f"{place}: expected {_FORMS}, not {json.dumps(record, ensure_ascii=False):.60}.")
+def _tokens_of(path: Path, tokenizer: Any, length: int, encoding: str | None) -> _Tokens:
+    if not isinstance(tokenizer, str) or not path.is_file():
+        return _Tokens(path, tokenizer, length, encoding)
+    key = path.absolute(), path.stat().st_mtime_ns, path.stat().st_size, tokenizer, length, encoding
+    if (tokens := _in_use.get(key)) is None:
+        tokens = _in_use[key] = _Tokens(path, tokenizer, length, encoding)
+    return tokens

@@ -50,17 +50,8 @@ def _python_manual() -> bytes:
     return "\n".join(line for line in lines if not line.startswith("|") and line.strip("+-=*~")).encode()
 
 
-def read_text(path: Path) -> str:
-    """The file's text with Unix line ends, so that it trains alike whichever editor saved it."""
-    data, match = _open(path)
-    data = _cleaned(data if match is None else str(match).encode(), path)
-    if match is None:
-        raise ConfigError(f"{path} is not in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8.")
-    return data.decode()
-
-
 def _read(path: Path) -> bytes:
-    """As `read_text`, in UTF-8. A model of bytes has no need to tell 8-bit encodings apart: they stay as they are."""
+    """In UTF-8 with Unix line ends. A model of bytes has no need to tell 8-bit encodings apart, so they stay."""
     data, match = _open(path)
     return _cleaned(
         str(match).encode() if match is not None and match.encoding.startswith("utf") else data, path
