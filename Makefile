@@ -3,11 +3,12 @@ VENV ?= .venv
 XLA_VENV ?= .venv-xla
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-strict test-scripts test-install test-xla test-gpu bench bench-gpu
+.PHONY: demo lint test test-strict test-scripts test-install test-xla test-gpu ci bench bench-gpu
 
 # pip 24.1 and later reject the metadata of Catalyst 22.4.
 $(VENV)/.base: pyproject.toml constraints.txt
@@ -28,6 +29,10 @@ $(VENV)/.bench: $(VENV)/.dev
 		fairscale==0.4.13 deepspeed==0.20.3 einops hjson msgpack py-cpuinfo
 	touch $@
 
+$(XLA_VENV)/.xla: pyproject.toml tests/xla/environment.sh
+	bash tests/xla/environment.sh $(XLA_VENV)
+	touch $@
+
 demo: $(VENV)/.base
 	$(BIN)/shardwise train gpt
 
@@ -38,25 +43,30 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-strict: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/engines/conformance -k 3-strict
+	$(BIN)/python $(PYTEST) tests/engines/conformance -k 3-strict $(ARGS)
 
 test-scripts: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m scripts
+	$(BIN)/python $(PYTEST) -m scripts $(ARGS)
 
 test-install: $(VENV)/.dev
-	$(BIN)/python -m pytest -m install
+	$(BIN)/python -m pytest -m install $(ARGS)
 
 # torch_xla needs torch 2.9, the oldest that is supported, so the core suite runs in its environment too.
 test-xla: export PJRT_DEVICE = CPU
 test-xla: export TPU_SKIP_MDS_QUERY = 1
-test-xla:
-	bash tests/xla/environment.sh $(XLA_VENV)
-	$(XLA_VENV)/bin/python -m pytest -m xla tests/xla
-	USE_TORCH_XLA=0 $(XLA_VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile tests/engines \
-		--ignore tests/engines/planning -m 'not gpu'
+test-xla: $(XLA_VENV)/.xla
+	$(XLA_VENV)/bin/python $(PYTEST) -m xla tests/xla
+	USE_TORCH_XLA=0 $(XLA_VENV)/bin/python $(PYTEST) tests/engines --ignore tests/engines/planning -m 'not gpu' $(ARGS)
+
+# Every test runs, without the cases that repeat others. In each further setting it runs once more.
+ci: $(VENV)/.dev
+	$(MAKE) --jobs 2 lint $(XLA_VENV)/.xla
+	$(BIN)/python $(PYTEST) -m 'not gpu and not xla' --cases each-value --durations 20
+	$(MAKE) test-strict ARGS='--cases one'
+	$(MAKE) test-xla ARGS='--cases one -m "not gpu and not scripts"'
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.run $(ARGS)

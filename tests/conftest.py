@@ -7,7 +7,7 @@ import torch
 
 from tests.ranks import RankPool
 
-pytest_plugins = ["tests.gpu_run"]
+pytest_plugins = ["tests.gpu_run", "tests.sampling", "pytester"]
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -1,6 +1,5 @@
 """The package as users get it: built from a copy of the tree, and run far from the checkout."""
 
-import itertools
 import json
 import os
 import shutil
@@ -17,7 +16,8 @@ ROOT = Path(__file__).parents[1]
 FOLDERS = {"src/shardwise": "shardwise"} | {
     name: f"shardwise/{name}" for name in ("engines", "plugins", "configs")
 }
-MATRIX = list(itertools.product(["plain", "lightning", "catalyst"], ["ddp", "oss", "sharded_ddp", "fsdp"]))
+#: Each host and each engine. `tests/cli` has their whole product.
+RUNS = [("plain", "ddp"), ("lightning", "fsdp"), ("catalyst", "sharded_ddp"), ("plain", "oss")]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
 
@@ -108,14 +108,14 @@ def test_wheel_and_git_url_install_the_same_files_and_import_only_those(installs
 
 @pytest.fixture(scope="module")
 def losses(installs, tmp_path_factory):
-    """`losses(host, engine)` trains once. The two installs take turns, so each meets every host and engine."""
+    """`losses(host, engine)` trains once. The two installs take turns."""
     folder = tmp_path_factory.mktemp("work")
     shutil.copy(ROOT / "LICENSE", folder / "book.txt")
 
     def train(host, engine):
         output = folder / f"{host}-{engine}"
         if not output.exists():
-            command = installs[sum(divmod(MATRIX.index((host, engine)), 4)) % 2] / "bin/shardwise"
+            command = installs[RUNS.index((host, engine)) % 2] / "bin/shardwise"
             settings = f"host={host} engine.name={engine} devices=2 steps=12 data.path=book.txt"
             call(command, "train", "gpt", *settings.split(), f"output={output}", cwd=folder)
         rows = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
@@ -125,11 +125,11 @@ def losses(installs, tmp_path_factory):
 
 
 @pytest.mark.install
-@pytest.mark.parametrize(("host", "engine"), MATRIX)
+@pytest.mark.parametrize(("host", "engine"), RUNS)
 def test_every_host_and_engine_ends_on_the_same_lower_loss(losses, host, engine):
     found = losses(host, engine)
     assert found[12] < found[1] - 1
-    assert found == pytest.approx(losses(*MATRIX[0]), abs=1e-4)
+    assert found == pytest.approx(losses(*RUNS[0]), abs=1e-4)
 
 
 @pytest.mark.install
