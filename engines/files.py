@@ -9,17 +9,35 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def replacing(path: Path, draft: Path | None = None) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     """Yield a path beside `path` to write to. It takes `path`'s place if the block ends without an error."""
-    draft = draft or path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}.tmp")
+    draft = path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}.tmp")
     try:
         yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
+        sync_file(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
     sync_folder(path.parent)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One process at a time runs the block, where the system and the file system have these locks."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked worker would keep it past close
+        yield
+
+
+def sync_file(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def sync_folder(folder: Path) -> None:

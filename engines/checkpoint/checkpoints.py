@@ -11,6 +11,7 @@ from shardwise.engines.checkpoint import loading, saving
 from shardwise.engines.checkpoint.agreement import on_every_rank
 from shardwise.engines.checkpoint.background import BackgroundSave
 from shardwise.engines.checkpoint.history import Run
+from shardwise.engines.checkpoint.requests import Connection
 from shardwise.engines.checkpoint.storage import Location, locate
 from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.errors import CheckpointError, ConfigError
@@ -32,6 +33,7 @@ class Checkpoints:
         self._parallelism, self._prepared, self._scaler = parallelism, prepared, scaler
         self._pending: BackgroundSave | None = None
         self._run = Run()
+        Connection.timeout = parallelism.options.timeout
 
     def save(
         self,
@@ -80,7 +82,7 @@ class Checkpoints:
         """Check that all ranks make the same call, after the last background save has ended."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise ConfigError(f"{activity} takes a path first, not {path!r:.60}.")
-        location = locate(path)
+        location = locate(path, self._parallelism.options.timeout)
         for name in objects.keys() & _OPTIONS.keys():
             raise ConfigError(f"'{name}' is an option of engine.{_OPTIONS[name]}, not of {activity}.")
         for name, value in options.items():

@@ -1,19 +1,25 @@
-"""One rank's file: the bytes of its boxes, one after another, and then the SHA-256 of each piece of them.
+"""One rank's file: the bytes of its boxes, their index, and then the SHA-256 of each piece of those.
 
 An object store gets the file in parts, each of one request. Nothing is then left of a killed upload that a
-listing would not show, and no driver buffers more than a part.
+listing would not show, and no driver buffers more than a part. A load downloads only the pieces that
+it needs, and checks each as it arrives.
 """
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import io
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from shardwise.engines.checkpoint.storage import DiskPath, Location
 from shardwise.engines.errors import CheckpointError
@@ -25,6 +31,7 @@ _SMALLEST_PART_BYTES, _LARGEST_PART_BYTES = PIECE_BYTES, 8 * PIECE_BYTES
 CHECKSUM_BYTES = 32
 # Well below the usual limit of 1,024 open files.
 MOST_OPEN_FILES = 128
+_SPARE_BYTES = 2**30
 
 
 class Span(NamedTuple):
@@ -41,7 +48,7 @@ def scratch(size: int) -> Tensor:
 class DataFile:
     folder: Location
     name: str
-    #: Of the boxes, without the checksums.
+    #: Of the boxes and their index, without the checksums.
     size: int
     #: Of the checksums, or of the whole file if it has none.
     sha256: str = ""
@@ -49,6 +56,8 @@ class DataFile:
     piece_bytes: int | None = None
     #: None if the file is in one part.
     part_bytes: int | None = None
+    #: Where the index starts. None before format 3, whose manifests list the boxes themselves.
+    index_at: int | None = None
     #: Held open where possible, so that a job that saves over the checkpoint cannot take it away mid-load.
     _held: io.BufferedReader | None = None
 
@@ -96,12 +105,10 @@ class DataFile:
 
     def verify(self) -> None:
         """Check every byte."""
-        if self.piece_bytes is None:
-            self._checksums()
-            return
         checksums = self._checksums()
-        for index, at in enumerate(range(0, self.size, self.piece_bytes)):
-            self._check(self._read(at, min(self.piece_bytes, self.size - at)), index, checksums)
+        if (step := self.piece_bytes) is not None:
+            for index, at in enumerate(range(0, self.size, step)):
+                self._check(self._read(at, min(step, self.size - at)), index, checksums)
 
     def secure(self, spans: Sequence[Span]) -> None:
         """Make sure that a later `read` of these will not fail. On a disk, `verify` and `hold` have."""
@@ -192,6 +199,111 @@ class DataFile:
             f"{' or '.join(str(self.folder / name) for name in names)} {finding}, so the checkpoint is damaged. "
             "Restore the file, or load an earlier one."
         )
+
+
+class Spool:
+    """Checked pieces, in a nameless local file. It takes them only while that leaves its disk some room."""
+
+    def __init__(self) -> None:
+        self._file: io.FileIO | None = None
+        self._spans: dict[object, Span] = {}
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._spans
+
+    def __getitem__(self, key: object) -> bytes:
+        assert self._file is not None
+        self._file.seek(self._spans[key].position)
+        return self._file.read(self._spans[key].size)
+
+    def add(self, key: object, piece: memoryview) -> None:
+        with contextlib.suppress(OSError):  # the piece is then downloaded again
+            disk = shutil.disk_usage(tempfile.gettempdir())
+            if disk.free > min(disk.total // 10, _SPARE_BYTES):
+                self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                position = self._file.seek(0, io.SEEK_END)
+                if self._file.write(piece) == len(piece):
+                    self._spans[key] = Span(position, len(piece))
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._file, self._spans = None, {}
+
+
+@dataclasses.dataclass(eq=False)
+class RemoteFile(DataFile):
+    #: One for all files of a checkpoint.
+    spool: Spool = dataclasses.field(default_factory=Spool)
+
+    @override
+    def verify(self) -> None:
+        """Left to `secure` and `read`, so that nothing is downloaded that no rank needs."""
+
+    @override
+    def secure(self, spans: Sequence[Span]) -> None:
+        for index, piece in self._download(self._needed(spans)):
+            self.spool.add((self.name, index), piece)
+
+    @override
+    def read(self, spans: Sequence[Span]) -> Iterator[Tensor]:
+        needed = self._needed(spans)
+        if len(needed) <= 2:  # small values lie side by side, and are asked for one by one
+            self.secure(spans)
+        downloads = self._download(needed)
+        at_hand: dict[int, bytes | memoryview] = {}
+        for span in spans:
+            indices = self._indices(span)
+            at_hand = {index: piece for index, piece in at_hand.items() if index >= indices.start}
+            raw = scratch(span.size)
+            for index in indices:
+                if index not in at_hand:
+                    kept = (self.name, index) in self.spool
+                    at_hand[index] = self.spool[self.name, index] if kept else next(downloads)[1]
+                offset = index * self._step - span.position
+                content = memoryview(at_hand[index])[max(0, -offset) : span.size - offset]
+                raw.numpy().data[max(0, offset) : max(0, offset) + len(content)] = content
+            yield raw
+
+    @override
+    def close(self) -> None:
+        self.spool.close()
+
+    @property
+    def _step(self) -> int:
+        return self.piece_bytes or PIECE_BYTES
+
+    @functools.cached_property
+    def _known_checksums(self) -> bytes:
+        return self._checksums()
+
+    def _indices(self, span: Span) -> range:
+        return range(span.position // self._step, -(-(span.position + span.size) // self._step))
+
+    def _needed(self, spans: Iterable[Span]) -> list[int]:
+        return sorted({index for span in spans for index in self._indices(span)})
+
+    def _download(self, indices: Iterable[int]) -> Iterator[tuple[int, memoryview]]:
+        """Those of the pieces that the spool lacks, in order. Neighbours share a request."""
+        step = self._step
+        requests: list[range] = []
+        for index in (index for index in indices if (self.name, index) not in self.spool):
+            joins = requests and requests[-1].stop == index and index * step % PIECE_BYTES
+            requests.append(range(requests.pop().start if joins else index, index + 1))
+        if not requests:
+            return
+        checksums = self._known_checksums
+
+        def fetch(request: range) -> list[tuple[int, memoryview]]:
+            start = request.start * step
+            content = memoryview(self._read(start, min(request.stop * step, self.size) - start))
+            pieces = [(index, content[index * step - start :][:step]) for index in request]
+            for index, piece in pieces:
+                self._check(piece, index, checksums)
+            return pieces
+
+        for pieces in self.folder.overlapped(fetch, requests):
+            yield from pieces
 
 
 def _power_of_two(above: int, least: int, most: int) -> int:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -49,6 +48,15 @@ def export(
     except (CheckpointError, OSError) as error:
         raise CheckpointError(f"Cannot export {source} to {target}. {reason(error)}") from None
     return list(states)
+
+
+def peek(checkpoint: Location) -> dict[str, Any]:
+    """By keyword, rank 0's plain value, or None for any other object. It reads no weights."""
+    with contextlib.closing(Contents.of(checkpoint, (checkpoint / MANIFEST).read())) as contents:
+        entries = contents.objects.items()
+        return {
+            name: contents.read(one["ranks"][0]) if one["kind"] == "value" else None for name, one in entries
+        }
 
 
 def _read_latest(
@@ -129,6 +137,8 @@ def _without_numpy(state: Any) -> Any:
 
 
 def _write(state: Any, path: Path, suffix: str) -> None:
+    import safetensors.torch
+
     with path.open("xb") as file:
         mode = os.fstat(file.fileno()).st_mode
     try:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardwise.engines.checkpoint.agreement import reason
-from shardwise.engines.checkpoint.manifest import MANIFEST, Stamp, by_token, parsed
+from shardwise.engines.checkpoint.manifest import MANIFEST, Stamp, by_token, lineage_of, parsed
 from shardwise.engines.checkpoint.storage import DiskPath, Location, locate
 from shardwise.engines.errors import CheckpointError
 
@@ -78,7 +78,7 @@ def latest(folder: str | os.PathLike[str]) -> Path | str | None:
     return None if choice.folder is None else choice.folder.given
 
 
-def in_order(folder: str | os.PathLike[str]) -> list[Path | str]:
+def in_order(folder: str | os.PathLike[str] | Location) -> list[Path | str]:
     """The checkpoints in `folder`, the last saved at the end."""
     location = locate(folder)
     saves = [saved for saved in _survey(location, location.folders())[0] if saved.has_manifest]
@@ -132,7 +132,7 @@ def inspect(folder: Location) -> Saved | None:
     """One listing tells all, unless files of format 1 or of an unfinished save are there."""
     names = folder.names()
     own, has_manifest = by_token(names), MANIFEST in names
-    stamps = sorted(filter(None, map(Stamp.of_token, own)))
+    stamps = sorted(stamp for stamp in map(Stamp.of_token, own) if stamp.order)
     if not own and not has_manifest:
         return None
     stamp = stamps[-1] if stamps else None
@@ -178,9 +178,25 @@ def series(name: str) -> tuple[str, ...]:
     return tuple(re.split(r"\d+", name))
 
 
-def has_several_numbers(name: str) -> bool:
-    """Then one may be a setting that tells runs apart, as in lr0.1-step100."""
-    return len(series(name)) > 2
+def ancestors(checkpoint: Location, stamp: Stamp | None = None) -> list[Location]:
+    """What its run saved beside it under names that differ only in their numbers, oldest first, finished or not.
+
+    There are none if another job's save has taken the place of the one with `stamp`.
+    """
+    with parsed((checkpoint / MANIFEST).read(), checkpoint) as body:
+        lineage, interrupted, own = lineage_of(body), body.get("interrupted", ()), Stamp.of_body(body)
+
+    def is_ancestor(saved: Saved) -> bool:
+        if stamp not in (None, own) or saved.highest >= own.order:  # or another job is saving over this one
+            return False
+        was_interrupted = not saved.has_manifest and saved.stamp.token in interrupted
+        return saved.stamp.order <= lineage.get(saved.stamp.writer, -1) or was_interrupted
+
+    return [
+        saved.folder
+        for saved in sorted(beside(checkpoint, only_series=True), key=order_of)
+        if is_ancestor(saved)
+    ]
 
 
 class Run:
@@ -188,10 +204,8 @@ class Run:
 
     def __init__(self) -> None:
         self._writer = secrets.token_hex(_RUN_DIGITS)
-        #: By earlier writer, its last save that led here. What it saved afterwards may be another run by now.
-        self.resumed: dict[str, int] = {}
-        #: The saves of this run that were unfinished when it resumed.
-        self._interrupted: set[Stamp] = set()
+        #: The manifest's `resumed` and `interrupted`.
+        self.descent: dict[str, object] = {}
         self._highest = 0
         self._has_saved = False
 
@@ -206,20 +220,23 @@ class Run:
         self._highest = max(self._highest, order)
 
     def resume(self, checkpoint: Location, lineage: Mapping[str, int]) -> None:
-        """A run that has begun to save stays itself, whoever's state it takes on."""
+        """Continue the checkpoint's line if it is the newest there, and else fork, as a new run.
+
+        A run that has begun to save stays itself, whoever's state it takes on.
+        """
         if self._has_saved:
             return
-        run = max(lineage, key=lineage.__getitem__)[:_RUN_DIGITS]
-        self.resumed, self._writer = dict(lineage), run + self._writer[_RUN_DIGITS:]
-        if has_several_numbers(checkpoint.name):
-            with contextlib.suppress(OSError):  # they then stay
-                unfinished = (one for one in beside(checkpoint, only_series=True) if not one.has_manifest)
-                self._interrupted = {one.stamp for one in unfinished if one.stamp.writer.startswith(run)}
-
-    def owns(self, saved: Saved) -> bool:
-        order, writer = saved.stamp
-        interrupted = saved.stamp in self._interrupted and not saved.has_manifest
-        return writer == self._writer or order <= self.resumed.get(writer, -1) or interrupted
+        self._writer, self.descent = secrets.token_hex(_RUN_DIGITS), {}
+        writer = max(lineage, key=lineage.__getitem__)
+        run, numbers = writer[:_RUN_DIGITS], len(series(checkpoint.name)) - 1
+        others = beside(checkpoint, only_series=numbers > 0)
+        # With several numbers, one may be a setting that tells runs apart, as in lr0.1-step100.
+        rivals = [one for one in others if numbers == 1 or one.stamp.writer.startswith(run)]
+        if not any(one.has_manifest and one.stamp.order > lineage[writer] for one in rivals):
+            unfinished = [one.stamp for one in others if not one.has_manifest]
+            interrupted = [stamp.token for stamp in unfinished if stamp.writer.startswith(run)]
+            self.descent = {"resumed": dict(lineage), "interrupted": interrupted}
+            self._writer = run + self._writer[_RUN_DIGITS:]
 
 
 def _survey(parent: Location, names: Iterable[str]) -> tuple[list[Saved], list[Location]]:

@@ -15,8 +15,7 @@ from torch.optim import Optimizer
 from shardwise.engines.checkpoint.agreement import on_every_rank
 from shardwise.engines.checkpoint.history import ATTEMPTS, Found, Run, find
 from shardwise.engines.checkpoint.manifest import MANIFEST, Contents, by_token
-from shardwise.engines.checkpoint.masters import widen_unprepared
-from shardwise.engines.checkpoint.models import plan_average, plan_module
+from shardwise.engines.checkpoint.models import plan_average, plan_module, widen_unprepared
 from shardwise.engines.checkpoint.optimizers import parameter_names, plan_optimizer
 from shardwise.engines.checkpoint.plain_files import open_plain_file
 from shardwise.engines.checkpoint.storage import DiskPath, Location
@@ -80,7 +79,8 @@ def load(
     def open_and_plan(found: Found, opened: contextlib.ExitStack) -> tuple[Contents, _Plan]:
         def open_source() -> Contents:
             if found.manifest is not None:
-                return opened.enter_context(contextlib.closing(Contents.of(source, found.manifest)))
+                contents = Contents.of(source, found.manifest, world.rank, world.size)
+                return opened.enter_context(contextlib.closing(contents))
             kinds = {name: kind_of(value) for name, value in objects.items()}
             return open_plain_file(source, opened.enter_context(source.reading()), kinds)
 
@@ -125,7 +125,8 @@ def load(
     trained = {name for name, entry in contents.objects.items() if entry["kind"] in ("module", "optimizer")}
     takes_all = restore_rng and trained <= objects.keys()  # else it borrows another run's weights
     if takes_all and contents.lineage and world.rank == 0:
-        run.resume(source.absolute(), contents.lineage)
+        with contextlib.suppress(OSError):  # it is then a fork, which removes nothing but its own
+            run.resume(source.absolute(), contents.lineage)
     return plan.values
 
 

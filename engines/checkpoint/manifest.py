@@ -1,8 +1,13 @@
-"""The file that says what a checkpoint holds and where. docs/checkpoints.md describes the format."""
+"""The file that says what a checkpoint holds and where. docs/checkpoints.md describes the format.
+
+It grows with the tensors plus the ranks. Where each box lies, which grows with their product, is in the index of
+the box's own file, and a rank reads only the indexes that it needs.
+"""
 
 import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -13,14 +18,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.engines.checkpoint.datafile import MOST_OPEN_FILES, DataFile
-from shardwise.engines.checkpoint.downloads import RemoteFile, Spool
+from shardwise.engines.checkpoint.datafile import MOST_OPEN_FILES, DataFile, RemoteFile, Span, Spool
 from shardwise.engines.checkpoint.storage import DiskPath, Location
-from shardwise.engines.checkpoint.tensors import StoredBox, StoredTensor, tiles
+from shardwise.engines.checkpoint.tensors import StoredBox, StoredTensor
 from shardwise.engines.checkpoint.tree import Tree, decode, dtype_named, tensor_id
 from shardwise.engines.errors import CheckpointError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "shardwise.jsonl"
 #: Every other file that a save makes. Nothing else in a folder is ever removed.
 OWN_FILE = re.compile(
@@ -44,15 +48,21 @@ class Stamp(NamedTuple):
         return f"{self.order:016x}-{self.writer}"
 
     @classmethod
-    def of_token(cls, token: str) -> "Stamp | None":
-        """A token of format 1 is a random number."""
+    def of_token(cls, token: str) -> "Stamp":
+        """A token of format 1 is a random number, and comes before all others."""
         order, _, writer = token.partition("-")
-        return cls(int(order, 16), writer) if writer else None
+        return cls(int(order, 16), writer) if writer else cls(0, token)
 
     @classmethod
     def of_body(cls, body: Mapping[str, Any]) -> "Stamp":
-        token = next(iter(by_token([body["files"][0]["name"]])), "")
-        return cls.of_token(token) or cls(int(body["saved_at_ns"]), token)
+        stamp = cls.of_token(next(iter(by_token([body["files"][0]["name"]])), ""))
+        return stamp if stamp.order else stamp._replace(order=int(body["saved_at_ns"]))
+
+
+def lineage_of(body: Mapping[str, Any]) -> dict[str, int]:
+    """By writer, the order of its last save that led to this one, and this one's own."""
+    order, writer = Stamp.of_body(body)
+    return body.get("resumed", {}) | {writer: order}
 
 
 def by_token(names: Iterable[str]) -> dict[str, list[str]]:
@@ -63,28 +73,25 @@ def by_token(names: Iterable[str]) -> dict[str, list[str]]:
     return own
 
 
-def data_file_name(token: str, rank: int) -> str:
-    return f"{token}-rank{rank}.bin"
-
-
 def describe_file(file: DataFile) -> dict[str, Any]:
-    pieces = {"piece_bytes": file.piece_bytes, "part_bytes": file.part_bytes}
+    pieces = {"piece_bytes": file.piece_bytes, "part_bytes": file.part_bytes, "index_at": file.index_at}
     return {"name": file.name, "bytes": file.size, "sha256": file.sha256, **pieces}
 
 
+def compact(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
 def serialise(body: Mapping[str, Any]) -> bytes:
-    line = json.dumps(body, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+    line = compact(body) + b"\n"
     return json.dumps({"format": FORMAT, "sha256": hashlib.sha256(line).hexdigest()}).encode() + b"\n" + line
 
 
 @contextlib.contextmanager
 def parsed(content: bytes, folder: Location) -> Iterator[dict[str, Any]]:
     """The manifest's body, for a block that relies on its having the documented form."""
-    body = _parse(content, folder / MANIFEST)
-    try:
-        yield body
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise _foreign(folder, repr(error)) from None
+    with _well_formed(folder):
+        yield _parse(content, folder / MANIFEST)
 
 
 def files_of(folder: Location, body: Mapping[str, Any]) -> list[DataFile]:
@@ -94,9 +101,19 @@ def files_of(folder: Location, body: Mapping[str, Any]) -> list[DataFile]:
         if not OWN_FILE.fullmatch(file["name"]):
             raise ValueError(f"{file['name']} is no name of a data file")
         cuts = [file.get("piece_bytes"), file.get("part_bytes")]
-        if not _are_counts([file["bytes"], *(cut - 1 for cut in cuts if cut is not None)]):
+        if not _are_counts(
+            [file["bytes"], file.get("index_at", 0), *(cut - 1 for cut in cuts if cut is not None)]
+        ):
             raise ValueError(f"{file['name']} has impossible sizes")
-        described = folder, file["name"], file["bytes"], file["sha256"], cuts[0], cuts[1]
+        described = (
+            folder,
+            file["name"],
+            file["bytes"],
+            file["sha256"],
+            cuts[0],
+            cuts[1],
+            file.get("index_at"),
+        )
         files.append(
             DataFile(*described) if isinstance(folder, DiskPath) else RemoteFile(*described, spool=spool)
         )
@@ -120,24 +137,33 @@ class Contents:
     #: The loss scaler and the random generators, which a file of weights does not have.
     run: dict[str, Entry] = dataclasses.field(default_factory=dict)
     world_size: int = 1
-    #: By writer, the order of its last save that led to this one, and this one's own.
     lineage: dict[str, int] = dataclasses.field(default_factory=dict)
+    #: By file and tensor id: the position, offsets and sizes of each box. From the manifest, before format 3.
+    _listed: dict[int, dict[str, list[Any]]] = dataclasses.field(default_factory=dict)
+    _indexes: dict[int, dict[str, list[StoredBox]]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, folder: Location, manifest: bytes) -> "Contents":
+    def of(cls, folder: Location, manifest: bytes, rank: int = 0, size: int = 1) -> "Contents":
         with parsed(manifest, folder) as body:
-            files, tensors = files_of(folder, body), {}
+            files = files_of(folder, body)
+            contents = cls(
+                folder, body["objects"], {}, files, body["run"], body["world_size"], lineage_of(body)
+            )
             for name, tensor in body["tensors"].items():
-                boxes = [StoredBox(files[index], *rest) for index, *rest in tensor["boxes"]]
-                tensors[name] = StoredTensor(torch.Size(tensor["shape"]), dtype_named(tensor["dtype"]), boxes)
-            stamp = Stamp.of_body(body)
-            lineage = body.get("resumed", {}) | {stamp.writer: stamp.order}
-            return cls(folder, body["objects"], tensors, files, body["run"], body["world_size"], lineage)
+                for number, *box in tensor.get("boxes", ()):
+                    contents._listed.setdefault(number, {}).setdefault(name, []).append(box)
+                holders = range(*tensor.get("files", [len(files)]))
+                contents.tensors[name] = StoredTensor(
+                    torch.Size(tensor["shape"]),
+                    dtype_named(tensor["dtype"]),
+                    functools.partial(contents._boxes, name, holders, rank * len(files) // size),
+                    functools.partial(contents._misfit, name),
+                )
+            return contents
 
     def verify(self, rank: int = 0, size: int = 1) -> None:
         """This rank's share of the checks. A file on a disk is read by one rank, the same that wrote it."""
         if rank == 0:
-            self._check_boxes()
             check_sizes(self.path, self.files)
         for file in self.files[:MOST_OPEN_FILES]:
             with contextlib.suppress(FileNotFoundError):  # which whoever reads it reports
@@ -161,21 +187,47 @@ class Contents:
             raise _foreign(self.path, f"it has no tensor {name}")
         return self.tensors[name]
 
-    def _check_boxes(self) -> None:
-        """Each element comes from one box, and each byte of a file goes to at most one."""
-        used = collections.defaultdict(list)
-        for name, tensor in self.tensors.items():
-            numbers = (number for box in tensor.boxes for number in (box.position, *box.offsets, *box.sizes))
-            if not _are_counts(numbers) or not tiles(tensor.shape, (box[2:] for box in tensor.boxes)):
-                raise _foreign(self.path, f"the boxes of {name} overlap, or do not cover it exactly")
-            for box in tensor.boxes:
-                end = box.position + math.prod(box.sizes) * tensor.dtype.itemsize
-                used[box.file.name].append((box.position, end, name))
-        for file in self.files:
-            spans = [*sorted(used[file.name]), (file.size, file.size, "its end")]
-            for (_, end, name), (start, _, other) in itertools.pairwise(spans):
-                if end > start:
-                    raise _foreign(self.path, f"in {file.name}, a box of {name} overlaps {other}")
+    def _boxes(self, name: str, holders: range, own: int) -> Iterator[list[StoredBox]]:
+        """Outwards from the file that was written at this rank's place among the ranks."""
+        start = max(min(own, holders.stop - 1), holders.start)
+        for pair in itertools.zip_longest(range(start, holders.stop), reversed(range(holders.start, start))):
+            for number in (number for number in pair if number is not None):
+                if number not in self._indexes:
+                    with _well_formed(self.path):
+                        self._indexes[number] = self._index(number)
+                yield self._indexes[number].get(name, [])
+
+    def _index(self, number: int) -> dict[str, list[StoredBox]]:
+        """A file's boxes by tensor id. Each of its bytes goes to at most one."""
+        file, listed = self.files[number], self._listed.get(number, {})
+        end = file.size if file.index_at is None else file.index_at
+        if file.index_at is not None:
+            listed = json.loads(next(file.read([Span(end, file.size - end)])).numpy().tobytes())
+        index = {name: [StoredBox(file, *box) for box in boxes] for name, boxes in listed.items()}
+        spans = []
+        for name, boxes in index.items():
+            tensor = self.tensors[name]
+            for _, position, offsets, sizes in boxes:
+                if not _are_counts([position, *offsets, *sizes]) or not len(offsets) == len(sizes) == len(
+                    tensor.shape
+                ):
+                    raise self._misfit(name)
+                spans.append((position, position + math.prod(sizes) * tensor.dtype.itemsize, name))
+        for (_, stop, name), (start, _, other) in itertools.pairwise([*sorted(spans), (end, end, "its end")]):
+            if stop > start:
+                raise _foreign(self.path, f"in {file.name}, a box of {name} overlaps {other}")
+        return index
+
+    def _misfit(self, name: str) -> CheckpointError:
+        return _foreign(self.path, f"the boxes of {name} overlap, or do not cover it exactly")
+
+
+@contextlib.contextmanager
+def _well_formed(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise _foreign(folder, repr(error)) from None
 
 
 def _parse(content: bytes, path: Location) -> dict[str, Any]:

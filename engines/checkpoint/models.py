@@ -1,21 +1,25 @@
 """Modules and weight averages: tensors by name, which load in place, box by box."""
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from shardwise.engines import compat
-from shardwise.engines.checkpoint.contribution import Contribution
 from shardwise.engines.checkpoint.manifest import Contents, Entry
-from shardwise.engines.checkpoint.tensors import Copy, StoredTensor, plan_fill
+from shardwise.engines.checkpoint.tensors import Contribution, Copy, StoredTensor, plan_fill
 from shardwise.engines.checkpoint.tree import Tree, tensor_id
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.training.averaging import WeightAverage
+from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.state import Part
+from shardwise.engines.training.update import parameters_of
 
 _KEYS_IN_A_MESSAGE = 6
 
@@ -80,6 +84,42 @@ def plan_average(
         average.resume_at(entry["count"])
 
     return load
+
+
+def widen_unprepared(
+    objects: Mapping[str, Any], contents: Contents, prepared: Prepared, undo: contextlib.ExitStack
+) -> list[str]:
+    """Make 16-bit weights that are loaded before `prepare` fp32, for it to keep as their masters.
+
+    Only a weight whose optimizer is loaded with it is sure to be prepared. Returns warnings about the others.
+    """
+    optimizers = [value for value in objects.values() if isinstance(value, Optimizer)]
+    resumed = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    rounded = []
+    for name, model in objects.items():
+        saved = contents.objects.get(name, {}).get("state", {})
+        for key, parameter in (
+            compat.uncompiled(model).named_parameters() if isinstance(model, nn.Module) else ()
+        ):
+            if parameter in prepared.parameters or parameter.dtype not in (torch.bfloat16, torch.float16):
+                continue
+            stored = contents.stored(saved.get(compat.plain_key(key)))
+            if stored is None or stored.dtype != torch.float32 or not parameter.requires_grad:
+                continue
+            if parameter in resumed and parameter.grad is None:
+                undo.callback(_cast, parameter, parameter.dtype)
+                _cast(parameter, torch.float32)
+            else:
+                rounded.append(name)
+    return [
+        f"'{name}' is not prepared, so it has no masters, and its weights are rounded to 16 bits. "
+        "To keep them exact, load after prepare."
+        for name in dict.fromkeys(rounded)
+    ]
+
+
+def _cast(parameter: Tensor, dtype: torch.dtype) -> None:
+    parameter.data = parameter.data.to(dtype)
 
 
 def part_of(tensor: Tensor, parallelism: Parallelism) -> Part:
@@ -168,13 +208,13 @@ def _match(
     faults = {"Shapes differ": misshapen, "Tied here and different there": untied}
     if strict or len(unexpected) == len(saved) > 0:
         faults |= {"Missing there": missing, "Only there": unexpected}
-    if listed := [f"{title}: {_some(keys)}." for title, keys in faults.items() if keys]:
+    if listed := [f"{title}: {some(keys)}." for title, keys in faults.items() if keys]:
         partial = strict and not (misshapen or untied) and len(unexpected) < len(saved)
         remedy = "Build the model that was saved" + (", or pass strict=False." if partial else ".")
         raise CheckpointError(" ".join([f"It holds '{name}' for another model.", *listed, remedy]))
     if omissions is not None and (missing or unexpected):
         left = {f"Left unfilled in '{name}'": missing, "Left unused": unexpected}
-        omissions.append(" ".join(f"{title}: {_some(keys)}." for title, keys in left.items() if keys))
+        omissions.append(" ".join(f"{title}: {some(keys)}." for title, keys in left.items() if keys))
     return copies
 
 
@@ -182,6 +222,6 @@ def _equal(copies: list[tuple[Part, StoredTensor]], part: Part, stored: StoredTe
     return next(first for one, first in copies if one is part).whole().equal(stored.whole())
 
 
-def _some(keys: list[str]) -> str:
+def some(keys: list[str]) -> str:
     more = len(keys) - _KEYS_IN_A_MESSAGE
     return ", ".join(keys[:_KEYS_IN_A_MESSAGE]) + (f" and {more} more" if more > 0 else "")

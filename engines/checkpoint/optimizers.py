@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
-from shardwise.engines.checkpoint.contribution import Contribution
 from shardwise.engines.checkpoint.manifest import Contents, Entry
 from shardwise.engines.checkpoint.models import copies_into, part_of, require_values
-from shardwise.engines.checkpoint.tensors import Copy, fill, plan_fill
+from shardwise.engines.checkpoint.tensors import Contribution, Copy, fill, plan_fill
 from shardwise.engines.checkpoint.tree import dtype_name
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -29,7 +28,7 @@ def open_plain_file(path: Location, local: Path, kinds: Mapping[str, str]) -> Co
 
     def store(tensor: Tensor) -> str:
         name = f"{tensor.data_ptr()} {tensor.dtype} {tensor.shape} {tensor.stride()}"  # equal if tied
-        contents.tensors[name] = StoredTensor(tensor.shape, tensor.dtype, [], tensor)
+        contents.tensors[name] = StoredTensor(tensor.shape, tensor.dtype, mapped=tensor)
         return name
 
     def tree(value: Any) -> Tree:
@@ -73,6 +72,8 @@ def _optimizer(name: str, plain: Any, tree: Any) -> Entry:
 
 
 def _read(path: Path) -> Mapping[Any, Any]:
+    import safetensors.torch
+
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     try:

@@ -1,19 +1,69 @@
-"""Moves tensors to and from the bytes of data files, a slab of at most one piece at a time."""
+"""Which boxes of which tensors a rank holds, and moving them to and from data files, one piece at a time."""
 
 import collections
 import dataclasses
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise.engines.checkpoint.datafile import PIECE_BYTES, DataFile, Span, scratch
-from shardwise.engines.sharding.shards import Box, as_bytes
+from shardwise.engines.checkpoint.tree import Tree, dtype_name, encode
+from shardwise.engines.errors import CheckpointError
+from shardwise.engines.sharding.shards import Box, as_bytes, one_box
+from shardwise.engines.training.state import Part
 
 _SLAB_BYTES = PIECE_BYTES
+
+
+class Outline(NamedTuple):
+    """A `Part` without its values. Each box is its offsets and its sizes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    boxes: list[tuple[tuple[int, ...], tuple[int, ...]]]
+
+
+class Contribution:
+    """The tensors behind this rank's trees, by id."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, Part] = {}
+
+    def part(self, name: str, part: Part) -> Tree:
+        """A tensor of which other ranks hold the other boxes, under the same name."""
+        if any(box.values.is_meta for box in part.boxes):
+            raise CheckpointError(f"{name} is on the meta device and has no values. Prepare the model first.")
+        boxes = [box for box in part.boxes if part.primary and box.values.numel()]
+        self.parts[name] = dataclasses.replace(part, boxes=boxes)
+        return {"tensor": name}
+
+    def value(self, value: Any, where: str) -> Tree:
+        """Anything that this rank holds whole."""
+        return encode(value, where, self._by_content)
+
+    def outlines(self) -> dict[str, Outline]:
+        return {
+            name: Outline(
+                dtype_name(part.dtype),
+                tuple(part.shape),
+                [(tuple(box.offsets), tuple(box.values.shape)) for box in part.boxes],
+            )
+            for name, part in self.parts.items()
+        }
+
+    def _by_content(self, tensor: Tensor) -> str:
+        """So that ranks with equal values have equal trees, and one of them writes."""
+        content = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        for raw in bytes_of(tensor):
+            content.update(raw)
+        name = f"#{content.hexdigest()[:32]}"
+        self.part(name, Part(tensor.shape, tensor.dtype, one_box(tensor), primary=True))
+        return name
 
 
 def cpu_copy(values: Tensor) -> Tensor:
@@ -65,7 +115,10 @@ class StoredTensor:
 
     shape: torch.Size
     dtype: torch.dtype
-    boxes: list[StoredBox]
+    #: Each file's boxes of it, those that this rank most likely needs first. A file is asked when its turn comes.
+    boxes: Callable[[], Iterable[Sequence[StoredBox]]] = list
+    #: The error for boxes that do not hold each element once.
+    misfit: Callable[[], CheckpointError] = CheckpointError
     #: In place of boxes: a tensor backed by a plain file, of which only the pages that are used are read.
     mapped: Tensor | None = None
 
@@ -73,6 +126,26 @@ class StoredTensor:
         whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         fill([(self, Box((0,) * whole.ndim, whole))])
         return whole
+
+    def boxes_for(self, wanted: Sequence[range]) -> list[StoredBox]:
+        """Those that hold these elements. No more files are asked than it takes to find them."""
+        found, shared, missing = [], [], math.prod(map(len, wanted))
+        for boxes in self.boxes():
+            for box in boxes:
+                if all(overlap := _overlap(_extent(box.offsets, box.sizes), wanted)):
+                    found.append(box)
+                    shared.append(
+                        (
+                            [a.start - b.start for a, b in zip(overlap, wanted, strict=True)],
+                            [*map(len, overlap)],
+                        )
+                    )
+                    missing -= math.prod(shared[-1][1])
+            if missing <= 0:
+                break
+        if missing or (len(found) > 1 and not tiles([*map(len, wanted)], shared)):
+            raise self.misfit()
+        return found
 
 
 #: A stored tensor, and a box of live values to fill from it.
@@ -114,9 +187,7 @@ def _reads(copies: Iterable[Copy]) -> dict[DataFile, list[_Read]]:
     reads = collections.defaultdict(list)
     for stored, target in copies:
         wanted, itemsize = _extent(target.offsets, target.values.shape), stored.dtype.itemsize
-        for file, position, offsets, sizes in stored.boxes:
-            if sizes and not wanted[0].start - sizes[0] < offsets[0] < wanted[0].stop:
-                continue  # as nearly all do when there are many ranks
+        for file, position, offsets, sizes in stored.boxes_for(wanted) if stored.mapped is None else ():
             box = _extent(offsets, sizes)
             for start, slab in _slabs(box, _overlap(box, wanted), itemsize):
                 span = Span(position + start, math.prod(map(len, slab)) * itemsize)

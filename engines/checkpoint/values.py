@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from shardwise.engines.checkpoint.contribution import Contribution
 from shardwise.engines.checkpoint.manifest import Contents, Entry
+from shardwise.engines.checkpoint.tensors import Contribution
 from shardwise.engines.data.loader import PreparedLoader
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.parallelism import Parallelism

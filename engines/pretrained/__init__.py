@@ -1,7 +1,6 @@
 """Reads and writes the folders of Hugging Face's `save_pretrained`, and PEFT's, for a model that is sharded."""
 
-from shardwise.engines.pretrained.guard import guard_own_save, remove_guard
 from shardwise.engines.pretrained.loading import is_model_folder, load
-from shardwise.engines.pretrained.saving import save
+from shardwise.engines.pretrained.saving import guard_own_save, remove_guard, save, save_with
 
-__all__ = ["guard_own_save", "is_model_folder", "load", "remove_guard", "save"]
+__all__ = ["guard_own_save", "is_model_folder", "load", "remove_guard", "save", "save_with"]

@@ -1,8 +1,9 @@
 """PEFT's own folders. PEFT names the tensors, and the engine moves their values."""
 
 import contextlib
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,10 @@ from shardwise.engines.pretrained.weight_files import ADAPTER_FILES, WeightFiles
 
 CONFIG = "adapter_config.json"
 
-# Settings that change what equal tensors compute.
-_MUST_AGREE = (
-    "peft_type",
-    "lora_alpha",
-    "alpha_pattern",
-    "use_rslora",
-    "use_dora",
-    "trainable_token_indices",
+# Settings that do not change what equal tensors compute, or that show in the keys and shapes. All others must agree.
+_FREE = re.compile(
+    r"init|dropout|target_|modules|layers_|name_or_path|tokenizer|revision|inference_mode|task_type|auto_mapping"
+    r"|version|(loftq|eva|corda|lora_ga|runtime)_config|megatron|^bias$|fan_in|ensure_|^r$|rank_pattern"
 )
 
 
@@ -61,25 +58,32 @@ def plan_adapters(folder: Path, model: Any, parallelism: Parallelism) -> list[Fi
     return [_plan_adapter(place, model, name, parallelism) for name, place in places.items()]
 
 
-def keys_of_adapters(model: Any, outlines: dict[str, Tensor]) -> list[str]:
-    """Which keys of the model's state_dict PEFT would save: the adapters', and the biases or embeddings."""
+def own_keys(model: Any, keys: Container[str]) -> list[str]:
+    """Those that the adapters have added to the model's state_dict."""
+    base = set(map(id, base_state(model).values()))
+    state = {compat.plain_key(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
+    return [key for key, tensor in state.items() if id(tensor) not in base and key in keys]
+
+
+def borrowed_keys(model: Any, state: dict[str, Tensor], own: Container[str]) -> list[str]:
+    """The other keys that PEFT would save, such as biases or embeddings. Their values in `state` are not read."""
     from peft import get_peft_model_state_dict
 
-    state, base = model.state_dict(keep_vars=True), set(map(id, base_state(model).values()))
     chosen: set[int] = set()
     for name, config in adapter_configs(model).items():
         if not config.is_prompt_learning:  # which runs its encoder to get what it saves
             with warnings.catch_warnings(action="ignore"):  # the save itself repeats them
-                chosen |= set(map(id, get_peft_model_state_dict(model, dict(outlines), name).values()))
-    own = {compat.plain_key(key) for key, tensor in state.items() if id(tensor) not in base}
-    return [key for key, outline in outlines.items() if key in own or id(outline) in chosen]
+                chosen |= set(map(id, get_peft_model_state_dict(model, dict(state), name).values()))
+    return [key for key, value in state.items() if key not in own and id(value) in chosen]
 
 
 def _plan_adapter(folder: Path, model: Any, name: str, parallelism: Parallelism) -> Filling:
-    from peft import set_peft_model_state_dict
+    from peft import PeftConfig, set_peft_model_state_dict
 
     config = model.peft_config[name]
-    _require_same_settings(read_json(folder / CONFIG), config.to_dict())
+    _require_same_settings(
+        PeftConfig.from_peft_type(**read_json(folder / CONFIG)).to_dict(), config.to_dict()
+    )
     if (path := find(folder, ADAPTER_FILES)) is None:
         raise CheckpointError(f"It has {CONFIG}, and no {ADAPTER_FILES[0]} beside it.")
     files = WeightFiles(path)
@@ -103,7 +107,7 @@ def _plan_adapter(folder: Path, model: Any, name: str, parallelism: Parallelism)
 
 
 def _require_same_settings(there: dict[str, Any], here: dict[str, Any]) -> None:
-    keys = list(_MUST_AGREE)
+    keys = ["peft_type", *(key for key in there if not _FREE.search(key))]
     if isinstance(start := there.get("init_lora_weights"), str) and start != "gaussian":
         keys.append("init_lora_weights")  # PiSSA and its kin change the base weights
     for key in keys:

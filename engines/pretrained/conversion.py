@@ -8,6 +8,8 @@ in this module.
 import copy
 import dataclasses
 import functools
+import importlib.util
+import inspect
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -41,6 +43,8 @@ def into_model(model: Any, keys: Iterable[str], state: dict[str, Tensor]) -> Rea
     if not is_transformers_model(model):
         keys = list(keys)
         return Reading([_renaming(k, k) for k in keys if k in state], [k for k in keys if k not in state])
+    if _only_renames():
+        return _renamed_into(model, list(keys), state)
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
@@ -55,31 +59,35 @@ def into_model(model: Any, keys: Iterable[str], state: dict[str, Tensor]) -> Rea
             groups.add(key, target, pattern)
         else:
             unused.append(key)
-    used = [transform for transform in transforms if transform.was_used()]
+    used = [transform for transform in transforms if getattr(transform, "was_used", lambda: True)()]
     return Reading(groups.conversions(), unused, lambda: setattr(model, "_weight_conversions", used))
 
 
 def out_of_model(model: Any, keys: Iterable[str]) -> list[Conversion]:
     """How `save_pretrained` would name and split the model's `keys`."""
-    if not is_transformers_model(model):
+    if not is_transformers_model(model) or _only_renames():
         return [_renaming(key, key) for key in keys]
+    from transformers import core_model_loading as library
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import (
-        PrefixChange,
-        apply_converters,
-        apply_renamings,
-        dot_natural_key,
-    )
 
     transforms = getattr(model, "_weight_conversions", None)
     if transforms is None:  # no folder was read, so none had a prefix to give back
         transforms = get_model_conversion_mapping(model, add_legacy=False)
-        transforms = [transform for transform in transforms if not isinstance(transform, PrefixChange)]
+        transforms = [transform for transform in transforms if type(transform).__name__ != "PrefixChange"]
     renamings, converters = _by_kind([transform.reverse_transform() for transform in reversed(transforms)])
-    groups = _Groups(model, converters, lambda key: apply_renamings(key, renamings))
-    for key in sorted(keys, key=dot_natural_key):
-        target, pattern = apply_converters(key, converters)
-        groups.add(key, target if pattern is not None else apply_renamings(key, renamings), pattern)
+    # Until transformers split the two steps, it renamed a converter's target before the converter ran.
+    is_split = hasattr(library, "apply_converters")
+    groups = _Groups(
+        model, converters, lambda key: library.apply_renamings(key, renamings) if is_split else key
+    )
+    order: dict[str, Any] = (
+        {"reverse": True} if "reverse" in inspect.signature(library.rename_source_key).parameters else {}
+    )
+    for key in sorted(keys, key=library.dot_natural_key):
+        target, pattern = library.apply_converters(key, converters) if is_split else (key, None)
+        if pattern is None:
+            target, pattern = library.rename_source_key(key, renamings, converters, **order)
+        groups.add(key, target, pattern)
     return groups.conversions()
 
 
@@ -87,6 +95,8 @@ def without_expected(model: Any, unfilled: list[str], unused: list[str]) -> tupl
     """Without the keys that the model knows a folder to lack or to have, such as old attention masks."""
     if not is_transformers_model(model):
         return unfilled, unused
+    if _only_renames():
+        return model._adjust_missing_and_unexpected_keys(unfilled, unused, False)
     left = types.SimpleNamespace(missing_keys=set(unfilled), unexpected_keys=set(unused))
     model._adjust_missing_and_unexpected_keys(left)
     return [k for k in unfilled if k in left.missing_keys], [k for k in unused if k in left.unexpected_keys]
@@ -95,6 +105,14 @@ def without_expected(model: Any, unfilled: list[str], unused: list[str]) -> tupl
 def keys_to_save(model: Any, state: Mapping[str, Any]) -> list[str]:
     """Without those that `from_pretrained` restores by tying. A tie that the config does not know is cut."""
     tied = getattr(model, "all_tied_weights_keys", None) or {}
+    if (
+        is_transformers_model(model)
+        and _only_renames()
+        and model.config.get_text_config().tie_word_embeddings
+    ):
+        marked = set(model._tied_weights_keys or ())
+        firsts = {id(state[key]): key for key in state if key not in marked}
+        tied = {key: firsts.get(id(state[key]), "") for key in marked if key in state}
     ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
     return [k for k, value in state.items() if k not in ignored and state.get(tied.get(k, "")) is not value]
 
@@ -125,6 +143,22 @@ class _Groups:
             converter.add_tensor(target, key, pattern, functools.partial(read, key))
         made = converter.convert(target, model=self._model, config=self._model.config)
         return {self._rename(k): value[0] if isinstance(value, list) else value for k, value in made.items()}
+
+
+def _only_renames() -> bool:
+    """As transformers 4 does. It reads a model's own keys back, too."""
+    return importlib.util.find_spec("transformers.core_model_loading") is None
+
+
+def _renamed_into(model: Any, keys: list[str], state: dict[str, Tensor]) -> Reading:
+    there, here = (
+        any(key.startswith(f"{model.base_model_prefix}.") for key in side) for side in (keys, state)
+    )
+    mapping = model._checkpoint_conversion_mapping or None
+    targets = model._get_key_renaming_mapping(keys, mapping, there and not here, here and not there)
+    targets = {key: targets[key] if targets.get(key) in state else key for key in keys}
+    used = [_renaming(key, target) for key, target in targets.items() if target in state]
+    return Reading(used, [key for key, target in targets.items() if target not in state])
 
 
 def _renaming(key: str, target: str) -> Conversion:

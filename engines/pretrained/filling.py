@@ -7,12 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import Tensor, nn
 
 from shardwise.engines import compat
+from shardwise.engines.checkpoint.models import some
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.modules.adapters import Derived, base_modules
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.pretrained.conversion import Conversion, Read
-
-_KEYS_IN_A_MESSAGE = 6
 
 
 def base_state(model: nn.Module) -> dict[str, Tensor]:
@@ -24,11 +23,6 @@ def base_state(model: nn.Module) -> dict[str, Tensor]:
             if tensor is not None:
                 state[compat.plain_key(f"{path}.{name}".lstrip("."))] = tensor
     return state
-
-
-def some(keys: Sequence[str]) -> str:
-    more = len(keys) - _KEYS_IN_A_MESSAGE
-    return ", ".join(keys[:_KEYS_IN_A_MESSAGE]) + (f" and {more} more" if more > 0 else "")
 
 
 @dataclasses.dataclass

@@ -14,13 +14,14 @@ from shardwise.engines import compat
 from shardwise.engines.checkpoint.agreement import on_every_rank
 from shardwise.engines.checkpoint.folder import is_checkpoint
 from shardwise.engines.checkpoint.history import in_order
+from shardwise.engines.checkpoint.models import some
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.modules import adapters
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.pretrained import conversion
 from shardwise.engines.pretrained.adapter_folders import adapter_configs, holds_adapters, plan_adapters
-from shardwise.engines.pretrained.filling import Filling, base_state, some
-from shardwise.engines.pretrained.weight_files import MODEL_FILES, WeightFiles, find, read_json
+from shardwise.engines.pretrained.filling import Filling, base_state
+from shardwise.engines.pretrained.weight_files import MODEL_FILES, WeightFiles, find, find_weights, read_json
 
 ACTIVITY = "engine.load"
 
@@ -95,9 +96,9 @@ def _plan(
     base = next(adapters.base_modules(model))[1]
     fillings: list[Filling] = []
     after: list[Callable[[], object]] = []
-    weights = find(folder, MODEL_FILES)
+    weights = find_weights(folder)
     if weights is not None:
-        fillings.append(_plan_base(weights, model, base, parallelism, after))
+        fillings.append(_plan_base(folder, weights, model, base, parallelism, after))
     if holds_adapters(folder) and (weights is None or adapter_configs(model)):
         fillings += plan_adapters(folder, model, parallelism)
         after.append(lambda: _adapted.add(base))
@@ -113,9 +114,13 @@ def _plan(
 
 
 def _plan_base(
-    weights: Path, model: nn.Module, base: Any, parallelism: Parallelism, after: list[Callable[[], object]]
+    folder: Path,
+    weights: Path,
+    model: nn.Module,
+    base: Any,
+    parallelism: Parallelism,
+    after: list[Callable[[], object]],
 ) -> Filling:
-    folder = weights.parent
     if (folder / "config.json").is_file() and read_json(folder / "config.json").get("quantization_config"):
         raise CheckpointError(
             "Its weights are quantized, and only plain tensors can be sharded. Use the original."

@@ -1,27 +1,29 @@
 """Writes what `from_pretrained` reads. Rank 0 gathers and writes one file's tensors at a time."""
 
+import contextlib
 import copy
 import dataclasses
 import json
 import os
 import re
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.checkpoint.agreement import on_every_rank
+from shardwise.engines.checkpoint.folder import Draft
 from shardwise.engines.checkpoint.storage import Location, locate
-from shardwise.engines.errors import CheckpointError, ConfigError
+from shardwise.engines.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.engines.modules.adapters import is_transformers_model
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.pretrained import conversion, draft
-from shardwise.engines.pretrained.adapter_folders import adapter_configs, keys_of_adapters
+from shardwise.engines.pretrained import conversion
+from shardwise.engines.pretrained.adapter_folders import adapter_configs, borrowed_keys, own_keys
+from shardwise.engines.pretrained.weight_files import INDEX, SINGLE
+from shardwise.engines.sharding.shards import is_dtensor
 from shardwise.engines.training.state import Part, gather, model_parts
 
 ACTIVITY = "save_pretrained"
@@ -44,7 +46,41 @@ def save(
         raise ConfigError(f"{ACTIVITY} takes the path or the URL of a folder, not {folder!r:.80}.")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ConfigError(f"dtype takes a floating-point dtype, such as torch.bfloat16, not {dtype!r}.")
-    _Save(compat.uncompiled(model), locate(folder), parallelism, dtype).run(_bytes(max_shard_size), also)
+    model, most_bytes = compat.uncompiled(model), _bytes(max_shard_size)
+    own: Any = getattr(type(model), "save_pretrained", None)
+    with (saving := _Save(model, locate(folder), parallelism, dtype)).drafting(also):
+        if adapter_configs(model):
+            saving.write_adapters()
+        elif own is None or own.__qualname__ == "PreTrainedModel.save_pretrained":
+            saving.write_model(most_bytes)
+        else:  # as diffusers' models have
+            saving.write_with(lambda draft: own(model, draft), everywhere=False)
+
+
+def save_with(
+    write: Callable[[str], object],
+    model: nn.Module,
+    folder: str,
+    parallelism: Parallelism,
+    *,
+    everywhere: bool,
+) -> None:
+    """All ranks must call. Rank 0, or each rank, calls a library's `write(draft)` while its weights are whole."""
+    with (saving := _Save(compat.uncompiled(model), locate(folder), parallelism, None)).drafting(None):
+        saving.write_with(write, everywhere=everywhere)
+
+
+def guard_own_save(model: nn.Module) -> None:
+    """Call it after `prepare`. A model that every rank holds whole is left as it is."""
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained") and _is_spread(module):
+            vars(module).setdefault("save_pretrained", _GuardedSave(module))
+
+
+def remove_guard(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(vars(module).get("save_pretrained"), _GuardedSave):
+            del vars(module)["save_pretrained"]
 
 
 class _Save:
@@ -54,19 +90,22 @@ class _Save:
         self._model, self._folder, self._parallelism, self._dtype = model, folder, parallelism, dtype
         self._lockstep, self._writes = parallelism.world.lockstep, parallelism.world.rank == 0
 
-    def run(self, most_bytes: int, also: Callable[[Path], object] | None) -> None:
+    @contextlib.contextmanager
+    def drafting(self, also: Callable[[Path], object] | None) -> Iterator[None]:
         self._parts = self._together(self._own_parts)
-        self._draft = self._on_rank_zero(lambda: draft.begin(self._folder))
-        try:
-            if adapter_configs(self._model):
-                self._write_adapters()
-            else:
-                self._write_model(most_bytes)
+        draft: Any = self._together(lambda: Draft(self._folder) if self._writes else None)
+        with draft or contextlib.nullcontext():
+            self._draft = self._on_rank_zero(lambda: draft.path)
+            yield
             self._together(lambda: also(self._draft) if also is not None and self._writes else None)
-            self._on_rank_zero(lambda: draft.commit(self._draft, self._folder))
-        finally:
-            if self._writes:
-                shutil.rmtree(self._draft, ignore_errors=True)
+            self._on_rank_zero(lambda: draft.commit())
+
+    def write_with(self, write: Callable[[str], object], *, everywhere: bool) -> None:
+        whole = self._gather(list(self._parts))
+        if everywhere:
+            whole = self._lockstep.broadcast(ACTIVITY, whole)
+        with _holding(self._model, whole):
+            self._together(lambda: write(os.fspath(self._draft)) if everywhere or self._writes else None)
 
     def _own_parts(self) -> dict[str, Part]:
         parts = model_parts(self._model, self._parallelism)
@@ -81,17 +120,24 @@ class _Save:
                 )
         return parts
 
-    def _write_model(self, most_bytes: int) -> None:
+    def write_model(self, most_bytes: int) -> None:
+        import safetensors.torch
+
         conversions = self._together(
             lambda: conversion.out_of_model(self._model, conversion.keys_to_save(self._model, self._parts))
         )
         files = self._on_rank_zero(lambda: self._divide(conversions, most_bytes))
-        names = self._on_rank_zero(lambda: draft.file_names(self._folder, len(files)))
+        names = self._on_rank_zero(lambda: _file_names(self._folder, len(files)))
         places: dict[str, str] = {}
         sizes: dict[torch.dtype, int] = {}
 
         def write(name: str, chosen: list[conversion.Conversion], whole: dict[str, Tensor]) -> None:
             tensors = {key: made.contiguous() for one in chosen for key, made in one.apply(whole.pop).items()}
+            # safetensors refuses shared memory, which a tie that the config does not know would be.
+            lasts = {tensor.data_ptr(): key for key, tensor in tensors.items()}
+            tensors = {
+                key: one if lasts[one.data_ptr()] == key else one.clone() for key, one in tensors.items()
+            }
             safetensors.torch.save_file(tensors, self._draft / name, metadata={"format": "pt"})
             for key, tensor in tensors.items():
                 places[key], sizes[tensor.dtype] = name, sizes.get(tensor.dtype, 0) + tensor.nbytes
@@ -117,7 +163,7 @@ class _Save:
     def _describe(self, places: dict[str, str] | None, sizes: dict[torch.dtype, int]) -> None:
         if places is not None:
             index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
-            (self._draft / draft.INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+            (self._draft / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
         if not is_transformers_model(model := self._model):
             return
         config = copy.deepcopy(model.config)
@@ -125,7 +171,7 @@ class _Save:
         dtype = max((one for one in sizes if one.is_floating_point), key=sizes.__getitem__)
         for one in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
             one.dtype = dtype
-        if model.is_remote_code():
+        if model._auto_class is not None:  # remote code
             from transformers.dynamic_module_utils import custom_object_save
 
             custom_object_save(model, self._draft, config=config)
@@ -133,26 +179,34 @@ class _Save:
         if model.can_generate():
             model.generation_config.save_pretrained(self._draft)
 
-    def _write_adapters(self) -> None:
+    def write_adapters(self) -> None:
         model = self._model
         outlines = {
             k: torch.empty(part.shape, dtype=part.dtype, device="meta") for k, part in self._parts.items()
         }
-        whole = self._gather(self._on_rank_zero(lambda: keys_of_adapters(model, outlines)))
+        whole = self._gather(self._on_rank_zero(lambda: own_keys(model, outlines)))
+        with _holding(model, whole):
+            more = self._on_rank_zero(lambda: borrowed_keys(model, outlines | whole, whole))
+        whole |= self._gather(more)
         # For a prompt, PEFT runs its encoder, which takes all ranks.
-        joins = self._writes or any(config.is_prompt_learning for config in adapter_configs(model).values())
+        is_prompt = any(config.is_prompt_learning for config in adapter_configs(model).values())
         arguments = {"state_dict": outlines | whole, "is_main_process": self._writes}
-        self._together(lambda: model.save_pretrained(os.fspath(self._draft), **arguments) if joins else None)
+        with _holding(model, {} if is_prompt else whole):
+            joins = self._writes or is_prompt
+            self._together(
+                lambda: model.save_pretrained(os.fspath(self._draft), **arguments) if joins else None
+            )
 
     def _gather(self, keys: list[str]) -> dict[str, Tensor]:
         """Narrowed before they travel, so that rank 0 holds no more than the file."""
-        parts = {}
-        for key in keys:
+        parts, firsts = {}, {id(self._parts[key]): key for key in keys}
+        for key in firsts.values():
             part = self._parts[key]
             dtype = self._saved_dtype(part.dtype)
             boxes = [box._replace(values=box.values.to(dtype)) for box in part.boxes if part.primary]
             parts[key] = dataclasses.replace(part, dtype=dtype, boxes=boxes)
-        return gather(parts, self._parallelism, ACTIVITY)
+        whole = gather(parts, self._parallelism, ACTIVITY)
+        return {key: whole[firsts[id(self._parts[key])]] for key in keys if whole}
 
     def _saved_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return self._dtype or dtype if dtype.is_floating_point else dtype
@@ -163,6 +217,51 @@ class _Save:
     def _on_rank_zero(self, work: Callable[[], T]) -> T:
         result: Any = self._together(work if self._writes else lambda: None)
         return self._lockstep.broadcast(ACTIVITY, result)
+
+
+class _GuardedSave:
+    """Keeps a model's own `save_pretrained` from writing one rank's shards. An object, so that it follows a copy."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        state = kwargs.get("state_dict")
+        if state == {} and kwargs.get("is_main_process") is False:  # only rank 0 got the whole state
+            return None
+        if _is_spread(self.model) and (not state or any(map(is_dtensor, state.values()))):
+            raise ShardwiseError(
+                "This rank holds only a part of the model, so its own save_pretrained would lose the rest. On all "
+                "ranks, call shardwise.plugins.transformers.save_pretrained(engine, model, folder)."
+            )
+        return type(self.model).save_pretrained(self.model, *args, **kwargs)  # type: ignore[attr-defined]
+
+
+def _is_spread(model: nn.Module) -> bool:
+    return any(is_dtensor(parameter) or parameter.is_meta for parameter in model.parameters())
+
+
+@contextlib.contextmanager
+def _holding(model: nn.Module, whole: Mapping[str, Tensor]) -> Iterator[None]:
+    """Inside it the model has these parameters, by key, as plain tensors that no other rank is needed to read."""
+    live = {compat.plain_key(key): one for key, one in model.named_parameters(remove_duplicate=False)}
+    plain = {
+        id(one): nn.Parameter(whole[key], one.requires_grad) for key, one in live.items() if key in whole
+    }
+    with contextlib.ExitStack() as undo:
+        for parameters in map(compat.own_parameters, model.modules()):
+            undo.callback(parameters.update, dict(parameters))
+            parameters.update({name: plain.get(id(one), one) for name, one in parameters.items()})
+        yield
+
+
+def _file_names(folder: Location, count: int) -> list[str]:
+    """Numbered files come under names that the folder's index does not use."""
+    if count == 1:
+        return [SINGLE]
+    names = [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+    in_use = (folder / INDEX).is_file() and names[0].encode() in (folder / INDEX).read()
+    return [name.replace("model", "model-b") for name in names] if in_use else names
 
 
 def _bytes(size: int | str) -> int:

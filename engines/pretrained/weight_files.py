@@ -6,18 +6,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from shardwise.engines.errors import CheckpointError
 
-#: In the order in which `from_pretrained` looks for them.
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+#: In the order in which `from_pretrained` looks for them, and then diffusers'.
 MODEL_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
+    SINGLE,
+    INDEX,
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    f"diffusion_pytorch_{SINGLE}",
+    f"diffusion_pytorch_{INDEX}",
 )
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
@@ -27,6 +29,23 @@ _MOST_MAPPED_BYTES = 16 * 2**20
 
 def find(folder: Path, names: tuple[str, ...]) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def find_weights(folder: Path) -> Path | None:
+    """The model's file or index, which its config may name."""
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if (name := config.get("transformers_weights")) is None:
+        return find(folder, MODEL_FILES)
+    if (
+        not isinstance(name, str)
+        or Path(name).is_absolute()
+        or ".." in Path(name).parts
+        or not find(folder, (name,))
+    ):
+        raise CheckpointError(
+            f"config.json has transformers_weights={name!r}, which is no file in the folder."
+        )
+    return folder / name
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -83,6 +102,8 @@ def _can_be_mapped(file: Path) -> bool:
 
 
 def _map(file: Path) -> Mapping[str, Tensor]:
+    import safetensors.torch
+
     try:
         if file.suffix == ".safetensors":
             return safetensors.torch.load_file(file)

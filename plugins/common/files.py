@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardwise.engines import Engine
-from shardwise.engines.checkpoint.storage import locate
+from shardwise.engines.checkpoint import locate
 from shardwise.engines.errors import CheckpointError
 from shardwise.plugins.common.agreement import on_every_rank, on_rank_zero
 

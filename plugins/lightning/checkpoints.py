@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
-from shardwise.engines.checkpoint import folder
+from shardwise.engines.checkpoint import remove
 from shardwise.engines.errors import CheckpointError, ConfigError
 from shardwise.plugins.common.agreement import any_rank, on_every_rank, on_rank_zero
 from shardwise.plugins.common.overrides import Overrides
@@ -98,7 +98,7 @@ class Checkpointing(SharedLoaders):
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero and self.checkpoint_format != "full" and is_folder(filepath):
-            folder.remove(filepath)
+            remove(filepath)
         else:
             super().remove_checkpoint(filepath)
 

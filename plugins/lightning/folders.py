@@ -12,10 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.engines import Engine
-from shardwise.engines.checkpoint.folder import is_checkpoint
-from shardwise.engines.checkpoint.history import in_order
-from shardwise.engines.checkpoint.manifest import MANIFEST
-from shardwise.engines.checkpoint.storage import Location, locate
+from shardwise.engines.checkpoint import MANIFEST, Location, in_order, is_checkpoint, locate
 from shardwise.engines.errors import CheckpointError, ConfigError
 from shardwise.engines.training.averaging import WeightAverage
 from shardwise.plugins.common.agreement import any_rank, on_rank_zero

@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from shardwise.engines import Engine
-from shardwise.engines.checkpoint.storage import locate
+from shardwise.engines.checkpoint import locate
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.plugins.transformers.loader import AcceleratedLoader, Share

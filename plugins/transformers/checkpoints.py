@@ -1,165 +1,227 @@
 """The part of the mixin that saves and resumes.
 
 A checkpoint is a folder that `from_pretrained` reads, and the engine's checkpoint too. A run resumes from the
-latter, which has checksums, and fits any engine and number of ranks.
+latter, which has checksums, and fits any engine and number of ranks. Trainer is told through its arguments to
+leave the optimizer, the random state and the old checkpoints alone.
 """
 
 import contextlib
+import functools
 import json
 import os
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
+import transformers.trainer
 from torch import nn
+from transformers import Trainer
 
-from shardwise.engines import Engine
+from shardwise.engines import pretrained
+from shardwise.engines.checkpoint import Draft, Location, is_checkpoint, is_url, locate, merge, peek
 from shardwise.engines.errors import CheckpointError
 from shardwise.plugins.common.agreement import on_rank_zero
+from shardwise.plugins.common.overrides import Overrides
 from shardwise.plugins.transformers import folders
+from shardwise.plugins.transformers.folders import TRAINER_STATE
 from shardwise.plugins.transformers.loader import AcceleratedLoader
 from shardwise.plugins.transformers.saving import save_pretrained
-
-if TYPE_CHECKING:
-    from transformers import Trainer as _Trainer
-else:
-    _Trainer = object
+from shardwise.plugins.transformers.staging import Staging
 
 T = TypeVar("T")
 
 
-class Checkpointing(_Trainer):
-    engine: Engine
-    args: Any
+class Checkpointing(Staging):
     model: Any
     optimizer: Any
-    #: Where Trainer writes while a checkpoint is being saved.
-    _saving_in: Path | None = None
-    _train_loader: Any = None
-    #: The progress in the checkpoint that this run resumes from. None for a stock Trainer's.
-    _progress: dict[str, Any] | None = None
+    #: The last checkpoint of this call of `train`.
+    _saved: Location | None = None
+    #: The checkpoints of a stock Trainer that led to this run.
+    _stock_line: tuple[str, ...] = ()
+    #: In place of the training loader, for the epoch in which a run resumes.
+    _rest_of_epoch: AcceleratedLoader | None = None
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True:
-            run = Path(self.args.output_dir)
-            found = self._on_rank_zero(f"Cannot resume from {run}.", lambda: folders.newest(run))
-            resume_from_checkpoint = found or True  # Trainer says that there is none
-        if isinstance(resume_from_checkpoint, os.PathLike):
-            resume_from_checkpoint = os.fspath(resume_from_checkpoint)
-        self._progress = None
-        if isinstance(resume_from_checkpoint, str):
-            resume_from_checkpoint = self._open_checkpoint(resume_from_checkpoint)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """All ranks must call. A subclass's own way to save gets whole weights."""
+        folder = str(self._location_of(output_dir or self.args.output_dir))
 
-    def _open_checkpoint(self, path: str) -> str:
-        """Reads its progress, and returns the folder where Trainer finds its own state."""
-        self._progress = self._on_rank_zero(f"Cannot resume from {path}.", lambda: _progress_in(Path(path)))
-        return path
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, AcceleratedLoader):
-            return super().get_resumed_dataloader(dataloader, num_batches)
-        if not self._restores_loader:
-            self._train_loader = dataloader.without_first(num_batches)
-        return self._train_loader
-
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        if state_dict:  # whole already
-            super()._save(output_dir, state_dict)
-            return
-
-        def add_files(folder: Path) -> None:
+        def add_files(draft: Path) -> None:
             processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
             if processor is not None:
-                processor.save_pretrained(folder)
-            torch.save(self._args_to_save(), folder / "training_args.bin")
+                processor.save_pretrained(draft)
+            torch.save(self.args, draft / "training_args.bin")
 
-        save_pretrained(self.engine, self.model, output_dir or self.args.output_dir, also=add_files)
+        with self._passing(**self._given):  # they are saved too
+            if self._saves_in_its_own_way:
+                self.engine.check_agreement(label="save_model")
+                # A library's `save_model` may expect all ranks, and Trainer's `_save` is for one.
+                save = functools.partial(super().save_model, _internal_call=True)
+                pretrained.save_with(
+                    save, self.model, folder, self.engine.parallelism, everywhere=self._has_own_save_model
+                )
+            else:
+                save_pretrained(self.engine, self.model, folder, also=add_files)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _args_to_save(self) -> Any:
-        return self.args
+    @property
+    def _has_own_save_model(self) -> bool:
+        return super().save_model.__func__ is not Trainer.save_model  # type: ignore[attr-defined]
+
+    @property
+    def _saves_in_its_own_way(self) -> bool:
+        return self._has_own_save_model or type(self)._save is not Trainer._save
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        run = Path(self._get_output_dir(trial))
-        checkpoint = run / f"checkpoint-{self.state.global_step}"
-        refusal = f"Cannot save {checkpoint}, and the earlier checkpoints are unchanged."
-        self._on_rank_zero(refusal, lambda: folders.recover(run))
-        self._write_trainers_files(run / folders.SAVING, model, trial)
-        self.state.best_model_checkpoint = self._on_rank_zero(refusal, lambda: self._make_draft(checkpoint))
-        with self._resumable(with_weights=not self.args.save_only_model, with_loader=True) as objects:
-            self.engine.save(folders.draft_of(checkpoint), step=self.state.global_step, **objects)
-        self._on_rank_zero(f"Cannot finish {checkpoint}.", lambda: self._commit(checkpoint))
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(os.fspath(checkpoint))
-
-    def _write_trainers_files(self, run: Path, model: nn.Module, trial: Any) -> None:
-        best, self._saving_in = self.state.best_model_checkpoint, run
-        try:
-            super()._save_checkpoint(model, trial)
-        finally:
-            self.state.best_model_checkpoint, self._saving_in = best, None
-
-    def _make_draft(self, checkpoint: Path) -> str | None:
-        """Returns the best checkpoint, which Trainer has looked for in the wrong folder."""
-        state = self.state
-        best = checkpoint.with_name(f"checkpoint-{state.best_global_step}")
-        if state.best_global_step and (best == checkpoint or best.is_dir()):
-            state.best_model_checkpoint = os.fspath(best)
-        self._write_progress(checkpoint.parent / folders.SAVING / checkpoint.name)
-        folders.make_draft(checkpoint)
-        return state.best_model_checkpoint
-
-    def _write_progress(self, written: Path, **more: Any) -> None:
-        loader = self._train_loader
-        self.state.save_to_json(os.fspath(written / folders.TRAINER_STATE))
-        progress = more | {
-            "has_state": not self.args.save_only_model,
-            "step_size": self.get_total_train_batch_size(self.args),
-        }
-        if isinstance(loader, AcceleratedLoader):
-            progress |= {key: loader.state_dict()[key] for key in ("iteration", "position")}
-        (written / folders.PROGRESS).write_text(json.dumps(progress, indent=2) + "\n")
-
-    def _commit(self, checkpoint: Path) -> None:
-        folders.commit(checkpoint)
-        best = self.state.best_model_checkpoint
-        # By name, because a resumed run may spell the folder in another way.
-        spared = None if best is None else checkpoint.with_name(Path(best).name)
-        folders.prune(checkpoint.parent, self.args.save_total_limit, spared)
-
-    def _get_output_dir(self, trial: Any) -> str:
-        return super()._get_output_dir(trial) if self._saving_in is None else os.fspath(self._saving_in)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self._saving_in is None:
-            super()._push_from_checkpoint(checkpoint_folder)
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """The engine's checkpoint holds them, with the loss scale and the random state."""
-
-    _save_scaler = _save_rng_state = _save_optimizer_and_scheduler
-
-    def _init_training_state(self, max_steps: int, steps_per_epoch: int, *args: Any) -> tuple[int, int]:
-        """Trainer works the position out from the step, which holds only while the combined batch stays."""
-        epochs, batches = super()._init_training_state(max_steps, steps_per_epoch, *args)
-        if self._progress is None or "position" not in self._progress:
-            return epochs, batches
-        size = self.get_total_train_batch_size(self.args)
-        if size != self._progress["step_size"] and self.engine.rank == 0:
-            warnings.warn(
-                f"The run took {self._progress['step_size']} samples a step and now takes {size}. It goes on at "
-                "the same sample, but its schedule counts steps. To keep the combined batch, change "
-                "per_device_train_batch_size or gradient_accumulation_steps.",
-                stacklevel=2,
+        with self._staged(), contextlib.ExitStack() as drafts:
+            name = f"checkpoint-{self.state.global_step}"
+            checkpoint = self._location_of(self._get_output_dir(trial)) / name
+            refusal = f"Cannot save {checkpoint}, and the earlier checkpoints still resume."
+            output, best = locate(self.args.output_dir), self.state.best_model_checkpoint
+            scratch = self._on_rank_zero(
+                refusal, lambda: drafts.enter_context(_scratch_in(output, checkpoint))
             )
-        steps = 0 if self.args.ignore_data_skip else self._progress["position"] // size
-        return self._progress["iteration"], steps * self.args.gradient_accumulation_steps
+            with self._passing(
+                output_dir=scratch, save_only_model=True, save_total_limit=None, push_to_hub=False
+            ):
+                super()._save_checkpoint(model, trial)
+                written = Path(self._get_output_dir(trial), name)
+            self.state.best_model_checkpoint = best
+            draft: Any = None
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, *args: Any) -> Any:
-        self._train_loader = train_dataloader
-        return super()._prepare_for_training(max_steps, train_dataloader, *args)
+            def begin() -> tuple[str, str | None, str]:
+                nonlocal draft
+                draft = drafts.enter_context(Draft(checkpoint))
+                state = self._state_text(written, checkpoint)
+                written.replace(draft.path)
+                merge(Path(scratch), output)  # what a subclass has written beside the checkpoint
+                if not draft.is_renamed:
+                    checkpoint.remove([TRAINER_STATE])
+                    draft.commit()
+                return (
+                    str(draft.path if draft.is_renamed else checkpoint),
+                    self.state.best_model_checkpoint,
+                    state,
+                )
+
+            def finish() -> None:
+                (locate(place) / TRAINER_STATE).write(state.encode())
+                if draft.is_renamed:
+                    draft.commit()
+                if (limit := self._given_value("save_total_limit") or 0) > 0:
+                    folders.prune(checkpoint, limit, self.state.best_model_checkpoint)
+
+            place, self.state.best_model_checkpoint, state = self._on_rank_zero(refusal, begin)
+            self._save_state(place, state, in_place=place == str(checkpoint))
+            self._on_rank_zero(f"Cannot finish {checkpoint}.", finish)
+        self._saved = checkpoint
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(checkpoint))
+
+    def _state_text(self, written: Path, checkpoint: Location) -> str:
+        """With the best checkpoint, which Trainer has looked for in the wrong folder."""
+        best = checkpoint.parent / f"checkpoint-{self.state.best_global_step}"
+        if self.state.best_global_step and (best == checkpoint or best.is_folder()):
+            self.state.best_model_checkpoint = str(best)
+        self.state.save_to_json(os.fspath(file := written / TRAINER_STATE))
+        text = file.read_text()
+        file.unlink()
+        return text
+
+    def _save_state(self, place: str, state: str, *, in_place: bool) -> None:
+        """In place, only what the manifest lists is sure to be of one save."""
+        progress = {
+            "step_size": self.get_total_train_batch_size(self.args),
+            "stock": self._stock_line,
+            "state": state,
+        }
+        keywords = [] if self.args.save_only_model else ["model", "optimizer", "scheduler"]
+        if in_place or self._saves_in_its_own_way:
+            keywords.append("model")
+        if isinstance(loader := self._train_loader, AcceleratedLoader):
+            progress |= {key: loader.state_dict()[key] for key in ("iteration", "position")}
+        with self._objects([*keywords, "loader"]) as objects:
+            self.engine.save(place, step=self.state.global_step, trainer=progress, **objects)
+
+    @contextlib.contextmanager
+    def _resuming(self, checkpoint: Any) -> Iterator[str | None]:
+        """Yields the folder that Trainer resumes from. The engine loads the rest when training begins."""
+        if checkpoint is True:
+            run = self._location_of(self.args.output_dir)
+            checkpoint = self._on_rank_zero(f"Cannot resume from {run}.", lambda: folders.newest(run))
+            if checkpoint is None:
+                raise ValueError(f"No valid checkpoint found in output directory ({run})")  # as Trainer's
+        if not checkpoint:
+            yield None
+            return
+        source, refusal = locate(checkpoint), f"Cannot resume from {checkpoint}."
+        saved = self._on_rank_zero(refusal, lambda: folders.read(source))
+        self._stock_line = saved.progress.get("stock", ())
+        if not saved.keywords:
+            is_here = source.absolute().parent == locate(self.args.output_dir).absolute()
+            self._stock_line = tuple(
+                self._on_rank_zero(refusal, lambda: folders.stock_line(source) * is_here)
+            )
+        if not self.args.auto_find_batch_size:  # transformers 4 would take the saved one
+            saved.state["train_batch_size"] = self.args.train_batch_size
+        with tempfile.TemporaryDirectory(prefix="shardwise-") as folder, Overrides() as overrides:
+            left_out = {TRAINER_STATE, "scaler.pt" if self.engine.scaler is None else None}
+            for name in set(source.names()) - left_out if isinstance(source.given, Path) else ():
+                Path(folder, name).symlink_to(str(source.absolute() / name))
+            (file := Path(folder, TRAINER_STATE)).write_text(json.dumps(saved.state))
+            overrides.around(self, "set_initial_training_values", functools.partial(self._place, saved, file))
+            overrides.before(self.callback_handler, "on_train_begin", lambda: self._restore(source, saved))
+            overrides.before(
+                self.callback_handler, "on_epoch_begin", lambda: setattr(self, "_rest_of_epoch", None)
+            )
+            overrides.around(transformers.trainer, "skip_first_batches", functools.partial(self._skip, saved))
+            overrides.restore_later(self, "_rest_of_epoch")
+            yield folder
+
+    def _place(self, saved: folders.Saved, file: Path, count: Callable[..., Any], *args: Any) -> Any:
+        """Trainer works the position out from the step, so it is shown the step that gives the right one."""
+        counts = count(*args)
+        if "position" in (progress := saved.progress):
+            size, steps_per_epoch = self.get_total_train_batch_size(self.args), counts[1]
+            if size != progress["step_size"] and self.engine.rank == 0:
+                warnings.warn(
+                    f"The run took {progress['step_size']} samples a step and now takes {size}. It goes on at "
+                    "the same sample, but its schedule counts steps. To keep the combined batch, change "
+                    "per_device_train_batch_size or gradient_accumulation_steps.",
+                    stacklevel=1,
+                )
+            step = progress["iteration"] * steps_per_epoch + min(
+                progress["position"] // size, steps_per_epoch - 1
+            )
+            file.write_text(json.dumps(saved.state | {"global_step": step}))
+        return counts
+
+    def _restore(self, source: Location, saved: folders.Saved) -> None:
+        step, best = saved.state["global_step"], saved.state["best_model_checkpoint"]
+        self.state.global_step = self._globalstep_last_logged = self._initial_global_step = step
+        if is_url(best):  # which Trainer has looked for on the disk
+            is_there = self._on_rank_zero(f"Cannot look for {best}.", lambda: is_checkpoint(best))
+            self.state.best_model_checkpoint = best if is_there else None
+        if "model" not in saved.keywords:
+            self._load_weights(str(source))
+        if saved.keywords:
+            with self._objects(
+                [one for one in saved.keywords if one != "loader" or self._restores_loader(saved)]
+            ) as objects:
+                self.engine.load(source.given, **objects)
+
+    def _restores_loader(self, saved: folders.Saved) -> bool:
+        return bool(saved.progress.get("position")) and not self.args.ignore_data_skip
+
+    def _skip(self, saved: folders.Saved, skip: Callable[..., Any], loader: Any, count: int) -> Any:
+        if not isinstance(loader, AcceleratedLoader):
+            return skip(loader, count)
+        self._rest_of_epoch = loader if self._restores_loader(saved) else loader.without_first(count)
+        return self._rest_of_epoch
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """`train` calls it before the model is prepared, and then the weights come with the optimizer."""
@@ -169,48 +231,44 @@ class Checkpointing(_Trainer):
     def _load_best_model(self) -> None:
         self._load_weights(self.state.best_model_checkpoint)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None:
-            return
-        has_state = self._progress is not None and self._progress["has_state"]
-        if not has_state:
-            self._load_weights(checkpoint)
-        if self._progress is None:
-            super()._load_optimizer_and_scheduler(checkpoint)
-            return
-        with self._resumable(with_weights=has_state, with_loader=self._restores_loader) as objects:
-            self.engine.load(checkpoint, **objects)
-
-    def _load_scaler(self, checkpoint: str | None) -> None:
-        if self.engine.scaler is not None:
-            super()._load_scaler(checkpoint)
-
     def _load_weights(self, folder: Any) -> None:
-        self.engine.load(folder, strict=False, model=self.accelerator.prepare(self.model))
+        model, source = self.accelerator.prepare(self.model), locate(folder)
+        held = self._on_rank_zero(
+            f"Cannot load {folder}.", lambda: list(peek(source)) if is_checkpoint(source) else []
+        )
+        if "model" in held and ("trainer" in held or is_url(folder)):
+            with self._objects(["model"]) as objects:
+                if "trainer" in held:  # for a model alone, the engine would read the files of save_pretrained
+                    objects["trainer"] = {}
+                self.engine.load(folder, restore_rng=False, **objects)
+        else:
+            self.engine.load(folder, strict=False, model=model)
+
+    def _keep_only_the_best(self) -> None:
+        """As Trainer does at the end, with a limit of one."""
+        saved, best = self._saved, self.state.best_model_checkpoint
+        if self._given_value("save_total_limit") == 1 and best is not None and saved is not None:
+            refusal = f"Cannot remove the checkpoints other than {best}."
+            self._on_rank_zero(refusal, lambda: folders.prune(saved, 0, best, spare_newest=False))
 
     @property
-    def _restores_loader(self) -> bool:
-        return bool(self._progress and self._progress.get("position") and not self.args.ignore_data_skip)
+    def _train_loader(self) -> Any:
+        return self.callback_handler.train_dataloader if self._rest_of_epoch is None else self._rest_of_epoch
 
     @contextlib.contextmanager
-    def _resumable(self, *, with_weights: bool, with_loader: bool) -> Iterator[dict[str, Any]]:
+    def _objects(self, keywords: list[str]) -> Iterator[dict[str, Any]]:
         """What the engine saves or loads. A PEFT model's frozen weights are left out, as Trainer leaves them."""
-        objects: dict[str, Any] = {}
-        if with_loader and isinstance(self._train_loader, AcceleratedLoader):
+        objects = {
+            "model": self.model,
+            "optimizer": getattr(self.optimizer, "optimizer", None),
+            "scheduler": self.lr_scheduler,
+        }
+        if isinstance(self._train_loader, AcceleratedLoader):
             objects["loader"] = self._train_loader
-        if with_weights:
-            objects |= {
-                "model": self.model,
-                "optimizer": self.optimizer.optimizer,
-                "scheduler": self.lr_scheduler,
-            }
-        has_adapters = bool(getattr(self.model, "peft_config", None))
-        with (
-            self.model.register_state_dict_post_hook(_drop_frozen)
-            if has_adapters
-            else contextlib.nullcontext()
-        ):
-            yield objects
+        with contextlib.ExitStack() as hooks:
+            if getattr(self.model, "peft_config", None):
+                hooks.enter_context(self.model.register_state_dict_post_hook(_drop_frozen))
+            yield {name: value for name, value in objects.items() if name in keywords}
 
     def _on_rank_zero(self, refusal: str, work: Callable[[], T]) -> T:
         """All ranks get its result, or raise its error."""
@@ -224,20 +282,18 @@ class Checkpointing(_Trainer):
         return on_rank_zero(self.engine, explained, label="Trainer's checkpoints", kind=CheckpointError)
 
 
-def _progress_in(checkpoint: Path) -> dict[str, Any] | None:
-    if not (checkpoint / folders.TRAINER_STATE).is_file():
-        raise CheckpointError(
-            f"It has no {folders.TRAINER_STATE}, so it is no checkpoint or an unfinished one. Pass "
-            "resume_from_checkpoint=True for the newest whole one in output_dir."
-        )
-    if (checkpoint / folders.REPLACED).exists():
-        raise CheckpointError(
-            "It was copied from a store while it was being saved over. Resume from its URL."
-        )
-    has_progress = (checkpoint / folders.PROGRESS).is_file()
-    if has_progress != folders.is_checkpoint(checkpoint):
-        raise CheckpointError("It lacks a file, so it is damaged or an unfinished copy. Use an earlier one.")
-    return json.loads((checkpoint / folders.PROGRESS).read_bytes()) if has_progress else None
+@contextlib.contextmanager
+def _scratch_in(output: Location, checkpoint: Location) -> Iterator[str]:
+    """An empty folder with the name of `output`, on its disk. It removes what a killed save has left."""
+    # What is in a folder that stands for a URL would be uploaded.
+    saving = Path(str(output if isinstance(checkpoint.given, Path) else output.parent), ".saving")
+    for left in (saving, *saving.parent.glob(".checkpoint-*.draft")):
+        shutil.rmtree(left, ignore_errors=True)
+    (scratch := saving / (output.absolute().name or "output")).mkdir(parents=True)
+    try:
+        yield os.fspath(scratch)
+    finally:
+        shutil.rmtree(saving, ignore_errors=True)
 
 
 def _drop_frozen(model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -1,116 +1,106 @@
-"""Trainer's `checkpoint-N` folders: each appears whole or not at all, and their order is that of saving.
+"""Trainer's `checkpoint-N` folders, on a disk or in a store. Only rank 0 calls these functions.
 
-Trainer writes its files under `.saving`. They move to `unfinished-checkpoint-N`, beside the others, where the
-engine adds its own and gives the folder its place in their order. The last rename makes it `checkpoint-N`.
-Only rank 0 calls these functions.
+The engine's manifest commits one, and holds the run's progress. trainer_state.json is removed before a folder
+is saved over and is written last, so it never belongs to another save than the manifest does.
 """
 
-import os
+import hashlib
+import json
 import re
 import shutil
 import warnings
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple
 
-from shardwise.engines.checkpoint.folder import is_checkpoint
-from shardwise.engines.checkpoint.history import in_order
-from shardwise.engines.checkpoint.storage import Location
-from shardwise.engines.files import sync_folder
+from shardwise.engines.checkpoint import MANIFEST, Location, ancestors, in_order, inspect, locate, peek
+from shardwise.engines.errors import CheckpointError
 
-Folder = TypeVar("Folder", Path, Location)
-
-SAVING, _REMOVING, _UNFINISHED = ".saving", ".removing", "unfinished-"
 TRAINER_STATE = "trainer_state.json"
-#: Where the run stood. Only our checkpoints have this file.
-PROGRESS = "shardwise_progress.json"
-#: In a store, the states of a checkpoint that is being saved over. They hold for as long as its manifest does.
-REPLACED = "shardwise_replaced.json"
-_WEIGHTS = re.compile(r"(pytorch_|adapter_)?model[.-]|trainer_state")
-NAME = re.compile(r"checkpoint-\d+")
+_NAME = re.compile(r"checkpoint-\d+")
+#: Beside a manifest of format 2: the progress, and both states from before an unfinished save over it.
+_PROGRESS, _REPLACED = "shardwise_progress.json", "shardwise_replaced.json"
 
 
-def draft_of(checkpoint: Path) -> Path:
-    return checkpoint.with_name(_UNFINISHED + checkpoint.name)
+class Saved(NamedTuple):
+    """What a run resumes from."""
+
+    #: trainer_state.json
+    state: dict[str, Any]
+    #: The step's size and the loader's position. Empty for a stock Trainer's, and so is `keywords`.
+    progress: dict[str, Any]
+    keywords: list[str]
 
 
-def recover(run: Path) -> None:
-    """Finish a save that lacked only its rename, and remove what any other that was cut off has left."""
-    for name in (SAVING, _REMOVING):
-        shutil.rmtree(run / name, ignore_errors=True)
-    for draft in run.glob(f"{_UNFINISHED}checkpoint-*"):
-        if is_checkpoint(draft):
-            commit(run / draft.name.removeprefix(_UNFINISHED))
-        else:
-            _remove(draft)
+def read(checkpoint: Location) -> Saved:
+    names = checkpoint.names()
+    if _is_stock(checkpoint) and not isinstance(checkpoint.given, Path):
+        raise CheckpointError("It is a stock Trainer's. Download it, and pass its path.")
+    values = peek(checkpoint) if MANIFEST in names else {}
+    progress = dict(values.get("trainer", {}))
+    texts = {name: (checkpoint / name).read() for name in (TRAINER_STATE, _PROGRESS) if name in names}
+    if values and not progress:
+        if _REPLACED in names:
+            replaced = json.loads((checkpoint / _REPLACED).read())
+            if replaced["manifest"] == hashlib.sha256((checkpoint / MANIFEST).read()).hexdigest():
+                texts = replaced["states"]
+        progress = json.loads(texts.get(_PROGRESS, "{}"))
+    state = texts.get(TRAINER_STATE, progress.pop("state", None))
+    if state is None or not (progress or _is_stock(checkpoint)):
+        raise CheckpointError(
+            "It is no checkpoint of Trainer's, or an unfinished or damaged one. Pass resume_from_checkpoint=True "
+            "for the newest whole one in output_dir."
+        )
+    if "model" not in values and not isinstance(checkpoint.given, Path):
+        raise CheckpointError("It was saved to a disk with save_only_model. Download it, and pass its path.")
+    return Saved(json.loads(state), progress, list(values))
 
 
-def make_draft(checkpoint: Path) -> None:
-    written = checkpoint.parent / SAVING / checkpoint.name
-    # A folder without weights holds what a subclass or a callback has put there for this save.
-    if checkpoint.is_dir() and not any(_WEIGHTS.match(path.name) for path in checkpoint.iterdir()):
-        for path in checkpoint.iterdir():
-            if not (written / path.name).exists():
-                path.rename(written / path.name)
-    for path in filter(Path.is_file, written.rglob("*")):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
-    written.rename(draft_of(checkpoint))
-    shutil.rmtree(written.parent)
+def newest(run: Location) -> str | None:
+    named = [run / name for name in run.folders() if _NAME.fullmatch(name)]
+    named.sort(key=lambda folder: int(folder.name.rpartition("-")[2]))
+    # A stock Trainer's come before ours, by number.
+    whole = [*filter(_is_stock, named), *(one for one in map(locate, in_order(run)) if one in named)]
+    if damaged := ", ".join(folder.name for folder in named if folder not in whole):
+        warnings.warn(f"Passing over {damaged} in {run}, as unfinished or damaged.", stacklevel=1)
+    return str(whole[-1]) if whole else None
 
 
-def commit(checkpoint: Path) -> None:
-    if checkpoint.exists():
-        _remove(checkpoint)
-    draft_of(checkpoint).rename(checkpoint)
-    sync_folder(checkpoint.parent)
+def stock_line(checkpoint: Location) -> list[str]:
+    """The names of a stock Trainer's checkpoints up to this one, if it is the newest there. They record no run."""
+    run = checkpoint.parent
+    with warnings.catch_warnings(action="ignore"):
+        if newest(run) != str(checkpoint):
+            return []
+    names = [name for name in run.folders() if _NAME.fullmatch(name) and _is_stock(run / name)]
+    return sorted(names, key=lambda name: int(name.rpartition("-")[2]))
 
 
-def newest(run: Path) -> Path | None:
-    if not run.is_dir():
-        return None
-    recover(run)
-    return last_whole(*_sorted(run))
+def prune(checkpoint: Location, limit: int, best: str | None, *, spare_newest: bool = True) -> None:
+    """Of the run's own line. As Trainer does, it spares the best, even if that makes one more than `limit`."""
+    stock = [checkpoint.parent / name for name in peek(checkpoint)["trainer"]["stock"]]
+    stock, ours = list(filter(_is_stock, stock)), ancestors(checkpoint)
+    damaged = [folder for folder in ours if not (folder / MANIFEST).is_file()]
+    line = damaged + stock + [folder for folder in ours if folder not in damaged] + [checkpoint]
+    # By name, because a resumed run may spell the folder in another way.
+    spared = {checkpoint.name if spare_newest else None, best and locate(best).name}
+    for folder in [folder for folder in line if folder.name not in spared][: max(len(line) - limit, 0)]:
+        _remove(folder)
 
 
-def last_whole(whole: list[Folder], damaged: list[Folder]) -> Folder | None:
-    if damaged:
-        names = ", ".join(path.name for path in damaged)
-        warnings.warn(f"Passing over {names} in {damaged[0].parent}, as unfinished or damaged.", stacklevel=3)
-    return whole[-1] if whole else None
+def _is_stock(folder: Location) -> bool:
+    return (folder / TRAINER_STATE).is_file() and inspect(folder) is None
 
 
-def prune(run: Path, limit: int | None, best: Path | None) -> None:
-    for path in surplus(*_sorted(run), limit, best):
-        _remove(path)
-
-
-def surplus(
-    whole: list[Folder], damaged: list[Folder], limit: int | None, best: Folder | None
-) -> list[Folder]:
-    """As Trainer does, it spares the newest and the best, even if that makes one more than `limit`."""
-    if limit is None or limit <= 0:
-        return []
-    others = [path for path in damaged + whole if path not in (whole[-1], best)]
-    return others[: max(len(damaged + whole) - limit, 0)]
-
-
-def _sorted(run: Path) -> tuple[list[Path], list[Path]]:
-    """The whole checkpoints, oldest first, and the rest. A stock Trainer's come before ours, by number."""
-    named = [path for path in run.iterdir() if NAME.fullmatch(path.name) and path.is_dir()]
-    named.sort(key=lambda path: int(path.name.rpartition("-")[2]))
-    places = {Path(path).name: place for place, path in enumerate(in_order(run))}
-    stated = [path for path in named if (path / TRAINER_STATE).is_file()]
-    stock = [path for path in stated if path.name not in places and not (path / PROGRESS).exists()]
-    ours = [path for path in stated if path.name in places and (path / PROGRESS).is_file()]
-    whole = stock + sorted(ours, key=lambda path: places[path.name])
-    return whole, [path for path in named if path not in whole]
-
-
-def _remove(folder: Path) -> None:
-    """Renamed first, so that a kill leaves no half of it under its name."""
-    removing = folder.with_name(_REMOVING)
-    shutil.rmtree(removing, ignore_errors=True)
-    folder.rename(removing)
-    if removing.is_symlink():
-        removing.unlink()
-    shutil.rmtree(removing, ignore_errors=True)
+def _remove(folder: Location) -> None:
+    if isinstance(path := folder.given, Path) and path.is_symlink():
+        path.unlink()
+        return
+    for name in (TRAINER_STATE, MANIFEST):  # first, so that a kill leaves no checkpoint that lacks files
+        folder.remove([name])
+    if isinstance(path, Path):
+        shutil.rmtree(path, ignore_errors=True)
+        return
+    for name in folder.folders():
+        _remove(folder / name)
+    folder.remove(folder.files())
+    folder.remove_if_empty()

@@ -1,32 +1,45 @@
 """transformers' `Trainer` and its subclasses, with the engine doing the distributed part."""
 
+import contextlib
 import functools
 from typing import Any
 
 import torch
 import transformers.trainer
 from accelerate.utils import GradientAccumulationPlugin
+from packaging.version import Version
 from torch import nn
+from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from shardwise.engines.errors import ConfigError
+from shardwise.engines.ranks.preemption import Preemption
 from shardwise.plugins.common.agreement import any_rank
 from shardwise.plugins.common.overrides import Overrides
 from shardwise.plugins.transformers.accelerator import ShardwiseAccelerator
+from shardwise.plugins.transformers.checkpoints import Checkpointing
 from shardwise.plugins.transformers.settings import EngineSource, engine_for_trainer, prescribed_scheduler
-from shardwise.plugins.transformers.store_checkpoints import StoreCheckpointing
+from shardwise.plugins.transformers.staging import StandIn
 from shardwise.plugins.transformers.weighting import Weighting
+
+if not (4, 57) <= Version(transformers.__version__).release < (6,):
+    raise ImportError(
+        f"ShardwiseTrainer works with transformers from 4.57 to 5.x, and this is {transformers.__version__}. "
+        "Run: pip install 'transformers>=4.57,<6'"
+    )
 
 _DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
-class ShardwiseTrainerMixin(StoreCheckpointing, Weighting):
+class ShardwiseTrainerMixin(Checkpointing, Weighting):
     """Put it before a subclass of `Trainer`: `class Tuner(ShardwiseTrainerMixin, trl.SFTTrainer): ...`.
 
     `engine` is a name, a dict, a YAML file's path or an `Engine`, which is then `self.engine`. All ranks must
     make the trainer, and call `train`, `evaluate`, `predict` and `save_model`.
     """
+
+    _preemption: Preemption | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -38,17 +51,18 @@ class ShardwiseTrainerMixin(StoreCheckpointing, Weighting):
 
     def __init__(self, *args: Any, engine: EngineSource = "sharded_ddp", **kwargs: Any) -> None:
         self._engine_source = engine
-        try:
+        with contextlib.ExitStack() as self._being_made:
             super().__init__(*args, **kwargs)
-        finally:
-            self._end_staging()
         self._weigh_steps()
 
     def create_accelerator_and_postprocess(self) -> None:
-        self._check_output_dir()
         self.engine = engine_for_trainer(self._engine_source, self.args)
         if not hasattr(self, "state"):  # Trainer is being made, and is about to create output_dir
-            self._begin_staging()
+            self._being_made.enter_context(self._staged())
+            if getattr(
+                self.args, "enable_jit_checkpoint", False
+            ):  # its own would save on each rank's own signal
+                self._being_made.enter_context(self._passing(enable_jit_checkpoint=False))
         super().create_accelerator_and_postprocess()
         stock = self.accelerator
         self.accelerator = _TrainersAccelerator(
@@ -57,6 +71,27 @@ class ShardwiseTrainerMixin(StoreCheckpointing, Weighting):
             gradient_accumulation_plugin=GradientAccumulationPlugin(**stock.gradient_state.plugin_kwargs),
         )
         self._gather_each_sample_once()
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._saved = self._preemption = None
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._staged())
+            self._in_store(lambda stand_in: stand_in.check_writable(self.engine.rank))
+            if (
+                self.args.save_total_limit == 1
+            ):  # Trainer would end by removing all but the best, whoever's they are
+                stack.enter_context(self._passing(save_total_limit=None))
+            if getattr(self.args, "enable_jit_checkpoint", False):
+                self._preemption = stack.enter_context(Preemption())
+            output = super().train(
+                stack.enter_context(self._resuming(resume_from_checkpoint)), *args, **kwargs
+            )
+            self._in_store(StandIn.upload)
+            if self._preemption is not None:
+                self._preemption.exit_if_agreed()
+                self._preemption.dismiss()
+            self._keep_only_the_best()
+        return output
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self.accelerator.prepare(self.model)
@@ -103,28 +138,26 @@ class ShardwiseTrainerMixin(StoreCheckpointing, Weighting):
         """Clipping is the accelerator's, whatever the gradients are made of."""
         return False
 
-    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        return self._for_combined_batch(super()._get_train_sampler(*args, **kwargs))
-
-    def _get_eval_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        return self._for_combined_batch(super()._get_eval_sampler(*args, **kwargs))
-
-    def _for_combined_batch(self, sampler: Any) -> Any:
-        if isinstance(sampler, LengthGroupedSampler) and not self.accelerator.split_batches:
-            sampler.batch_size *= self.engine.data_world_size
-        return sampler
-
     def get_total_train_batch_size(self, args: Any) -> int:
         ranks = 1 if self.accelerator.split_batches else self.engine.data_world_size
         return self._train_batch_size * args.gradient_accumulation_steps * ranks
 
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, model: nn.Module, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
         """A callback may decide on one rank alone, by its clock or a signal. All ranks then follow."""
-        has_work = self._share_decisions()
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-        self._upload_after_save()
+        has_work, saved = self._share_decisions(), self._saved
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
         if has_work:
             self._share_decisions()
+        preemption, is_last = self._preemption, self.control.should_training_stop
+        if preemption is not None and not is_last and preemption.agree(self.engine):
+            if self._saved is saved:
+                self._save_checkpoint(model, trial)
+                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            self.control.should_training_stop = True
+        if self._saved is not saved:
+            self._in_store(StandIn.upload)  # what callbacks have added to the checkpoint
 
     def _share_decisions(self) -> bool:
         own = [getattr(self.control, name) for name in _DECISIONS]
@@ -149,3 +182,10 @@ class _TrainersAccelerator(ShardwiseAccelerator):
         if evaluation_mode and set(self._trainer.model.parameters()).isdisjoint(model.parameters()):
             model.requires_grad_(False)
         return super().prepare_model(model, device_placement, evaluation_mode)
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Samples are grouped by length for the combined batch, as one process would group them."""
+        sampler = data_loader.sampler if isinstance(data_loader, DataLoader) else None
+        if isinstance(sampler, LengthGroupedSampler) and not self.split_batches:
+            sampler.batch_size *= self.engine.data_world_size
+        return super().prepare_data_loader(data_loader, *args, **kwargs)

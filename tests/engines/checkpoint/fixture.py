@@ -1,6 +1,6 @@
 """What the folders `format_N` hold. Each was written once, by `write` on two ranks, and must never change.
 
-`format_2` has pieces of 1 KiB and parts of 8 KiB, and was resumed from `format_1`.
+`format_2` has pieces of 1 KiB and parts of 8 KiB, and was resumed from `format_1`. `format_3` was resumed from that.
 """
 
 import collections
@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import shardwise
 
 PATH = pathlib.Path(__file__).with_name("format_1")
-PATHS = [PATH, PATH.with_name("format_2")]
+PATHS = [PATH, PATH.with_name("format_2"), PATH.with_name("format_3")]
 
 #: One of every type that the formats have.
 VALUES = {

@@ -47,7 +47,7 @@ def die_at(moment, path, options):
 
 def kill_at_every_moment(folder, name, options):
     """In forks of one process, which has imported everything."""
-    outcomes = []
+    outcomes, options = [], options | {"resume": folder}
     for moment in itertools.count():
         shutil.rmtree(folder, ignore_errors=True)
         save_filled(folder / "step-1", 1)

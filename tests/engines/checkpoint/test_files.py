@@ -86,7 +86,7 @@ def test_the_committed_checkpoint_of_each_format_opens(engine, path):
 
 def test_the_documented_format_is_enough_to_read_a_tensor(checkpoint):
     header, body = (checkpoint / "shardwise.jsonl").read_bytes().splitlines(keepends=True)
-    assert json.loads(header) == {"format": 2, "sha256": hashlib.sha256(body).hexdigest()}
+    assert json.loads(header) == {"format": 3, "sha256": hashlib.sha256(body).hexdigest()}
     body = json.loads(body)
     for file in body["files"]:
         content = (checkpoint / file["name"]).read_bytes()
@@ -95,12 +95,15 @@ def test_the_documented_format_is_enough_to_read_a_tensor(checkpoint):
         assert checksums == b"".join(hashlib.sha256(piece).digest() for piece in pieces)
         assert hashlib.sha256(checksums).hexdigest() == file["sha256"]
     for key, expected in plain(2).model.state_dict().items():
-        tensor = body["tensors"][body["objects"]["model"]["state"][key]["tensor"]]
+        tensor = body["tensors"][name := body["objects"]["model"]["state"][key]["tensor"]]
         whole = numpy.empty(tensor["shape"], tensor["dtype"])
-        for file, position, offsets, sizes in tensor["boxes"]:
-            path = checkpoint / body["files"][file]["name"]
-            values = numpy.fromfile(path, tensor["dtype"], math.prod(sizes), offset=position)
-            whole[tuple(map(slice, offsets, numpy.add(offsets, sizes)))] = values.reshape(sizes)
+        for file in body["files"][slice(*tensor["files"])]:
+            path = checkpoint / file["name"]
+            for position, offsets, sizes in json.loads(
+                path.read_bytes()[file["index_at"] : file["bytes"]]
+            ).get(name, []):
+                values = numpy.fromfile(path, tensor["dtype"], math.prod(sizes), offset=position)
+                whole[tuple(map(slice, offsets, numpy.add(offsets, sizes)))] = values.reshape(sizes)
         assert_close(torch.from_numpy(whole), expected)
 
 
@@ -160,10 +163,11 @@ def test_any_cut_of_a_tensor_reads_from_any_other(tmp_path_factory, shape, data)
 
     written, wanted = cut(), cut()
     file = datafile.DataFile(locate(tmp_path_factory.mktemp("cut")), "data.bin", whole.nbytes, piece_bytes=24)
-    stored, position = tensors.StoredTensor(whole.shape, whole.dtype, []), 0
+    boxes, position = [], 0
+    stored = tensors.StoredTensor(whole.shape, whole.dtype, lambda: [boxes])
     for box in written:
         box.values.copy_(box.within(whole))
-        stored.boxes.append(tensors.StoredBox(file, position, list(box.offsets), list(box.values.shape)))
+        boxes.append(tensors.StoredBox(file, position, list(box.offsets), list(box.values.shape)))
         position += box.values.nbytes
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensors, "_SLAB_BYTES", data.draw(st.integers(1, 64)))

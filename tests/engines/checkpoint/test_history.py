@@ -1,5 +1,6 @@
 """Which checkpoint is the latest and which are removed, whatever the clocks and the names suggest."""
 
+import itertools
 import os
 import shutil
 import time
@@ -10,9 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from shardwise.engines.checkpoint import export, latest
-from shardwise.engines.checkpoint.history import in_order
-from shardwise.engines.checkpoint.storage import locate
+from shardwise.engines.checkpoint import export, in_order, latest, locate
 from tests.engines.checkpoint import fixture
 from tests.engines.checkpoint.training import (
     engine_named,
@@ -54,10 +53,10 @@ def test_keep_last_removes_only_older_checkpoints_of_the_same_series(tmp_path):
     assert latest(tmp_path / "nothing") is None
     save_filled(tmp_path / "best", 0)
     (tmp_path / "step-0").mkdir()
-    save_filled(tmp_path / "step-8", 8)
+    save_filled(tmp_path / "step-8", 8, tmp_path)
     (tmp_path / "step-8" / "notes.txt").write_text("mine")
     for step in (9, 10, 11):
-        save_filled(tmp_path / f"step-{step}", step, keep_last=2)
+        save_filled(tmp_path / f"step-{step}", step, tmp_path, keep_last=2)
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "best",
         "step-0",
@@ -99,7 +98,7 @@ def test_the_order_of_saving_decides_whatever_the_clock_and_the_step_say(tmp_pat
         folder, expected = tmp_path_factory.mktemp("run"), []
         for name, days, keep_last in saves:
             set_clock(days)
-            save_filled(folder / name, 0, keep_last=keep_last)
+            save_filled(folder / name, 0, folder, keep_last=keep_last)
             expected = [*(one for one in expected if one != name), name]
             if keep_last and name != "best":
                 removed = [one for one in expected if one != "best"][:-keep_last]
@@ -113,7 +112,7 @@ def test_the_order_of_saving_decides_whatever_the_clock_and_the_step_say(tmp_pat
 def test_a_job_whose_clock_is_behind_goes_on_after_the_last_checkpoint(folder, set_clock):
     for days, step in [(0, 1), (-1, 2), (-2, 3)]:
         set_clock(days)
-        save_filled((folder / f"step-{step}").given, step, keep_last=2)
+        save_filled((folder / f"step-{step}").given, step, folder.given, keep_last=2)
     assert names_in(folder) == ["step-2", "step-3"]
     assert latest(folder.given) == (folder / "step-3").given
 
@@ -134,7 +133,7 @@ def test_checkpoints_of_format_1_go_by_their_time_and_come_before_a_later_save(t
         copy_of_format_1(tmp_path / name, saved_at_ns)
     assert latest(tmp_path) == tmp_path / "step-7"
     save_filled(tmp_path / "step-1", 1, keep_last=2)
-    assert [path.name for path in in_order(tmp_path)] == ["step-7", "step-1"]
+    assert [path.name for path in in_order(tmp_path)] == ["step-8", "step-9", "step-7", "step-1"]
     save_filled(tmp_path / "step-7", 7)
     assert len(list((tmp_path / "step-7").iterdir())) == 2
     assert read_filled(tmp_path) == 7
@@ -165,6 +164,52 @@ def test_among_names_with_several_numbers_a_run_removes_its_own_across_its_resum
     assert train(folder, ["lr0.1-step110"], resume="lr0.1-step100") == ["lr0.1-step110", "lr0.3-step40"]
 
 
+def test_a_fork_leaves_its_parent_and_its_siblings_alone_across_its_own_resumes(folder):
+    parent = train(folder, ["step-100", "step-200", "step-300"], keep_last=None)
+    assert train(folder, ["step-210", "step-220"], resume="step-200") == sorted([*parent, "step-220"])
+    assert train(folder, ["step-230"], resume="step-220") == sorted([*parent, "step-230"])
+    assert train(folder, ["step-205", "step-215"], resume="step-200") == sorted(
+        [*parent, "step-215", "step-230"]
+    )
+    assert train(folder, ["step-1", "step-2"]) == sorted([*parent, "step-215", "step-230", "step-2"])
+
+
+def test_no_start_removes_what_is_not_on_its_line(tmp_path_factory):
+    starts = st.lists(
+        st.tuples(st.integers(-1, 3), st.integers(1, 2), st.integers(1, 3)), min_size=2, max_size=5
+    )
+
+    @settings(max_examples=15)
+    @given(starts)
+    def check(starts):
+        folder, numbers, lines = locate(tmp_path_factory.mktemp("run")), itertools.count(), {}
+        for back, saves, keep_last in starts:
+            resume = list(lines)[-1 - back] if 0 <= back < len(lines) else None
+            line = list(lines[resume]) if resume and back == 0 else []
+            names = [f"step-{next(numbers)}" for _ in range(saves)]
+            for name in names:
+                line = lines[name] = [*(one for one in line if one in lines), name]
+                lines = {one: lines[one] for one in lines if one not in line[:-keep_last]}
+            assert train(folder, names, resume, keep_last) == sorted(lines)
+
+    check()
+
+
+def test_a_later_best_does_not_make_a_resume_a_fork(tmp_path):
+    train(locate(tmp_path), ["step-1", "best"])
+    assert train(locate(tmp_path), ["step-2"], resume="step-1") == ["best", "step-2"]
+    assert train(locate(tmp_path), ["step-3"], resume="best") == ["best", "step-2", "step-3"]
+
+
+@pytest.mark.parametrize("path", fixture.PATHS, ids=lambda path: path.name)
+def test_a_checkpoint_of_each_format_is_the_ancestor_of_a_run_that_resumes_from_it(tmp_path, path):
+    shutil.copytree(path, tmp_path / "step-1")
+    with engine_named("single") as engine:
+        engine.load(tmp_path, **(objects := fixture.build(engine, seed=1)))
+        engine.save(tmp_path / "step-2", keep_last=1, **objects)
+    assert names_in(tmp_path) == ["step-2"]
+
+
 def test_runs_that_start_from_one_checkpoint_leave_each_other_alone(tmp_path):
     folder = locate(tmp_path)
     train(folder, ["base", "lr0.1-step10"])
@@ -187,12 +232,13 @@ def test_a_run_removes_what_its_own_kills_left_and_no_other_runs_unfinished_save
 
 def test_a_damaged_checkpoint_does_not_count_among_those_that_are_kept(tmp_path):
     for step in (1, 2, 3):
-        save_filled(tmp_path / f"step-{step}", step)
+        save_filled(tmp_path / f"step-{step}", step, tmp_path)
+    save_filled(tmp_path / "best", 3, tmp_path)
     next((tmp_path / "step-3").glob("*.bin")).write_bytes(b"cut")
-    save_filled(tmp_path / "step-4", 4, keep_last=2)
-    assert names_in(tmp_path) == ["step-2", "step-3", "step-4"]
-    save_filled(tmp_path / "step-5", 5, keep_last=2)
-    assert names_in(tmp_path) == ["step-4", "step-5"]
+    save_filled(tmp_path / "step-4", 4, tmp_path, keep_last=2)
+    assert names_in(tmp_path) == ["best", "step-2", "step-3", "step-4"]
+    save_filled(tmp_path / "step-5", 5, tmp_path, keep_last=2)
+    assert names_in(tmp_path) == ["best", "step-4", "step-5"]
 
 
 def test_passing_over_a_newer_checkpoint_without_a_manifest_warns(folder, tmp_path, set_clock):

@@ -1,6 +1,7 @@
 """What cannot be loaded or saved is refused on every rank, by name, with the live state untouched."""
 
 import argparse
+import json
 import os
 import pickle
 import shutil
@@ -11,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from shardwise.engines.checkpoint import export
+from shardwise.engines.checkpoint import export, locate
+from shardwise.engines.checkpoint.datafile import DataFile
 from shardwise.engines.checkpoint.tensors import tiles
 from shardwise.engines.errors import CheckpointError, ConfigError, ShardwiseError
 from tests.engines.checkpoint import fixture
@@ -104,8 +106,8 @@ def test_a_shard_that_one_rank_finds_damaged_is_refused_on_all(ranks, checkpoint
 def test_a_lost_manifest_a_newer_format_and_a_path_outside_the_folder_are_refused(engine, checkpoint):
     rewrite_manifest(checkpoint, lambda _, body: body["files"][0].update(name="../elsewhere.bin"))
     assert "../elsewhere.bin is no name of a data file" in refused_load(engine, checkpoint)
-    rewrite_manifest(checkpoint, lambda header, _: header.update(format=3))
-    assert "is of format 3, and this release reads up to format 2" in refused_load(engine, checkpoint)
+    rewrite_manifest(checkpoint, lambda header, _: header.update(format=4))
+    assert "is of format 4, and this release reads up to format 3" in refused_load(engine, checkpoint)
     (checkpoint / "shardwise.jsonl").unlink()
     assert "shardwise.jsonl is missing" in refused_load(engine, checkpoint)
     assert "It does not exist" in refused_load(engine, checkpoint / "nothing")
@@ -138,7 +140,30 @@ def share_bytes(tensor):
 @pytest.mark.parametrize("path", fixture.PATHS, ids=lambda path: path.name)
 def test_boxes_of_the_right_total_size_that_do_not_tile_are_refused(engine, tmp_path, path, change, finding):
     checkpoint = shutil.copytree(path, tmp_path / "checkpoint")
-    rewrite_manifest(checkpoint, lambda _, body: change(body["tensors"]["model/weight"]))
+
+    def rewrite(_, body):
+        tensor = body["tensors"]["model/weight"]
+        if "files" not in tensor:
+            return change(tensor)
+        contents = [(checkpoint / file["name"]).read_bytes()[: file["bytes"]] for file in body["files"]]
+        indexes = [
+            json.loads(raw[file["index_at"] :]) for raw, file in zip(contents, body["files"], strict=True)
+        ]
+        tensor["boxes"] = [
+            [number, *box] for number, one in enumerate(indexes) for box in one["model/weight"]
+        ]
+        change(tensor)
+        boxes = tensor.pop("boxes")
+        for number, file in enumerate(body["files"]):
+            indexes[number]["model/weight"] = [box[1:] for box in boxes if box[0] == number]
+            content = contents[number][: file["index_at"]] + json.dumps(indexes[number]).encode()
+            (checkpoint / file["name"]).unlink()
+            written = DataFile(
+                locate(checkpoint), file["name"], len(content), piece_bytes=file["piece_bytes"]
+            )
+            file.update(bytes=len(content), sha256=written.write([memoryview(content)]))
+
+    rewrite_manifest(checkpoint, rewrite)
     model = fixture.build(engine, seed=1)["model"]
     assert finding in refusal(engine.load, checkpoint, model=model)
     assert finding in refusal(export, checkpoint, tmp_path / "out.pt")

@@ -1,12 +1,16 @@
 """What a save says between the ranks, and what it needs of the system."""
 
+import contextlib
 import sys
 
 import pytest
 import torch
 from torch import nn
 
-from shardwise.engines.checkpoint import export
+from shardwise.engines.checkpoint import export, locate
+from shardwise.engines.checkpoint.manifest import Contents
+from shardwise.engines.checkpoint.models import part_of
+from shardwise.engines.checkpoint.tensors import plan_fill
 from tests.engines.checkpoint import fixture
 from tests.engines.checkpoint.training import Training, assert_equal, engine_named, read_filled, save_filled
 from tests.ranks import RankPool
@@ -32,6 +36,27 @@ def test_the_metadata_of_a_save_summed_over_the_ranks_is_linear_in_them(ranks, t
         many.stop()
     for size in (4, 8):  # rank 0 sends nothing to itself
         assert sent[size] / (size - 1) == pytest.approx(sent[2], rel=0.25)
+
+
+def test_what_a_rank_reads_of_the_metadata_does_not_grow_with_ranks_times_tensors(ranks, tmp_path):
+    def script(layers):
+        with engine_named("fsdp") as engine:
+            torch.manual_seed(0)
+            model = engine.prepare(nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))))
+            engine.save(tmp_path, model=model)
+            manifest = (tmp_path / "shardwise.jsonl").read_bytes()
+            with contextlib.closing(
+                Contents.of(locate(tmp_path), manifest, engine.rank, engine.world_size)
+            ) as contents:
+                for key, tensor in model.named_parameters():
+                    boxes = part_of(tensor, engine.parallelism).boxes
+                    plan_fill([(contents.tensors[f"model/{key}"], box) for box in boxes])
+                return len(manifest) + sum(
+                    contents.files[n].size - contents.files[n].index_at for n in contents._indexes
+                )
+
+    growth = [max(ranks(size).run(script, 40)) - max(ranks(size).run(script, 4)) for size in (2, 4)]
+    assert growth[1] == pytest.approx(growth[0], rel=0.05)
 
 
 @pytest.mark.parametrize("folder", ["{}", "memory:/{}"])

@@ -4,6 +4,8 @@ import io
 import pathlib
 import shutil
 import sys
+import threading
+import warnings
 
 import pytest
 import safetensors.torch
@@ -13,8 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from shardwise.engines.checkpoint import datafile, export, latest
-from shardwise.engines.checkpoint.folder import is_checkpoint, remove
+from shardwise.engines.checkpoint import datafile, export, is_checkpoint, latest, locate, remove
 from shardwise.engines.errors import ConfigError
 from tests.engines.checkpoint import fixture
 from tests.engines.checkpoint.faults import peak_growth
@@ -164,16 +165,10 @@ def test_a_server_that_stops_during_a_save_or_a_load_loses_nothing(ranks, s3):
     url = s3.url
 
     def script(call, seed):
-        import s3fs
-
-        s3fs.S3FileSystem.retries, retries = 1, s3fs.S3FileSystem.retries
-        with engine_named("fsdp", bucket_mb=1) as engine:
+        with engine_named("fsdp", bucket_mb=1, timeout=6) as engine:
             objects = layers(engine, 4, 256, seed)
             before = engine.full_state_dict(objects["model"])
-            try:
-                message = refusal(getattr(engine, call), f"{url}/a", **objects)
-            finally:
-                s3fs.S3FileSystem.retries = retries
+            message = refusal(getattr(engine, call), f"{url}/a", **objects)
             assert_equal(engine.full_state_dict(objects["model"]), before)
             return message
 
@@ -197,31 +192,93 @@ def test_a_server_that_stops_during_a_save_or_a_load_loses_nothing(ranks, s3):
 
 @pytest.fixture
 def impatient(s3, monkeypatch):
+    """The driver's own retries are over at once."""
     monkeypatch.setattr(type(s3.fs), "retries", 1)
 
 
+@pytest.mark.filterwarnings("ignore:The store of")
 def test_a_store_that_is_down_never_passes_for_an_empty_one(s3, impatient, tmp_path):
     save_filled(f"{s3.url}/run/step-1", 1)
     s3.stop()
-    with engine_named("single") as engine:
+    with engine_named("single", timeout=0.5) as engine:
         assert "nothing was changed" in refusal(engine.load, f"{s3.url}/run", missing_ok=True)
     assert "Cannot look for checkpoints" in refusal(latest, f"{s3.url}/run")
     assert "Cannot export" in refusal(export, f"{s3.url}/run", tmp_path / "a.pt")
 
 
-def test_a_commit_whose_answer_is_lost_keeps_the_files_of_both_checkpoints(s3, impatient):
-    def lose_each_answer():
-        s3.stop()
-        s3.start()
-        # It may come in one piece with a late "100 Continue".
-        is_answer = lambda content: b"HTTP/1.1 200" in content  # noqa: E731
-        s3.when(lambda content: b'{"format"' in content, lambda: s3.when(is_answer, lose_each_answer))
-
+@pytest.mark.parametrize("request_with", [b"GET /", b"rank0.bin HTTP", b'{"format"'])
+@pytest.mark.parametrize("call", [lambda url: save_filled(url, 2), read_filled], ids=["save", "load"])
+def test_an_outage_is_waited_out_and_said_once(s3, impatient, call, request_with):
     save_filled(f"{s3.url}/a", 1)
-    lose_each_answer()
-    assert "holds the earlier checkpoint or the new one" in refusal(save_filled, f"{s3.url}/a", 2)
+    s3.when(lambda sent: request_with in sent, lambda: (s3.stop(), threading.Timer(0.7, s3.start).start()))
+    with pytest.warns(UserWarning, match="is unavailable .* Trying again for up to 54 s") as warned:
+        value = call(f"{s3.url}/a") or 2
+    assert sum(one.category is UserWarning for one in warned) == 1
+    assert read_filled(f"{s3.url}/a") == value
+    assert len(s3.fs.find(s3.url)) == 2
+
+
+@pytest.mark.filterwarnings("ignore:The store of")
+@pytest.mark.parametrize(
+    ("request_with", "promise"),
+    [(b"rank0.bin HTTP", "is unchanged"), (b'{"format"', "the earlier checkpoint or the new")],
+)
+def test_a_request_that_gets_no_answer_ends_with_the_timeout(s3, request_with, promise):
+    save_filled(f"{s3.url}/a", 1)
+    over = threading.Event()
+
+    def fall_silent():
+        s3.when(lambda _: True, fall_silent)
+        over.wait()
+
+    s3.when(lambda sent: request_with in sent and not sent.startswith(b"HTTP"), fall_silent)
+    try:
+        message = refusal(save_filled, f"{s3.url}/a", 2, timeout=2)
+    finally:
+        s3.stop()
+        over.set()
+    assert "no answer" in message
+    assert promise in message
     s3.start()
+    assert read_filled(f"{s3.url}/a") == 1
+
+
+@pytest.mark.filterwarnings("ignore:The store of")
+def test_a_commit_whose_answer_is_lost_is_found_to_have_arrived(s3, impatient):
+    save_filled(f"{s3.url}/a", 1)
+    is_answer = lambda content: b"HTTP/1.1 200" in content  # noqa: E731
+    s3.when(lambda sent: b'{"format"' in sent, lambda: s3.when(is_answer, lambda: (s3.stop(), s3.start())))
+    save_filled(f"{s3.url}/a", 2)
     assert read_filled(f"{s3.url}/a") == 2
+    assert len(s3.fs.find(s3.url)) == 2
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("held", [b"rank0.bin HTTP", b"shardwise.jsonl HTTP"])
+def test_of_two_jobs_that_save_to_one_url_the_earlier_is_told_and_the_later_stays(s3, held, exists):
+    url = f"{s3.url}/last"
+    if exists:
+        save_filled(url, 0)
+    s3.when(lambda sent: sent.startswith(b"PUT") and held in sent, lambda: save_filled(url, 2))
+    assert "Another job has saved there" in refusal(save_filled, url, 1)
+    assert read_filled(url) == 2
+    assert len(s3.fs.find(s3.url)) == 2
+
+
+@pytest.mark.parametrize("folder", ["{}", "memory:/{}"])
+def test_the_same_holds_on_a_disk_and_in_a_store_without_conditional_writes(tmp_path, folder):
+    path = folder.format(tmp_path)
+    save_filled(path, 0)
+    with engine_named("single") as engine, warnings.catch_warnings(action="ignore"):
+        gate = threading.Event()
+        threading.setprofile(lambda *_: threading.current_thread().name != "shardwise-save" or gate.wait())
+        saving = engine.save(path, background=True, step=1)
+        threading.setprofile(None)
+        save_filled(path, 2)
+        gate.set()
+        assert "Another job has saved there" in refusal(saving.wait)
+    assert read_filled(path) == 2
+    assert len(locate(path).names()) == 2
 
 
 def test_a_server_that_stops_once_the_weights_have_arrived_does_not_matter(s3):
@@ -253,9 +310,13 @@ def test_without_room_for_downloads_they_are_made_twice(s3, monkeypatch):
 @pytest.mark.parametrize("name", ["step-1", "step-2"], ids=["over", "beside"])
 @pytest.mark.parametrize("request_with", [b"step-1%2F", b"step-1/shardwise.jsonl", b"rank0.bin HTTP"])
 def test_a_reader_whose_checkpoint_a_running_job_replaces_gets_the_new_one(s3, name, request_with):
-    save_filled(f"{s3.url}/run/step-1", 1)
-    s3.when(lambda sent: request_with in sent, lambda: save_filled(f"{s3.url}/run/{name}", 2, keep_last=1))
-    assert read_filled(f"{s3.url}/run") == 2
+    def save(name, step):
+        engine.save(f"{s3.url}/run/{name}", keep_last=1, step=step, weights={"a": torch.full([5], step)})
+
+    with engine_named("single") as engine:
+        save("step-1", 1)
+        s3.when(lambda sent: request_with in sent, lambda: save(name, 2))
+        assert read_filled(f"{s3.url}/run") == 2
 
 
 def test_urls_as_people_write_them_name_the_same_place(s3):
@@ -264,7 +325,7 @@ def test_urls_as_people_write_them_name_the_same_place(s3):
     for step, url in enumerate(
         [f"{folder}/step-1", f"{folder}//step-2/", f"{folder.replace('s3', 'S3', 1)}/step-3"], 1
     ):
-        save_filled(url, step, keep_last=1)
+        save_filled(url, step, folder, keep_last=1)
         assert latest(f"{folder}/") == f"{folder}/step-{step}"
     assert len(s3.fs.find(s3.url)) == 3
     s3.fs.pipe_file(f"{folder}/step-3/notes.txt", b"mine")

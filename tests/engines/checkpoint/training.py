@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 
 import pytest
 import torch
@@ -124,8 +125,12 @@ def refusal(call, *args, raises=shardwise.CheckpointError, **kwargs):
     return str(raised.value)
 
 
-def save_filled(path, value, **options):
-    with engine_named("single") as engine:
+def save_filled(path, value, resume=None, timeout=60, **options):
+    """One start of a job, which is a new run unless it resumes."""
+    with engine_named("single", timeout=timeout) as engine, warnings.catch_warnings():
+        if resume is not None:
+            warnings.filterwarnings("ignore", ".*unfinished or damaged")
+            engine.load(resume, missing_ok=True)
         engine.save(path, step=value, weights={"a": torch.full([5], value)}, **options)
 
 

@@ -145,7 +145,7 @@ def test_ranks_whose_weights_differ_save_nothing(ranks, tmp_path):
 def test_bad_arguments_are_refused(tmp_path):
     engine, model = engine_of("single"), build("llama")
     (tmp_path / "file").touch()
-    with pytest.raises(CheckpointError, match="It is a file"):
+    with pytest.raises(CheckpointError, match="is a file"):
         save_pretrained(engine, model, tmp_path / "file")
     with pytest.raises(CheckpointError, match="meta device"):
         save_pretrained(engine, build("llama", device="meta"), tmp_path)

@@ -6,6 +6,7 @@ import json
 import os
 import pathlib
 import shutil
+import signal
 
 import pytest
 import torch
@@ -22,6 +23,8 @@ from tests.engines.pretrained.models import (
     transformers,
 )
 from tests.plugins.transformers.tuning import Stream, assert_same, collate, make, outcome, rows, tune
+
+ShardwiseTrainerMixin = pytest.importorskip("shardwise.plugins.transformers.trainer").ShardwiseTrainerMixin
 
 EACH_STEP = {"save_strategy": "steps", "save_steps": 1}
 
@@ -191,12 +194,90 @@ def test_the_best_model_outlives_the_limit_and_is_loaded_at_the_end(ranks, tmp_p
 
 
 def test_the_order_is_that_of_saving_by_neither_number_nor_clock(tmp_path):
-    tune("single", tmp_path, args=EACH_STEP | {"save_steps": 2})
-    tune("single", tmp_path, args=EACH_STEP | {"max_steps": 1, "save_total_limit": 2})
+    tune("single", tmp_path, args=EACH_STEP | {"save_steps": 4})
+    tune("single", tmp_path, args=EACH_STEP | {"max_steps": 1})
     os.utime(tmp_path / "checkpoint-1", (0, 0))
-    assert names(tmp_path) == ["checkpoint-1", "checkpoint-4"]
     trainer = make("single", tmp_path, args={"max_steps": 2})
     assert trainer.train(resume_from_checkpoint=True).global_step == 2
+
+
+@pytest.mark.parametrize("first", ["single", None], ids=["ours", "stock"])
+def test_the_limit_removes_only_the_runs_own_line(tmp_path, first):
+    def steps(engine, resume, every, until, limit=1):
+        args = {"save_strategy": "steps", "save_steps": every, "max_steps": until, "save_total_limit": limit}
+        if resume not in (None, True):  # as people edit it, since Trainer takes save_steps from there
+            file = resume / "trainer_state.json"
+            file.write_text(json.dumps(json.loads(file.read_text()) | {"save_steps": every}))
+        tune(engine, tmp_path, args=args, resume=resume)
+        return sorted(int(name.removeprefix("checkpoint-")) for name in names(tmp_path))
+
+    assert steps(first, None, 3, 6, None) == [3, 6]
+    assert steps("single", True, 3, 9, 3) == [3, 6, 9]
+    assert steps("single", True, 3, 12, 3) == [6, 9, 12]
+    assert steps("single", tmp_path / "checkpoint-6", 1, 8) == [6, 8, 9, 12]
+    assert steps("single", None, 1, 2) == [2, 6, 8, 9, 12]
+
+
+def test_a_run_that_resumed_within_a_stock_trainers_epoch_resumes_again_in_the_next(tmp_path):
+    run = functools.partial(tune, folder=tmp_path, train_dataset=rows(31), args=EACH_STEP | {"max_steps": 6})
+    expected = run(None)
+    run("single", resume=tmp_path / "checkpoint-1")
+    assert_same(run("single", resume=tmp_path / "checkpoint-5"), expected)
+
+
+def test_a_signal_to_one_rank_saves_one_step_on_all_and_ends_the_run(ranks, tmp_path):
+    class Preempt(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            if state.global_step == 1 and args.process_index == 1:
+                signal.raise_signal(signal.SIGTERM)
+
+    def job():
+        handler = signal.getsignal(signal.SIGTERM)
+        trainer = make("fsdp", tmp_path, args={"enable_jit_checkpoint": True}, callbacks=[Preempt])
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        with trainer.engine, pytest.raises(SystemExit) as raised:
+            trainer.train()
+        signal.signal(signal.SIGTERM, handler)
+        return raised.value.code
+
+    assert ranks(2).run(job) == [128 + signal.SIGTERM] * 2
+    assert names(tmp_path) == ["checkpoint-2"]
+    assert_same(tune("single", tmp_path, resume=True), tune(None, tmp_path / "stock"))
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = build("llama")
+
+    def forward(self, input_ids, attention_mask, labels):
+        return {"loss": self.inner(input_ids, attention_mask, labels=labels).loss}
+
+
+class OwnSave(transformers.Trainer):
+    """As sentence-transformers' is: it reads the weights from the model."""
+
+    def _save(self, output_dir=None, state_dict=None):
+        self.model.inner.save_pretrained(f"{output_dir}/inner")
+
+
+class OwnSaveModel(transformers.Trainer):
+    def save_model(self, output_dir=None, _internal_call=False):
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save:
+            self.model.inner.save_pretrained(f"{output_dir}/inner")
+
+
+@pytest.mark.parametrize("kind", [OwnSave, OwnSaveModel])
+def test_a_librarys_own_way_to_save_gets_whole_weights_and_the_run_resumes(ranks, tmp_path, kind):
+    def job(resume=None):
+        kinds = None, type("Tuner", (ShardwiseTrainerMixin, kind), {})
+        return tune("fsdp", tmp_path, Wrapper, kinds, EACH_STEP | {"save_steps": 2}, resume=resume)
+
+    expected = ranks(2).run(job)[0]
+    assert_same(ranks(2).run(job, tmp_path / "checkpoint-2")[0], expected)
+    saved = auto_class("llama").from_pretrained(tmp_path / "checkpoint-4/inner").state_dict()
+    assert_same_state({f"inner.{key}": value for key, value in saved.items()}, expected[0])
 
 
 def test_files_of_the_users_own_stay_and_stale_weights_do_not(tmp_path):
@@ -262,4 +343,5 @@ def test_a_kill_at_any_rename_leaves_a_checkpoint_to_resume_from(tmp_path, monke
         trainer.train(resume_from_checkpoint=True)
         assert_same(outcome(trainer), expected, 0)
         assert "checkpoint-2" in names(state)
-        assert all(name.startswith("checkpoint-") for name in names(state))
+        if trainer._saved is not None:  # which removes what the kill has left
+            assert all(name.startswith("checkpoint-") for name in names(state))

@@ -100,8 +100,7 @@ def test_a_save_that_is_cut_off_before_its_manifest_changes_nothing(store, tmp_p
     tune("single", url, args=args, callbacks=[Stop])
     cut_off(args=args | {"per_device_train_batch_size": 2})  # another run's checkpoint-1
     store.fs.get(f"{url}checkpoint-1/", f"{tmp_path}/copy/", recursive=True)
-    with pytest.raises(CheckpointError, match="being saved over"):
-        tune("single", tmp_path / "other", resume=tmp_path / "copy")
+    assert_same(tune("single", tmp_path / "other", args=args, resume=tmp_path / "copy"), expected, 0)
     cut_off(args=args | {"save_steps": 2})
     with pytest.raises(CheckpointError, match=r"checkpoint-2.*unfinished"):
         tune("single", url, resume=f"{url}checkpoint-2")
@@ -139,9 +138,8 @@ def test_a_model_replaces_the_one_in_the_store(store, tmp_path):
 
 def test_what_cannot_work_is_refused_before_the_first_step(store):
     url = f"{store.url}/run"
-    for name in ("push_to_hub", "enable_jit_checkpoint"):
-        with pytest.raises(ConfigError, match=f"{name} needs a folder"):
-            make("single", url, args={name: True})
+    with pytest.raises(ConfigError, match="push_to_hub needs a folder"):
+        make("single", url, args={"push_to_hub": True})
     with pytest.raises(ConfigError, match="lost a slash"):
         make("single", pathlib.Path(url))
     trainer = make("single", url)

@@ -16,30 +16,15 @@ from shardwise.plugins.transformers import ShardwiseTrainerMixin  # noqa: E402
 
 #: Trainer's methods that the mixin overrides: their parameters, and the method that calls each.
 OVERRIDDEN = {
-    "_get_eval_sampler": ("eval_dataset", "get_eval_dataloader"),
-    "_get_output_dir": ("trial", "_save_checkpoint"),
-    "_get_train_sampler": ("train_dataset", "get_train_dataloader"),
     "_has_mixed_mesh_grads": ("model", "_clip_grad_norm"),
-    "_init_training_state": (
-        "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint trial",
-        "_inner_training_loop",
-    ),
     "_load_best_model": ("", "_finalize_training"),
     "_load_from_checkpoint": ("resume_from_checkpoint model", "train"),
-    "_load_optimizer_and_scheduler": ("checkpoint", "_prepare_for_training"),
-    "_load_scaler": ("checkpoint", "_prepare_for_training"),
     "_maybe_log_save_evaluate": (
         "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate",
         "_run_epoch",
     ),
     "_move_model_to_device": ("model device", "__init__"),
-    "_prepare_for_training": ("max_steps train_dataloader resume_from_checkpoint", "_inner_training_loop"),
-    "_push_from_checkpoint": ("checkpoint_folder", "_save_checkpoint"),
-    "_save": ("output_dir state_dict", "save_model"),
     "_save_checkpoint": ("model trial", "_maybe_log_save_evaluate"),
-    "_save_optimizer_and_scheduler": ("output_dir", "_save_checkpoint"),
-    "_save_rng_state": ("output_dir", "_save_checkpoint"),
-    "_save_scaler": ("output_dir", "_save_checkpoint"),
     "_track_num_input_tokens": ("inputs", "_run_epoch"),
 }
 
