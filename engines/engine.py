@@ -18,8 +18,9 @@ from shardwise.engines.data.evaluation import gather_samples
 from shardwise.engines.data.loader import PreparedLoader
 from shardwise.engines.data.weights import BatchWeights
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.replaced import current
 from shardwise.engines.options import Options
-from shardwise.engines.parallelism import LossFunction, Parallelism
+from shardwise.engines.parallelism import LossFunction, Parallelism, guarded_backward
 from shardwise.engines.precision import LossScaler, Precision
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.on_demand import expire_views
@@ -58,9 +59,10 @@ class _Session:
             lambda: not self.weights.current.is_filler,
         )
         self.gradients = OwnedGradients(self.parallelism, engine.scaler, self.prepared)
-        self.parallelism.around_reduction = self.gradients.around_reduction
+        self.parallelism.loss_scaled = self.gradients.scaled
         self.agreement = Agreement(self.parallelism, self.prepared)
         self.prepared.before_adopting = self.agreement.verify_newcomers
+        self.prepared.after_adopting = self.gradients.unscale_adopted
         self.stepper: Stepper = Stepper(
             self.parallelism,
             engine._precision,
@@ -135,7 +137,8 @@ class Engine:
         """
         optimizers = [one for one in (optimizer, *others) if one is not None]
         for one in optimizers:
-            self._session.stepper.prescription.check(one)
+            if isinstance(one, Optimizer):  # anything else is refused below
+                self._session.stepper.prescription.check(one)
         self._session.prepared.add(model, optimizers)
         pretrained.guard_own_save(model)
         return (model, *optimizers) if optimizers else model
@@ -155,7 +158,6 @@ class Engine:
     def release(self, model: nn.Module, device: torch.device | str | None = None) -> None:
         """Undo `prepare`: every rank gets the whole model and optimizer state, on `device` or its own."""
         self._session.weights.release(model)
-        self._session.gradients.release(list(model.parameters()))
         self._session.prepared.remove(model, self.device if device is None else torch.device(device))
         pretrained.remove_guard(model)
 
@@ -190,13 +192,12 @@ class Engine:
                 "Use engine.forward_backward(model, inputs, targets, loss_fn)."
             )
         if (inputs := kwargs.get("inputs")) is not None:
-            kwargs["inputs"] = self.parallelism.graph_leaves(
-                [inputs] if isinstance(inputs, Tensor) else list(inputs)
-            )
+            tensors = map(current, [inputs] if isinstance(inputs, Tensor) else inputs)
+            kwargs["inputs"] = [one.graph_leaf() if hasattr(one, "graph_leaf") else one for one in tensors]
         with (
             self._backward(self._session.weights.for_backward(loss)) as scale,
             self._precision.exact(self.device),
-            self.parallelism.guarded_backward(),
+            guarded_backward(self.parallelism),
         ):
             run(scale(loss), **kwargs)
 
@@ -217,19 +218,19 @@ class Engine:
             )
 
     def unscale(self, optimizer: Optimizer) -> None:
-        """Finish the reduction and remove the fp16 loss scale, for code that reads gradients before `step`."""
-        self._session.gradients.unscale(self._session.stepper.reduced(optimizer, "unscale"))
+        """Finish a reduction that `no_sync` has put off. Gradients never show the fp16 loss scale."""
+        self._session.stepper.reduced(optimizer, "unscale")
 
     def clip_grad_norm(
         self, optimizer: Optimizer | Sequence[Optimizer], max_norm: float, norm_type: float = 2.0
     ) -> Tensor:
-        """Clip the gradients of one optimizer or several, and return their one, unscaled norm from before."""
+        """Clip the gradients of one optimizer or several, and return their one norm from before."""
         parameters = self._session.stepper.reduced(optimizer, "clip_grad_norm")
         self._session.stepper.prescription.note_clipping(parameters, float(max_norm))
         return self._session.gradients.clip_norm(parameters, float(max_norm), float(norm_type))
 
     def clip_grad_value(self, optimizer: Optimizer, clip_value: float) -> None:
-        """Clamp each element of the optimizer's reduced, unscaled gradients."""
+        """Clamp each element of the optimizer's reduced gradients."""
         self._session.gradients.clip_value(
             self._session.stepper.reduced(optimizer, "clip_grad_value"), float(clip_value)
         )
@@ -259,7 +260,7 @@ class Engine:
 
     def barrier(self, *, label: str = "barrier") -> None:
         """Wait for all ranks. Ranks that meet under different labels get an error that quotes both."""
-        self.parallelism.barrier(label)
+        self._session.world.lockstep.barrier(label)
 
     def broadcast(self, value: T, source: int = 0, *, label: str = "broadcast") -> T:
         """Rank `source`'s tensor or picklable object. What the other ranks pass is ignored."""
@@ -271,6 +272,10 @@ class Engine:
 
     def check_agreement(self, *, label: str = "check_agreement") -> None:
         """Raise on all ranks if their weights or optimizer state differ, as `save` does. Waits for the device."""
+        if isinstance(
+            error := sys.exception(), KeyboardInterrupt
+        ):  # which has found each rank at another place
+            self._session.world.report_failure(error, "its loop")
         self.barrier(label=label)
         self._session.agreement.verify()
 
@@ -378,8 +383,6 @@ class Engine:
             try:
                 if session.checkpoints is not None:
                     session.checkpoints.wait()
-                if not failed and sys.exception() is None:
-                    session.parallelism.settle()
             finally:
                 session.world.close(failed=failed)
 
@@ -394,10 +397,6 @@ class Engine:
         factor = self.loss_scale * weight * self.parallelism.loss_factor
         is_one = not isinstance(factor, Tensor) and factor == 1
         expire_views()
-        with session.gradients.engines_turn():
-            session.gradients.bring_to_scale()
-            yield (
-                lambda loss: (
-                    loss if is_one else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
-                )
-            )
+        yield (
+            lambda loss: loss if is_one else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+        )

@@ -4,24 +4,22 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines.collectives import Collectives
-from shardwise.engines.modules.activation_checkpoint import Recomputed
 from shardwise.engines.modules.batches import to_device
+from shardwise.engines.modules.gradient_hooks import HeldHooks
 from shardwise.engines.modules.masters import Masters
 from shardwise.engines.modules.placement import place
 from shardwise.engines.options import Options
 from shardwise.engines.ranks.world import World
-from shardwise.engines.sharding.on_demand import Gathered
 from shardwise.engines.sharding.shards import Shard
 
 LossFunction = Callable[[Any, Any], Tensor]
-T = TypeVar("T")
 
 
 class Parallelism:
@@ -41,25 +39,18 @@ class Parallelism:
         #: Ranks with one `data_rank` must get the same batches.
         self.data_rank, self.data_size = world.rank, world.size
         #: Whether each rank holds every gradient whole. If so, an optimizer sees the parameters themselves.
-        self.whole_gradients = self.keeps_whole_gradients(options, world.size)
+        self.whole_gradients = True
+        #: Whether a backward outside `no_sync` leaves nothing for `finish_reduction` to do.
+        self.reduces_in_backward = False
         #: Multiplies every loss.
         self.loss_factor = 1.0
         #: False under `no_sync`.
         self.sync = True
         #: Empty without `master_weights`.
-        self.masters = Masters(options, self.weight_shard, alone=world.size == 1)
-        #: Surrounds a reduction that user code sets off by reading a sharded gradient.
-        self.around_reduction: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
-
-    @classmethod
-    def keeps_whole_gradients(cls, options: Options, world_size: int) -> bool:
-        """What `whole_gradients` starts as. A plan asks this, since it has no ranks."""
-        return True
-
-    @property
-    def keeps_masters(self) -> bool:
-        """Whether `master_weights` works: `shard` must give the masters, and `publish` round them."""
-        return type(self).shard is Parallelism.shard and type(self).publish is Parallelism.publish
+        self.masters = Masters(options, self._weights, alone=world.size == 1)
+        self.hooks = HeldHooks()
+        #: Under fp16, gradients carry the loss scale inside it, and nowhere else.
+        self.loss_scaled: Callable[..., AbstractContextManager[None]] = lambda **_: contextlib.nullcontext()
 
     @property
     def device(self) -> torch.device:
@@ -75,13 +66,6 @@ class Parallelism:
 
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         """Refuse what `wrap` could not do, while nothing has changed. `earlier` models are prepared already."""
-
-    def select(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        """Called once every check has passed, before anything changes. `auto` becomes another engine here."""
-
-    def recompute(self, module: nn.Module) -> None:
-        """Make `module` run again in backward, instead of keeping its activations."""
-        Recomputed(module)
 
     def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Spread `model` in place, on `device`, starting from rank 0's parameters and buffers."""
@@ -130,26 +114,6 @@ class Parallelism:
     def backward_failed(self) -> None:
         """Forget a backward that raised on any rank, and send nothing."""
 
-    @contextlib.contextmanager
-    def guarded_backward(self) -> Iterator[None]:
-        """`backward_pass`, in which an error on one rank reaches all, and leaves them able to go on."""
-        together = self.backward_is_collective
-        try:
-            with (
-                self.world.failing_together() if together else contextlib.nullcontext(),
-                self.backward_pass(),
-            ):
-                yield
-        except BaseException as error:
-            self.backward_failed()
-            if isinstance(error, Exception) and not together:
-                self.world.report_failure(error)
-            raise
-
-    def graph_leaves(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """What stands in autograd's graph for these tensors, for `backward(inputs=...)`."""
-        return list(tensors)
-
     def forward_backward(
         self,
         model: nn.Module,
@@ -164,44 +128,27 @@ class Parallelism:
         with autocast():
             loss = loss_fn(call(model, inputs), targets)
         if torch.is_grad_enabled():
-            with self.guarded_backward():
+            with guarded_backward(self):
                 scale(loss).backward()
         return loss.detach()
 
-    def barrier(self, activity: str) -> None:
-        """Return when all ranks have called."""
-        self.world.lockstep.barrier(activity)
-
     def before_own_collective(self) -> None:
         """Called before a collective that a layer makes by itself, in forward or backward."""
-
-    def reduce(self, activity: str, value: T, merge: Callable[[T, T], T]) -> T:
-        """All ranks' picklable values as one. `merge(of_lower_ranks, of_higher_ranks)` is associative."""
-        return self.world.lockstep.reduce(activity, value, merge)
 
     def finish_reduction(self, activity: str) -> None:
         """Leave the ranks' mean in every gradient. Called before each clip and step, maybe more than once."""
 
     def shard(self, tensor: Tensor) -> Shard | None:
         """This rank's part of a parameter or buffer, if it has one. It is the master, where there is one."""
-        weights = self.weight_shard(tensor)
+        weights = self._weights(tensor)
         return self.masters.over(tensor, weights) if self.masters else weights
 
-    def weight_shard(self, tensor: Tensor) -> Shard | None:
-        """As `shard`, but never the master: the values that the model computes with."""
-        return Shard(tensor.detach(), primary=self.world.rank == 0)
+    def replica(self, parameter: Tensor) -> tuple[Shard | None, Tensor | None]:
+        """What this rank holds of a parameter, to compare with the other ranks that hold the same.
 
-    def stored_dtype(self, tensor: Tensor) -> torch.dtype:
-        """The dtype of `shard(tensor).values`, also on a rank that has none."""
-        return torch.float32 if tensor in self.masters else tensor.dtype
-
-    def replica(self, parameter: Tensor) -> Shard | None:
-        """What this rank holds of a parameter, to compare with the other ranks that hold the same."""
-        return self.shard(parameter)
-
-    def take_history(self, parameter: Tensor) -> Tensor | None:
-        """A digest of the replica's past values, if updates overwrite a difference. It then starts anew."""
-        return None
+        Where updates overwrite a difference, it comes with a digest of its values since the last call.
+        """
+        return self.shard(parameter), None
 
     def state_shard(self, parameter: Tensor) -> Shard | None:
         """The part of a parameter for which this rank holds optimizer state. Only its layout is used."""
@@ -211,13 +158,6 @@ class Parallelism:
         """The reduced gradient of `shard(parameter).values`, as a plain tensor."""
         return parameter.grad
 
-    def stored_gradient(self, parameter: Tensor) -> Tensor | None:
-        """`gradient` in the dtype of the shard. It is a copy where a master's gradient has 16 bits."""
-        gradient = self.gradient(parameter)
-        if gradient is None or not self.masters or parameter not in self.masters:
-            return gradient
-        return self.masters.gradients.reduced(parameter, gradient)
-
     def update(self, optimizer: Optimizer, step: Callable[[], object]) -> None:
         """Call `step`, which is the optimizer's own, and bring the result to all ranks that need it."""
         step()
@@ -225,37 +165,57 @@ class Parallelism:
     def publish(self, parameters: Sequence[Tensor]) -> None:
         """Make the model compute with what was written to these parameters' shards."""
         self.masters.publish(parameters)
+        self._distribute(parameters)
 
-    def settle(self) -> None:
-        """Complete what an update has left running in the background. Needs no call on another rank."""
+    def _weights(self, tensor: Tensor) -> Shard | None:
+        """As `shard`, but never the master: the values that the model computes with."""
+        return Shard(tensor.detach(), primary=self.world.rank == 0)
 
-    def restore_layout(self, tensors: Sequence[Tensor]) -> None:
-        """Called for tensors laid out like shards, such as averages, after they were written to."""
+    def _distribute(self, parameters: Sequence[Tensor]) -> None:
+        """Bring this rank's new `_weights` to the ranks that compute with them."""
 
-    def assemble(
-        self, parameter: Tensor, values: Tensor | None, activity: str, dtype: torch.dtype | None = None
-    ) -> Tensor:
-        """The whole tensor, on every rank, of which `values` is laid out like the parameter's shard."""
-        self.world.lockstep.barrier(f"{activity} of shape {tuple(parameter.shape)}")
-        whole = torch.zeros(parameter.shape, dtype=dtype or parameter.dtype, device=self.device)
-        shard = self.shard(parameter)
-        if shard is not None and shard.primary and values is not None:
-            for box in shard.boxes(values):
-                box.within(whole).copy_(box.values)
-        self.world.collectives().sum_(whole)
-        return whole
 
-    def gather_gradient(self, parameter: Tensor) -> Gathered:
-        """The whole gradient, for user code that reads or edits a sharded one."""
-        with self.around_reduction():
-            self.finish_reduction("reading a sharded gradient")
-        values, shard = self.gradient(parameter), self.shard(parameter)
+@contextlib.contextmanager
+def guarded_backward(parallelism: Parallelism) -> Iterator[None]:
+    """Around a backward, in which an error on one rank reaches all, and leaves them able to go on."""
+    together, world = parallelism.backward_is_collective, parallelism.world
+    try:
+        with (
+            world.failing_together() if together else contextlib.nullcontext(),
+            parallelism.hooks.held(),
+            parallelism.loss_scaled(is_backward=True),
+            parallelism.backward_pass(),
+        ):
+            yield
+    except BaseException as error:
+        parallelism.backward_failed()
+        if isinstance(error, Exception | KeyboardInterrupt) and not together:
+            world.report_failure(error)
+        raise
 
-        def write_back(whole: Tensor) -> None:
-            if shard is not None and values is not None:
-                shard.merge(values, whole)
 
-        return Gathered(self.assemble(parameter, values, "reading a sharded gradient"), write_back)
+def stored_gradient(parallelism: Parallelism, parameter: Tensor) -> Tensor | None:
+    """`gradient` in the dtype of the shard. It is a copy where a master's whole gradient has 16 bits."""
+    gradient, masters = parallelism.gradient(parameter), parallelism.masters
+    return masters.gradient(parameter, gradient) if gradient is not None and masters else gradient
+
+
+def assemble(
+    parallelism: Parallelism,
+    parameter: Tensor,
+    values: Tensor | None,
+    activity: str,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The whole tensor, on every rank, of which `values` is laid out like the parameter's shard."""
+    parallelism.world.lockstep.barrier(f"{activity} of shape {tuple(parameter.shape)}")
+    whole = torch.zeros(parameter.shape, dtype=dtype or parameter.dtype, device=parallelism.device)
+    shard = parallelism.shard(parameter)
+    if shard is not None and shard.primary and values is not None:
+        for box in shard.boxes(values):
+            box.within(whole).copy_(box.values)
+    parallelism.world.collectives().sum_(whole)
+    return whole
 
 
 def call(model: nn.Module, inputs: Any) -> Any:

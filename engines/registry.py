@@ -12,6 +12,7 @@ from shardwise.engines.options import Options, option_types
 from shardwise.engines.parallelism import Parallelism
 
 ENTRY_POINT_GROUP = "shardwise.parallelisms"
+_PRESETS = "shardwise.engines.data_parallel.parallelism"
 
 _watchers: list[Callable[[], object]] = []
 
@@ -26,13 +27,11 @@ class _Entry:
 @functools.cache
 def _entries() -> dict[str, _Entry]:
     entries = {
-        "single": _Entry("shardwise.engines.single:Single"),
-        "ddp": _Entry("shardwise.engines.ddp.parallelism:DataParallel"),
-        "oss": _Entry("shardwise.engines.zero.parallelism:ShardedOptimizer", ("zero1", "zero")),
-        "sharded_ddp": _Entry(
-            "shardwise.engines.zero.parallelism:ShardedGradients", ("zero2", "ddp_sharded")
-        ),
-        "fsdp": _Entry("shardwise.engines.fsdp:FullySharded", ("zero3",)),
+        "single": _Entry(f"{_PRESETS}:Single"),
+        "ddp": _Entry(f"{_PRESETS}:DataParallel"),
+        "oss": _Entry(f"{_PRESETS}:ShardedOptimizer", ("zero1", "zero")),
+        "sharded_ddp": _Entry(f"{_PRESETS}:ShardedGradients", ("zero2", "ddp_sharded")),
+        "fsdp": _Entry(f"{_PRESETS}:FullySharded", ("zero3",)),
         "pipeline": _Entry("shardwise.engines.pipeline:Pipeline", ("pipe",)),
         "xla_fsdp": _Entry("shardwise.engines.xla:XlaFullySharded"),
         "auto": _Entry("shardwise.engines.planning.auto:Auto"),

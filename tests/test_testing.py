@@ -7,8 +7,7 @@ from torch import nn
 
 from shardwise import ConfigError
 from shardwise.engines import registry
-from shardwise.engines.ddp.parallelism import DataParallel
-from shardwise.engines.zero.parallelism import ShardedGradients
+from shardwise.engines.data_parallel.parallelism import DataParallel, ShardedGradients
 from shardwise.testing import assert_parity
 
 

@@ -125,7 +125,7 @@ def _cast(parameter: Tensor, dtype: torch.dtype) -> None:
 def part_of(tensor: Tensor, parallelism: Parallelism) -> Part:
     """This rank's part of a parameter or buffer, or of its master."""
     return dataclasses.replace(
-        Part.of(tensor, parallelism.shard(tensor)), dtype=parallelism.stored_dtype(tensor)
+        Part.of(tensor, parallelism.shard(tensor)), dtype=parallelism.masters.dtype(tensor)
     )
 
 

@@ -55,7 +55,7 @@ def describe_optimizer(
         )
     described = []
     for label, parameter in zip(labels, parameters, strict=True):
-        dtype = dtype_name(parallelism.stored_dtype(parameter))
+        dtype = dtype_name(parallelism.masters.dtype(parameter))
         described.append({"name": label, "shape": list(parameter.shape), "dtype": dtype})
         if parameter not in names and not prepared.parameters.get(parameter):
             part = part_of(parameter, parallelism)
@@ -93,7 +93,7 @@ def plan_optimizer(
         if shard is not None and (trees := entry["state"].get(saved["name"])):
             state = {key: _share(tree, parameter, shard, contents, moments) for key, tree in trees.items()}
             plain["state"][index] = state
-            if saved["dtype"] == dtype_name(parallelism.stored_dtype(parameter)):
+            if saved["dtype"] == dtype_name(parallelism.masters.dtype(parameter)):
                 exact.append((parameter, state))
     fill(moments)
     fill_weights = plan_fill(copies_into(weights))

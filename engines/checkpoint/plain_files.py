@@ -16,7 +16,7 @@ from shardwise.engines.checkpoint.storage import Location
 from shardwise.engines.checkpoint.tensors import StoredTensor
 from shardwise.engines.checkpoint.tree import Tree, encode
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.training.binding import SHARD_KEY
+from shardwise.engines.training.shard_state import SHARD_KEY
 
 
 def open_plain_file(path: Location, local: Path, kinds: Mapping[str, str]) -> Contents:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.engines import compat
-from shardwise.engines.collectives.journal import Journal, Operation
+from shardwise.engines.collectives.journal import Collective, Journal
 from shardwise.engines.collectives.watchdog import CLOSED
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.sharding.shards import as_bytes
@@ -103,7 +103,7 @@ class Collectives:
         self.journal.before_traffic("finishing collectives")
         self.finish_all()
 
-    def stand_in(self, operation: Operation) -> None:
+    def stand_in(self, operation: Collective) -> None:
         """Take part in a collective that another rank has started: with zeros, which must not pass for weights."""
         kind, sizes = operation.kind, operation.sizes
         flat = torch.zeros(sum(sizes), dtype=getattr(torch, operation.dtype), device=self.device)
@@ -156,7 +156,7 @@ class Collectives:
         if self.group is None:
             raise ShardwiseError(CLOSED)
         number = journal.counts[self.lane]
-        operation = Operation(self.lane, number, kind, dtype, tuple(map(int, sizes)), source, mark)
+        operation = Collective(self.lane, number, kind, dtype, tuple(map(int, sizes)), source, mark)
         try:
             journal.add(operation)
             self._signature = operation.signature

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from shardwise.engines.collectives.journal import Journal, Operation, decode, encode
+from shardwise.engines.collectives.journal import Collective, Journal, decode, encode
 
 Past = dict[str, Any]
 
@@ -194,5 +194,5 @@ def _read(store: dist.Store, rank: int) -> Past | None:
         return None
     past = decode(store.get(f"past/{rank}"))
     past["lists"] = {position: [Entry(*entry) for entry in one] for position, one in past["lists"].items()}
-    past["operations"] = [Operation.parse(fields) for fields in past["operations"]]
+    past["operations"] = [Collective.parse(fields) for fields in past["operations"]]
     return past

@@ -12,7 +12,7 @@ _KEPT_OPERATIONS = 8192
 _RECENT_OPERATIONS = 64
 
 
-class Operation(NamedTuple):
+class Collective(NamedTuple):
     """All that another rank must know to take part in a collective."""
 
     #: The name of the process group, and how many collectives it has had before.
@@ -26,7 +26,7 @@ class Operation(NamedTuple):
     mark: int
 
     @classmethod
-    def parse(cls, fields: list[Any]) -> "Operation":
+    def parse(cls, fields: list[Any]) -> "Collective":
         """From JSON, which has no tuples."""
         return cls._make(tuple(field) if isinstance(field, list) else field for field in fields)
 
@@ -51,11 +51,11 @@ class Journal:
         self.before_traffic: Callable[[str], int] = lambda activity: 0
         #: Called when Ctrl-C has cut a collective short.
         self.on_interrupt: Callable[[BaseException, str], None] = lambda error, activity: None
-        self._operations: collections.deque[Operation] = collections.deque(maxlen=_KEPT_OPERATIONS)
-        self._reader: Callable[[int, list[Operation]], object] | None = None
+        self._operations: collections.deque[Collective] = collections.deque(maxlen=_KEPT_OPERATIONS)
+        self._reader: Callable[[int, list[Collective]], object] | None = None
         self._lock = threading.RLock()
 
-    def add(self, operation: Operation) -> None:
+    def add(self, operation: Collective) -> None:
         with self._lock:
             self._operations.append(operation)
             self.counts[operation.lane] += 1
@@ -69,11 +69,11 @@ class Journal:
             while len(self._operations) > _RECENT_OPERATIONS:
                 self._operations.popleft()
 
-    def recent(self) -> list[Operation]:
+    def recent(self) -> list[Collective]:
         with self._lock:
             return list(self._operations)[-_RECENT_OPERATIONS:]
 
-    def follow(self, reader: Callable[[int, list[Operation]], object] | None) -> None:
+    def follow(self, reader: Callable[[int, list[Collective]], object] | None) -> None:
         """Give `reader` the operations so far and each later one, with the first one's place among all."""
         with self._lock:
             self._reader = reader

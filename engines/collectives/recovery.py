@@ -26,7 +26,7 @@ import torch.distributed as dist
 
 from shardwise.engines.collectives.base import Collectives
 from shardwise.engines.collectives.desync import Deadlocks
-from shardwise.engines.collectives.journal import Journal, Operation, decode, encode
+from shardwise.engines.collectives.journal import Collective, Journal, decode, encode
 from shardwise.engines.collectives.lockstep import Lockstep, cut_short
 from shardwise.engines.collectives.watchdog import Watchdog, is_about_a_peer, polling_pause, summary, within
 from shardwise.engines.collectives.worker import Worker
@@ -186,11 +186,11 @@ class Recovery:
                 self._watchdog.raise_if_aborted(_ACTIVITY)
                 concurrent.futures.wait([abstention], polling_pause(self._lockstep.size))
 
-    def _missed(self, store: dist.Store) -> list[tuple[int, Operation, Collectives]]:
+    def _missed(self, store: dist.Store) -> list[tuple[int, Collective, Collectives]]:
         """The next collective of each lane in which another rank is ahead, after its place among all."""
         keys = {lane: f"{lane.lane}/{self._journal.counts[lane.lane]}" for lane in self._lanes}
         found = {lane: decode(store.get(key)) for lane, key in keys.items() if store.check([key])}
-        return [(place, Operation.parse(fields), lane) for lane, (place, fields) in found.items()]
+        return [(place, Collective.parse(fields), lane) for lane, (place, fields) in found.items()]
 
     def _give_up(self, cause: str) -> None:
         first = within(
@@ -229,7 +229,7 @@ class Recovery:
     def _publish(self, failures: int) -> None:
         store: Any = self._store(failures)
 
-        def write(first: int, operations: list[Operation]) -> None:
+        def write(first: int, operations: list[Collective]) -> None:
             keys = [f"{operation.lane}/{operation.number}" for operation in operations]
             store.multi_set(keys, [encode(pair) for pair in enumerate(operations, first)])
 

@@ -25,10 +25,15 @@ tree_flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 tree_unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
 
 foreach_copy_ = torch._foreach_copy_
+foreach_add_ = torch._foreach_add_
 foreach_mul_ = torch._foreach_mul_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_norm = torch._foreach_norm
-unscale_and_flag_ = torch._amp_foreach_non_finite_check_and_unscale_
+
+#: Names the running backward, of which a reentrant checkpoint starts another. -1 outside one.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+#: In a backward, whether it goes to all leaves, as `torch.autograd.grad` does not.
+reaches_all_leaves: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
 def after_backward(callback: Callable[[], None], on_failure: Callable[[], None] | None = None) -> None:
@@ -48,7 +53,7 @@ def after_backward(callback: Callable[[], None], on_failure: Callable[[], None] 
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def version(tensor: Tensor) -> int:
@@ -68,6 +73,32 @@ def versions(tensors: list[Tensor]) -> list[int]:
 def tensors_on(storage: torch.UntypedStorage) -> int:
     """How many tensors use it."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def watch_for_writes(tensor: Tensor) -> None:
+    """Make its storage copy-on-write. With no other owner, the first write ends that, and copies nothing."""
+    torch._lazy_clone(tensor)
+
+
+def stop_watching(tensor: Tensor) -> bool:
+    """Whether it was watched, and nothing has asked for a writable pointer to its storage since.
+
+    Call it before `resize_`, which leaves a watched storage broken.
+    """
+    unwritten = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    if unwritten:
+        tensor.untyped_storage().data_ptr()
+    return unwritten
+
+
+@contextmanager
+def trainable(leaf: Tensor) -> Iterator[None]:
+    """Only a trainable tensor takes a hook, which then outlasts freezing."""
+    before, leaf.requires_grad = leaf.requires_grad, True
+    try:
+        yield
+    finally:
+        leaf.requires_grad = before
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

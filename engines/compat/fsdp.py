@@ -10,14 +10,12 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from shardwise.engines.compat import trainable
+
 Hooks = dict[int, Callable[..., Any]]
 
 #: The number that this thread's next autograd node will get. Backward runs the highest ready node first.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
-#: Names the running backward, of which a reentrant checkpoint starts another. -1 outside one.
-backward_id: Callable[[], int] = torch._C._current_graph_task_id
-#: In a backward, whether it goes to all leaves, as `torch.autograd.grad` does not.
-reaches_all_leaves: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 #: Whether a `torch.func` transform is running, and the context in which it sees nothing.
 in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 outside_transforms: Callable[[], Any] = torch._C._DisableFuncTorch
@@ -25,22 +23,6 @@ outside_transforms: Callable[[], Any] = torch._C._DisableFuncTorch
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
-
-
-def watch_for_writes(tensor: Tensor) -> None:
-    """Make its storage copy-on-write. With no other owner, the first write ends that, and copies nothing."""
-    torch._lazy_clone(tensor)
-
-
-def stop_watching(tensor: Tensor) -> bool:
-    """Whether it was watched, and nothing has asked for a writable pointer to its storage since.
-
-    Call it before `resize_`, which leaves a watched storage broken.
-    """
-    unwritten = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
-    if unwritten:
-        tensor.untyped_storage().data_ptr()
-    return unwritten
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
@@ -54,12 +36,11 @@ def accumulation_hooks(tensor: Any) -> Hooks:
 
 def give_hooks(tensor: Any, gradient_hooks: Hooks | None, accumulation_hooks: Hooks) -> None:
     """Make these a leaf's tables, so that their handles go on working."""
-    trainable, tensor.requires_grad = tensor.requires_grad, True
-    if gradient_hooks is not None:
-        tensor._backward_hooks = gradient_hooks
-    if accumulation_hooks:
-        tensor._post_accumulate_grad_hooks = accumulation_hooks
-    tensor.requires_grad = trainable
+    with trainable(tensor):
+        if gradient_hooks is not None:
+            tensor._backward_hooks = gradient_hooks
+        if accumulation_hooks:
+            tensor._post_accumulate_grad_hooks = accumulation_hooks
 
 
 def rows_of(inner: Any) -> list[Placement]:

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from shardwise.engines.compat import trainable
+
 
 def gradient_hooks(tensor: Any) -> dict[int, Any] | None:
     """The live table of `register_hook`, which the hooks' handles refer to."""
@@ -14,9 +16,8 @@ def share_hooks(source: Any, target: Any) -> None:
     """Give `target` the tables of `source`, so that the handles go on working."""
     for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if getattr(source, table) is not None:
-            trainable, target.requires_grad = target.requires_grad, True
-            setattr(target, table, getattr(source, table))
-            target.requires_grad = trainable
+            with trainable(target):
+                setattr(target, table, getattr(source, table))
 
 
 def hook_ids(module: nn.Module) -> tuple[int, ...]:

@@ -99,7 +99,7 @@ class Layout:
     shape: torch.Size
     #: As it rests between uses. A sharded weight is its own master.
     weight: Placement
-    #: As it rests after one backward. Sums over several, and what the optimizer sees, have the state's dtype.
+    #: As it rests after one backward. Sums over several, and what the optimizer sees, have `sum_dtype`.
     gradient: Placement
     #: Of the values that the optimizer updates, and of what it keeps for them.
     state: Placement
@@ -107,6 +107,8 @@ class Layout:
     dtype: torch.dtype
     compute_dtype: torch.dtype
     wire_dtype: torch.dtype
+    #: What its gradients add up in, which is the state's once it trains.
+    sum_dtype: torch.dtype
     #: The rank along `shard` that has all of its state, where the optimizer needs whole tensors.
     owner: int | None = None
 
@@ -142,12 +144,15 @@ class FlatBuffer:
     def numel(self) -> int:
         return sum(self.sizes)
 
+    def segment(self, rank: int) -> slice:
+        return slice(sum(self.sizes[:rank]), sum(self.sizes[: rank + 1]))
+
     def held(self, parameter: Tensor, rank: int) -> int:
         """How many of its elements are in that rank's part, with the padding of rows."""
         shape = self.layouts[parameter].shape
         if self.cut != "segments":
             return padded_length(shape, len(self.sizes)) if self.cut == "rows" else shape.numel()
-        start = self.starts[parameter] - sum(self.sizes[:rank])
+        start = self.starts[parameter] - self.segment(rank).start
         return max(min(start + shape.numel(), self.sizes[rank]) - max(start, 0), 0)
 
     def updated(self, parameter: Tensor, rank: int) -> int:
@@ -284,7 +289,17 @@ def _layout(parameter: Tensor, scheme: Scheme, is_cast: bool, owner: int | None)
     weight, gradient, kept = (
         Placement(axes + split, one, home) for axes, one in zip(preset, (rests, rests, state), strict=True)
     )
-    return Layout(local(parameter).shape, weight, gradient, kept, dtype, compute, wire, owner)
+    return Layout(
+        local(parameter).shape,
+        weight,
+        gradient,
+        kept,
+        dtype,
+        compute,
+        wire,
+        torch.float32 if is_cast else dtype,
+        owner,
+    )
 
 
 def _fill_buckets(layouts: dict[Tensor, Layout], scheme: Scheme) -> list[list[Tensor]]:

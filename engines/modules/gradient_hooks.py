@@ -1,14 +1,16 @@
 """Hooks that run once autograd has added to a parameter's gradient: ours at once, and the user's when it is whole.
 
-In one process such a hook sees the gradient of the whole batch. Here that exists only after the reduction.
+In one process such a hook sees the gradient of the whole batch. Here that exists only once it is reduced and unscaled.
 """
 
 import collections
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
@@ -19,29 +21,54 @@ Hook = Callable[[Tensor], object]
 
 def after_accumulation(parameter: Tensor, method: Any) -> RemovableHandle:
     """Call a bound `method`, for as long as its object lives: Python does not collect a cycle through a hook."""
-    # Only a trainable parameter takes a hook, which then outlasts freezing.
-    trainable = parameter.requires_grad
     hook = _OwnHook(_call_weakly, weakref.ref(method.__self__), method.__func__)  # quicker than a WeakMethod
-    handle = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
-    parameter.requires_grad_(trainable)
-    return handle
+    with compat.trainable(parameter):
+        return parameter.register_post_accumulate_grad_hook(hook)
 
 
-def hold_users_hooks(parameter: Tensor, while_true: Callable[[], bool] | None) -> None:
-    """Keep the user's hooks, present and future, from running while a bound method says so."""
-    table = compat.accumulation_hooks(parameter)
-    if not isinstance(table, _Table):
-        trainable, table = parameter.requires_grad, _Table(table)
-        compat.set_accumulation_hooks(parameter.requires_grad_(True), table)
-        parameter.requires_grad_(trainable)
-    table.is_held = None if while_true is None else weakref.WeakMethod(while_true)
+class HeldHooks:
+    """The user's hooks, present and future, of the parameters that it watches."""
 
+    def __init__(self) -> None:
+        #: The hooks that wait for `run`, by their parameter.
+        self.due: dict[Tensor, Iterable[Hook]] = {}
+        self.is_holding = self.are_any = False
 
-def run_users_hooks(parameter: Tensor) -> None:
-    table = compat.accumulation_hooks(parameter)
-    for hook in list(table.values()) if isinstance(table, _Table) and table.has_had_others else ():
-        if not isinstance(hook, _OwnHook):
-            hook.args[1](parameter)
+    def watch(self, parameter: Tensor, *, always: bool = False) -> None:
+        """Hold its hooks inside `held`. With `always` they never run, unless `add` is told of it."""
+        table = compat.accumulation_hooks(parameter)
+        if not isinstance(table, _Table):
+            table = _Table(table)
+            with compat.trainable(parameter):
+                compat.set_accumulation_hooks(parameter, table)
+        table.holder, table.always = weakref.ref(self), always
+        self.are_any |= bool(table.users())
+
+    def unwatch(self, parameter: Tensor) -> None:
+        if isinstance(table := compat.accumulation_hooks(parameter), _Table):
+            table.holder = _Table.holder
+
+    def add(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters if self.are_any else ():
+            if isinstance(table := compat.accumulation_hooks(parameter), _Table):
+                self.due[parameter] = table.users()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Around a backward, after which they run."""
+        self.due, self.is_holding = {}, True
+        try:
+            yield
+        finally:
+            self.is_holding = False
+        self.run()
+
+    def run(self) -> None:
+        due, self.due = self.due, {}
+        for parameter, hooks in due.items():
+            with torch.no_grad():
+                for hook in list(hooks):
+                    hook(parameter)
 
 
 class _OwnHook(functools.partial[None]):
@@ -51,8 +78,8 @@ class _OwnHook(functools.partial[None]):
 class _Table(collections.OrderedDict[int, Any]):
     """Takes the place of torch's dict of hooks, which stays alive for the handles that refer to it."""
 
-    is_held: Callable[[], Any] | None = None
-    has_had_others = False
+    holder: Any = type(None)
+    always = False
 
     def __init__(self, earlier: dict[int, Hook] | None) -> None:
         super().__init__()
@@ -61,14 +88,21 @@ class _Table(collections.OrderedDict[int, Any]):
 
     def __setitem__(self, key: int, hook: Hook) -> None:
         if not isinstance(hook, _OwnHook):
-            self.has_had_others, hook = True, functools.partial(_unless_held, weakref.ref(self), hook)
+            hook = functools.partial(_unless_held, weakref.ref(self), hook)
+            if (holder := self.holder()) is not None:
+                holder.are_any = True
         super().__setitem__(key, hook)
+
+    def users(self) -> list[Hook]:
+        return [hook.args[1] for hook in self.values() if not isinstance(hook, _OwnHook)]
 
 
 def _unless_held(reference: Callable[[], Any], hook: Hook, parameter: Tensor) -> None:
-    is_held = reference().is_held
-    if is_held is None or (method := is_held()) is None or not method():
+    table = reference()
+    if (holder := table.holder()) is None or not (table.always or holder.is_holding):
         hook(parameter)
+    elif not table.always:
+        holder.add([parameter])
 
 
 def _call_weakly(reference: Callable[[], Any], function: Callable[..., object], parameter: Tensor) -> None:

@@ -1,159 +1,33 @@
-"""The fp32 master copies of 16-bit weights, each laid out like the shard that this rank updates.
+"""The fp32 values behind 16-bit weights and gradients, each laid out like the shard that this rank updates.
 
-The model's weight is always its master, rounded. Where the two disagree, the user has edited the weight, and
-that element of the master follows. This needs no version counter, so it also sees edits through `.data`.
+The model's weight is always its master, rounded. Where the two disagree, the user has edited the weight, and that
+element of the master follows. This needs no version counter, so it also sees edits through `.data`. The same holds for
+a whole gradient. A weight or a gradient that is itself sharded needs no copy: its shard is simply kept in fp32.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from shardwise.engines import compat
+from shardwise.engines.modules.gradient_hooks import after_accumulation
 from shardwise.engines.modules.replaced import current
-from shardwise.engines.modules.wide_gradients import WideGradients
 from shardwise.engines.options import Options
 from shardwise.engines.precision import DTYPES, widened
-from shardwise.engines.sharding.shards import Shard
+from shardwise.engines.sharding.gradient import ShardedGradient
+from shardwise.engines.sharding.shards import Shard, is_dtensor, local
 
-
-@dataclasses.dataclass
-class _Master:
-    arrived_as: torch.dtype
-    #: The whole weight as it arrived, from `narrow` until `cut`. None if narrowing lost nothing.
-    exact: Tensor | None
-    #: False for a frozen weight that lost nothing, which needs no master until it thaws.
-    kept: bool = False
-    values: Tensor | None = None
-    #: The version of `values` when the weight last matched them.
-    version: int = 0
-
-    def matched(self) -> None:
-        self.version = 0 if self.values is None else compat.version(self.values)
-
-
-class Masters:
-    """`weights_of` gives the 16-bit elements of a parameter that this rank updates."""
-
-    def __init__(
-        self, options: Options, weights_of: Callable[[Tensor], Shard | None], *, alone: bool
-    ) -> None:
-        self._dtype = DTYPES[options.precision] if options.master_weights else None
-        self._weights_of = weights_of
-        self._masters: dict[Tensor, _Master] = {}
-        self._hooks: dict[nn.Module, contextlib.ExitStack] = {}
-        self.gradients = WideGradients(alone=alone)
-
-    def __bool__(self) -> bool:
-        return bool(self._masters)
-
-    def __contains__(self, parameter: Tensor) -> bool:
-        """Whether some rank holds a master of it."""
-        return parameter in self._masters and self._masters[parameter].kept
-
-    def narrow(self, model: nn.Module, parameters: Iterable[Tensor] | None = None) -> None:
-        """Cast `parameters`, or all of the model's, to 16 bits. Does nothing without `master_weights`.
-
-        Call it when they hold rank 0's values and are still whole. `prepare` calls `cut` once they are spread.
-        """
-        if self._dtype is None:
-            return
-        wide = stay_wide(model)
-        for parameter in model.parameters() if parameters is None else parameters:
-            if (
-                parameter.dtype in DTYPES.values()
-                and parameter not in wide
-                and parameter not in self._masters
-            ):
-                exact = None if parameter.dtype == self._dtype else parameter.data
-                self._masters[parameter] = _Master(parameter.dtype, exact, kept=exact is not None)
-                parameter.data = parameter.data.to(self._dtype)
-
-    @torch.no_grad()
-    def cut(self, model: nn.Module) -> None:
-        """Keep only this rank's part of the exact values."""
-        if self._dtype is None:
-            return
-        self._masters = {current(parameter): master for parameter, master in self._masters.items()}
-        for parameter in filter(self._masters.__contains__, model.parameters()):
-            master = self._masters[parameter]
-            exact, master.exact = master.exact, None
-            if exact is not None and (shard := self._weights_of(parameter)) is not None:
-                master.values = shard.fill(torch.empty_like(shard.values, dtype=torch.float32), exact)
-                master.matched()
-            self.gradients.watch(parameter)
-        hooks = self._hooks[model] = contextlib.ExitStack()
-        for module in model.modules():
-            if any(parameter in self._masters for parameter in module.parameters(recurse=False)):
-                hooks.enter_context(module.register_load_state_dict_pre_hook(_Loader(self)))
-            if isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None:
-                hooks.enter_context(module.register_forward_pre_hook(_input_as_weight))
-        self.absorb(model.parameters())
-
-    def adopt(self, parameters: Iterable[Tensor]) -> None:
-        """Give masters, from their first step on, to 16-bit parameters that belong to no prepared model."""
-        for parameter in parameters:
-            if parameter.dtype == self._dtype and parameter not in self._masters:
-                self._masters[parameter] = _Master(parameter.dtype, None)
-                self.gradients.watch(parameter)
-
-    def over(self, parameter: Tensor, weights: Shard | None) -> Shard | None:
-        """The shard `weights` with the master in place of its values, if there is one."""
-        master = self._masters.get(parameter)
-        if weights is None or master is None or master.values is None:
-            return weights
-        return dataclasses.replace(weights, values=master.values)
-
-    @torch.no_grad()
-    def absorb(self, parameters: Iterable[Tensor] | None = None) -> None:
-        """Bring edits of the weights to their masters, and give a master to each weight that has thawed."""
-        for parameter in self._known(parameters):
-            master = self._masters[parameter]
-            master.kept |= parameter.requires_grad
-            if not master.kept or (shard := self._weights_of(parameter)) is None:
-                continue
-            # A master that was written to is ahead of its weight until `publish`.
-            if master.values is None or compat.version(master.values) == master.version:
-                with torch.inference_mode(False):
-                    master.values = widened(shard.values, master.values)
-                master.matched()
-
-    @torch.no_grad()
-    def publish(self, parameters: Iterable[Tensor]) -> None:
-        """Round the masters into this rank's weights."""
-        for parameter in self._known(parameters):
-            master = self._masters[parameter]
-            if master.values is not None and (shard := self._weights_of(parameter)) is not None:
-                shard.values.copy_(master.values)
-                master.matched()
-
-    def arrived_as(self, parameter: Tensor) -> torch.dtype:
-        return self._masters[parameter].arrived_as if parameter in self._masters else parameter.dtype
-
-    def remove(self, model: nn.Module) -> None:
-        if model in self._hooks:
-            self._hooks.pop(model).close()
-        for parameter in self._known(model.parameters()):
-            del self._masters[parameter]
-            self.gradients.unwatch(parameter)
-
-    @torch.no_grad()
-    def load(self, parameter: Tensor, whole: Tensor) -> None:
-        """Set the master from values that are about to be rounded into the weight."""
-        master = self._masters.get(parameter)
-        if master is not None and master.values is not None and (shard := self._weights_of(parameter)):
-            shard.fill(master.values, whole)
-            master.matched()
-
-    def _known(self, parameters: Iterable[Tensor] | None) -> list[Tensor]:
-        if parameters is None or not self._masters:
-            return list(self._masters)
-        return [parameter for parameter in parameters if parameter in self._masters]
+#: Masters share a flat tensor of up to this many elements, so that a step takes a few operations for them all.
+_FLAT_ELEMENTS = {"cpu": 2**16, "cuda": 2**24}
 
 
 def narrowed(model: nn.Module, options: Options) -> set[Tensor]:
@@ -178,6 +52,312 @@ def stay_wide(model: nn.Module) -> set[Tensor]:
         and statistics.dtype == torch.float32
         for parameter in module.parameters(recurse=False)
     }
+
+
+@dataclasses.dataclass
+class _Master:
+    arrived_as: torch.dtype
+    #: The whole weight as it arrived, from `narrow` until `cut`. None if narrowing lost nothing.
+    exact: Tensor | None
+    #: False for a frozen weight that lost nothing, which needs no master until it thaws.
+    kept: bool = False
+    values: Any = None
+    #: The tensor that `values` shares with other masters, if it does.
+    flat: Tensor | None = None
+    #: The version of `values` when the weight last matched them.
+    version: int = 0
+
+
+class Masters:
+    """`weights_of` gives the 16-bit elements of a parameter that this rank updates."""
+
+    def __init__(
+        self, options: Options, weights_of: Callable[[Tensor], Shard | None], *, alone: bool
+    ) -> None:
+        self._options, self._dtype, self._weights_of = options, DTYPES[options.precision], weights_of
+        self.narrowed: dict[Tensor, _Master] = {}
+        self.with_sharded_gradients: set[Tensor] = set()
+        self.gradients = MasterGradients(alone=alone)
+        self._hooks: dict[nn.Module, contextlib.ExitStack] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.narrowed)
+
+    def __contains__(self, parameter: Tensor) -> bool:
+        """Whether some rank holds a master of it."""
+        return parameter in self.narrowed and self.narrowed[parameter].kept
+
+    def dtype(self, tensor: Tensor) -> torch.dtype:
+        """That of `shard(tensor).values`, also on a rank that has none."""
+        self._weights_of(tensor)  # a sharded weight that has thawed is widened
+        return torch.float32 if tensor in self else local(tensor).dtype
+
+    def narrow(self, model: nn.Module, parameters: Iterable[Tensor] | None = None) -> None:
+        """Cast `parameters`, or all of the model's, to 16 bits. Does nothing without `master_weights`.
+
+        Call it when they hold rank 0's values and are still whole. `prepare` calls `cut` once they are spread.
+        """
+        cast = narrowed(model, self._options) - self.narrowed.keys()
+        for parameter in filter(cast.__contains__, model.parameters() if parameters is None else parameters):
+            exact = None if parameter.dtype == self._dtype else parameter.data
+            self.narrowed[parameter] = _Master(parameter.dtype, exact, kept=exact is not None)
+            parameter.data = parameter.data.to(self._dtype)
+
+    @torch.no_grad()
+    def cut(self, model: nn.Module) -> None:
+        """Keep only this rank's part of the exact values."""
+        if not self._options.master_weights:
+            return
+        self.narrowed = {current(parameter): master for parameter, master in self.narrowed.items()}
+        self.absorb(model.parameters())
+        for parameter in self._known(model.parameters()):
+            self.narrowed[parameter].exact = None
+            if parameter not in self.with_sharded_gradients:
+                self.gradients.watch(parameter)
+        hooks = self._hooks[model] = contextlib.ExitStack()
+        for module in model.modules():
+            if self._known(module.parameters(recurse=False)):
+                hooks.enter_context(module.register_load_state_dict_pre_hook(_Loader(self)))
+            if isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None:
+                hooks.enter_context(module.register_forward_pre_hook(_input_as_weight))
+
+    def adopt(self, parameters: Iterable[Tensor]) -> None:
+        """Give masters, from their first step on, to 16-bit parameters that belong to no prepared model."""
+        for parameter in parameters if self._options.master_weights else ():
+            if parameter.dtype == self._dtype and parameter not in self.narrowed:
+                self.narrowed[parameter] = _Master(parameter.dtype, None)
+                self.gradients.watch(parameter)
+
+    def over(self, parameter: Tensor, weights: Shard | None) -> Shard | None:
+        """The shard `weights` with the master in place of its values, if there is one."""
+        master = self.narrowed.get(parameter)
+        if weights is None or master is None or master.values is None:
+            return weights
+        return Shard(master.values, weights.primary, weights.boxes)
+
+    def gradient(self, parameter: Tensor, reduced: Tensor) -> Tensor:
+        """This rank's part of a reduced gradient, in the dtype of the master."""
+        if type(shown := parameter.grad) is ShardedGradient:
+            shown.pieces.reduced = reduced = reduced.float() if parameter in self.narrowed else reduced
+        return self.gradients.reduced(parameter, reduced) if parameter in self.gradients else reduced
+
+    @torch.no_grad()
+    def absorb(self, parameters: Iterable[Tensor] | None = None) -> None:
+        """Bring edits of the weights to their masters, and give a master to each weight that has thawed."""
+        new = []
+        by_flat: dict[Any, list[tuple[_Master, Tensor]]] = collections.defaultdict(list)
+        for parameter in self._known(parameters):
+            master = self.narrowed[parameter]
+            master.kept |= parameter.requires_grad
+            if not master.kept or (shard := self._weights_of(parameter)) is None:
+                continue
+            if master.values is None:
+                new.append((master, shard))
+            elif (
+                compat.version(master.values) == master.version
+            ):  # else it is ahead of its weight until `publish`
+                by_flat[master.flat].append((master, shard.values))
+        with torch.inference_mode(False), torch.no_grad():
+            _allocate(new)
+            for master, weights in by_flat.pop(None, ()):
+                widened(weights, master.values)
+                master.version = compat.version(master.values)
+            for flat, pairs in by_flat.items():
+                before = flat.clone()
+                _copy([master.values for master, _ in pairs], [weights for _, weights in pairs], pairs)
+                torch.where(before.to(self._dtype) == flat, before, flat, out=flat)
+
+    @torch.no_grad()
+    def publish(self, parameters: Iterable[Tensor]) -> None:
+        """Round the masters into this rank's weights."""
+        found = [(self.narrowed[one], self._weights_of(one)) for one in self._known(parameters)]
+        pairs = [(master, shard.values) for master, shard in found if shard and master.values is not None]
+        _copy([weights for _, weights in pairs], [master.values for master, _ in pairs], pairs)
+
+    def remove(self, model: nn.Module) -> None:
+        if model in self._hooks:
+            self._hooks.pop(model).close()
+        self.with_sharded_gradients.difference_update(model.parameters())
+        for parameter in self._known(model.parameters()):
+            del self.narrowed[parameter]
+            self.gradients.unwatch(parameter)
+
+    @torch.no_grad()
+    def load(self, parameter: Tensor, whole: Tensor) -> None:
+        """Set the master from values that are about to be rounded into the weight."""
+        master = self.narrowed.get(parameter)
+        if master is not None and master.values is not None and (shard := self._weights_of(parameter)):
+            master.version = compat.version(shard.fill(master.values, whole))
+
+    def _known(self, parameters: Iterable[Tensor] | None) -> list[Tensor]:
+        if parameters is None or not self.narrowed:
+            return list(self.narrowed)
+        return [parameter for parameter in parameters if parameter in self.narrowed]
+
+
+def _allocate(new: list[tuple[_Master, Shard]]) -> None:
+    while new:
+        lengths = (-(-shard.values.numel() // 16) * 16 for _, shard in new)  # aligned to 64 bytes
+        capacity = _FLAT_ELEMENTS.get(new[0][1].values.device.type, 0)
+        starts = list(itertools.takewhile(capacity.__ge__, itertools.accumulate(lengths, initial=0)))
+        flat = new[0][1].values.new_zeros(starts[-1], dtype=torch.float32) if len(starts) > 2 else None
+        group, new = new[: max(len(starts) - 1, 1)], new[max(len(starts) - 1, 1) :]
+        for (master, shard), start in zip(group, starts, strict=False):
+            values = torch.empty_like(shard.values, dtype=torch.float32)
+            if flat is not None:  # through `data`, so that it has a version counter of its own
+                values = flat.as_strided(values.shape, values.stride(), start).data
+            values.copy_(shard.values) if master.exact is None else shard.fill(values, master.exact)
+            master.values, master.flat, master.exact, master.version = (
+                values,
+                flat,
+                None,
+                compat.version(values),
+            )
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor], matched: Collection[tuple[_Master, Tensor]]) -> None:
+    if targets:
+        compat.foreach_copy_(targets, sources)
+    for master, _ in matched:
+        master.version = compat.version(master.values)
+
+
+class MasterGradients:
+    """Keeps whole gradients in fp32 for as long as sums and factors would otherwise round them.
+
+    A step with one backward and no clipping keeps nothing here until the optimizer runs. A rank that is not `alone`
+    must never step on its own sum, even where that rounds to the ranks' mean.
+    """
+
+    def __init__(self, *, alone: bool) -> None:
+        self.alone = alone
+        self._hooks: dict[Tensor, list[RemovableHandle]] = {}
+        #: What autograd is about to round.
+        self._arriving: dict[Tensor, Tensor] = {}
+        #: This rank's own sum over microbatches.
+        self._sums: dict[Tensor, Any] = {}
+        self._reduced: dict[Tensor, Tensor] = {}
+        #: Gradients that are the same on all ranks, unless the parameter is in `_sums`.
+        self._common: dict[Tensor, Tensor] = {}
+        #: The version of each fp16 gradient when it was unscaled, since which it may show small values as zero.
+        self._unscaled: dict[Tensor, int] = {}
+
+    def __bool__(self) -> bool:
+        """Ask this first on paths that run for each gradient: hashing a tensor runs Python."""
+        return bool(self._hooks)
+
+    def __contains__(self, parameter: Tensor) -> bool:
+        return parameter in self._hooks
+
+    def watch(self, parameter: Tensor) -> None:
+        self._hooks[parameter] = [self._hook(parameter), after_accumulation(parameter, self.commit)]
+
+    def unwatch(self, parameter: Tensor) -> None:
+        self.forget([parameter])
+        for handle in self._hooks.pop(parameter, ()):
+            handle.remove()
+
+    def forget(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters if self._hooks else ():
+            for table in (self._arriving, self._sums, self._reduced, self._common, self._unscaled):
+                table.pop(parameter, None)
+
+    def reduced(self, parameter: Tensor, gradient: Tensor) -> Tensor:
+        """A reduced gradient in fp32. After editing the result, copy it to `gradient`."""
+        if gradient.is_sparse:
+            return gradient.float()
+        self._follow_zeroing(parameter, gradient)
+        table = self._sums if self.alone else self._reduced
+        wide = table[parameter] = widened(gradient, table.get(parameter))
+        return wide
+
+    def arrived(self, parameter: Tensor, total: Tensor, gradient: Tensor) -> None:
+        """A reduction has given the fp32 `total`, which is rounded into `gradient`."""
+        (self._sums if self.alone else self._reduced)[parameter] = total
+        gradient.copy_(total)
+
+    def rescale(self, parameter: Tensor, factor: float, *, is_reduced: bool) -> None:
+        assert parameter.grad is not None
+        gradient = local(parameter.grad)
+        if is_reduced or self.alone:
+            total = self.reduced(parameter, gradient)
+            self._sums.pop(None if self.alone else parameter, None)  # type: ignore[arg-type]
+        else:
+            self._follow_zeroing(parameter, gradient)
+            self._split_off_common(parameter, parameter.grad)
+            total = self._sums[parameter] = widened(gradient, self._sums.get(parameter))
+            if parameter in self._reduced:
+                self._reduced[parameter].mul_(factor)
+        gradient.copy_(total.mul_(factor))
+        if factor < 1:
+            self._unscaled[parameter] = compat.version(parameter.grad)
+
+    def mark_common(self, parameter: Tensor, gradient: Tensor) -> None:
+        """`gradient` is reduced, so a later reduction need only send what is added to it."""
+        self._common[parameter] = gradient
+
+    def take(self, parameter: Tensor, gradient: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """Before a reduction: the part of a gradient that all ranks have in common, and all of it, if known."""
+        self._split_off_common(parameter, gradient)
+        common, known = self._reduced.pop(parameter, None), self._sums.pop(parameter, None)
+        total = None if known is None or gradient is None else widened(local(gradient), known)
+        return None if self._common.pop(parameter, None) is None else common, total
+
+    def commit(self, parameter: Tensor) -> None:
+        """After autograd has added a gradient: replace its rounded sum by the rounding of the exact one."""
+        if not self._hooks or parameter not in self._hooks:
+            return
+        total, hooks = self._arriving.pop(parameter, None), self._hooks[parameter]
+        if compat.last_gradient_hook(parameter) != hooks[0].id:  # a later hook may have changed the gradient
+            hooks[0].remove()
+            hooks[0] = self._hook(parameter)
+        elif total is not None and parameter.grad is not None:
+            self._sums[parameter] = total
+            with torch.no_grad():
+                local(parameter.grad).copy_(total)
+
+    def _hook(self, parameter: Tensor) -> RemovableHandle:
+        hook = functools.partial(_before_accumulation, weakref.ref(self), weakref.ref(parameter))
+        with compat.trainable(parameter):
+            return parameter.register_hook(hook)
+
+    @torch.no_grad()
+    def _add(self, parameter: Tensor, new: Any) -> None:
+        """Changes nothing that the user sees, since `torch.autograd.grad` calls this hook too."""
+        before: Any = parameter.grad
+        self._arriving.pop(parameter, None)
+        if before is None:
+            self.forget([parameter])
+            return
+        self._split_off_common(parameter, before)
+        known = self._sums.setdefault(parameter, None)
+        if before.is_sparse or before.requires_grad or new is None or new.requires_grad:
+            return
+        if is_dtensor(before) and before.placements != new.placements:
+            return
+        total = widened(local(before), known)
+        self._arriving[parameter] = total.add_(local(new)) if known is None else total + local(new)
+
+    def _follow_zeroing(self, parameter: Tensor, gradient: Tensor) -> None:
+        version = self._unscaled.pop(parameter, None) if self._unscaled else None
+        if version is not None and parameter.grad is not None and version != compat.version(parameter.grad):
+            for known in (self._sums.get(parameter), self._reduced.get(parameter)):
+                if known is not None:
+                    known.mul_(gradient.any())
+
+    def _split_off_common(self, parameter: Tensor, gradient: Tensor | None) -> None:
+        if gradient is None or self._common.get(parameter) is not gradient:
+            self._common.pop(parameter, None)
+        elif parameter not in self._sums:
+            common = self._sums[parameter] = widened(local(gradient), self._reduced.get(parameter))
+            self._reduced[parameter] = common.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _before_accumulation(
+    reference: weakref.ref[MasterGradients], parameter: weakref.ref[Tensor], gradient: Tensor
+) -> None:
+    if (exact := reference()) is not None and (leaf := parameter()) is not None:
+        exact._add(leaf, gradient)
 
 
 class _Loader:

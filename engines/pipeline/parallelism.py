@@ -14,16 +14,13 @@ from typing_extensions import override
 
 from shardwise.engines import compat
 from shardwise.engines.compat import hooks
-from shardwise.engines.ddp.parallelism import DataParallel
+from shardwise.engines.data_parallel.parallelism import DataParallel
 from shardwise.engines.errors import PeerError, ShardwiseError
 from shardwise.engines.modules.batches import tensors_in, to_device
-from shardwise.engines.modules.checks import refuse_overlapping_parameters
-from shardwise.engines.modules.gradient_hooks import hold_users_hooks, run_users_hooks
-from shardwise.engines.modules.masters import Masters
 from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.engines.modules.placement import materialise, own_tensors, start_from_rank_zero, tensors_of
 from shardwise.engines.modules.replaced import Places
-from shardwise.engines.parallelism import LossFunction
+from shardwise.engines.parallelism import LossFunction, assemble
 from shardwise.engines.pipeline import microbatches, schedules
 from shardwise.engines.pipeline.absent import AbsentTensor, Whereabouts, as_if_on
 from shardwise.engines.pipeline.channels import AbortedError, Channels
@@ -45,15 +42,13 @@ class Pipeline(DataParallel):
 
     def __init__(self, name: str, options: PipelineOptions, world: World) -> None:
         super().__init__(name, options, world)
-        # Without replicas, a stage's own sum over its microbatches is the final gradient.
-        self.masters = Masters(options, self.weight_shard, alone=not self._reduces)
         self._index, self._size = self.grid.index("stage"), self.grid.stages
         self._partitions: dict[nn.Module, Partition] = {}
         #: The ranks of a pipeline that hold each parameter, and each buffer by its module and name.
         self._holders: dict[Any, list[int]] = {}
         self._buffer_holders = WeakIdKeyDictionary()
-        self._ties = Ties(world, self.grid, self.masters.gradients, are_final=not self._reduces)
-        self._is_running = self._ties_differ = False
+        self._ties = Ties(world, self.grid, self.masters.gradients, are_final=not self.reduces_in_backward)
+        self._ties_differ = False
 
     @override
     def count_stages(self, ranks: int) -> int:
@@ -63,7 +58,6 @@ class Pipeline(DataParallel):
     @override
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         super().check(model, earlier, optimizers)
-        refuse_overlapping_parameters(model, self.name)
         self._partitions[model] = Partition(model, self.options, self._size * self.options.rounds)
 
     @override
@@ -102,12 +96,12 @@ class Pipeline(DataParallel):
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
-        self.reducer.remove(list(model.parameters()))
+        self._stop_reducing(list(model.parameters()))
         self._ties.remove(list(model.parameters()))
         places = Places(model)
         for tensor in tensors_of(model):
             shard = self.shard(tensor)
-            whole = self.assemble(tensor, None if shard is None else shard.values, "release")
+            whole = assemble(self, tensor, None if shard is None else shard.values, "release")
             self._holders.pop(tensor, None)
             places.substitute(tensor, whole.to(device))
         for module in model.modules():
@@ -125,8 +119,8 @@ class Pipeline(DataParallel):
         self._train(parameters)
 
     @override
-    def weight_shard(self, tensor: Tensor) -> Shard | None:
-        shard = None if tensor.is_meta else super().weight_shard(tensor)
+    def _weights(self, tensor: Tensor) -> Shard | None:
+        shard = None if tensor.is_meta else super()._weights(tensor)
         if shard is not None:
             shard.primary &= self._first_holder(tensor) == self._index
         return shard
@@ -175,23 +169,21 @@ class Pipeline(DataParallel):
             )
         if not torch.is_grad_enabled():
             return self._run(model, batches, loss_fn, autocast, scale)
-        if self._reduces:
-            self.reducer.mark_unreduced()
-        self._is_running, self._ties_differ = True, self.data_size > 1
-        try:
+        self.reducer.mark_unreduced()
+        self._ties_differ = self.data_size > 1
+        with self.hooks.held(), self.loss_scaled(is_backward=True):
             with self._ties.summing():
                 loss = self._run(model, batches, loss_fn, autocast, scale)
-        finally:
-            self._is_running = False
-        for parameter in model.parameters():
-            # With None there, a norm over the model's gradients would be this stage's alone.
-            if isinstance(parameter, AbsentTensor) and parameter.requires_grad and parameter.grad is None:
-                parameter.grad = parameter.new_gradient()
-        if self._reduces and self.sync:
-            self.finish_reduction("forward_backward")
-        for parameter in dict.fromkeys([*model.parameters(), *self._ties]):
-            if self.gradient(parameter) is not None:
-                run_users_hooks(parameter)
+            for parameter in model.parameters():
+                # With None there, a norm over the model's gradients would be this stage's alone.
+                if isinstance(parameter, AbsentTensor) and parameter.requires_grad and parameter.grad is None:
+                    parameter.grad = parameter.new_gradient()
+            if self.reduces_in_backward and self.sync:
+                self.finish_reduction("forward_backward")
+            self.hooks.due.clear()
+            self.hooks.add(
+                one for one in [*model.parameters(), *self._ties] if self.gradient(one) is not None
+            )
         return loss
 
     @torch.no_grad()
@@ -202,24 +194,16 @@ class Pipeline(DataParallel):
             self.tensor_parallel.share_randomness()
         return self._run(model, [batch], None, contextlib.nullcontext, Tensor.detach)
 
-    @property
-    def _reduces(self) -> bool:
-        return self.data_size > 1 or self.tensor_parallel is not None
-
     @functools.cached_property
     def _channels(self) -> Channels:
         self.world.lockstep_of(self.grid.groups("stage"))
         return Channels(self.world, self.grid.groups("stage"), self.options.timeout)
 
     def _train(self, parameters: Sequence[nn.Parameter]) -> None:
-        if self._reduces:
-            self.reducer.add(parameters)
+        self.reduce_in_buckets(parameters)
         for parameter in parameters:
             if parameter.is_floating_point() or parameter.is_complex():
-                hold_users_hooks(parameter, self._gradients_are_partial)
-
-    def _gradients_are_partial(self) -> bool:
-        return self._is_running
+                self.hooks.watch(parameter)
 
     def _placed(self, batch: Any) -> Any:
         if any(tensor.is_meta for tensor in tensors_in(batch)):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.engines.collectives import Collectives
-from shardwise.engines.modules.wide_gradients import WideGradients
+from shardwise.engines.modules.masters import MasterGradients
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.precision import widened
 from shardwise.engines.ranks.grid import Grid
@@ -20,7 +20,7 @@ from shardwise.engines.tensor_parallel.copies import follow_first_gradients
 class Ties:
     """Sums `are_final` if no reduction over replicas follows."""
 
-    def __init__(self, world: World, grid: Grid, wide: WideGradients, *, are_final: bool) -> None:
+    def __init__(self, world: World, grid: Grid, wide: MasterGradients, *, are_final: bool) -> None:
         self._world, self._grid, self._wide, self._are_final = world, grid, wide, are_final
         #: In one order on all ranks, with the holders' collectives where this rank is one of them.
         self._tied: dict[Tensor, Collectives | None] = {}
@@ -87,7 +87,7 @@ class Ties:
             parameter.grad = parameter.grad.to_dense()
         total = gradient = local(parameter.grad)
         if is_wide := parameter in self._wide:
-            total = widened(gradient, self._wide.take_sum(parameter, gradient))
+            total = widened(gradient, self._wide.take(parameter, gradient)[1])
         holders.sum_(total := total.contiguous())
         if earlier is not None:
             total += widened(local(earlier), self._exact.get(parameter)) if is_wide else local(earlier)

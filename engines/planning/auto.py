@@ -1,4 +1,4 @@
-"""`auto`: at the first `prepare`, becomes the engine with the least traffic that fits."""
+"""`auto`: at the first `prepare`, picks the preset with the least traffic that fits."""
 
 import contextlib
 import dataclasses
@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from shardwise.engines import registry
+from shardwise.engines.data_parallel.parallelism import DataParallel
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.options import Options, option, option_types
-from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.planning import Plan, plan
 from shardwise.engines.planning.sizes import format_bytes, parse_bytes
 from shardwise.engines.ranks.world import World
@@ -44,56 +44,46 @@ class AutoOptions(Options):
             raise ConfigError("Option 'memory' must be above 0.")
 
 
-class Auto(Parallelism):
-    """It changes its own class, because loaders and optimizers that were prepared earlier refer to it.
-
-    All engines that it chooses from give each rank its own batches, so such a loader stays right.
-    """
+class Auto(DataParallel):
+    """All presets give each rank its own batches, so a loader that was prepared earlier stays right."""
 
     options_class = AutoOptions
-    options: AutoOptions
 
     def __init__(self, name: str, options: AutoOptions, world: World) -> None:
         super().__init__(name, options, world)
         self._early_optimizers: list[Optimizer] = []
-        self._early_parameters: list[nn.Parameter] = []
 
     @override
     def bind(self, optimizer: Optimizer) -> None:
-        self._early_optimizers.append(optimizer)
+        if isinstance(self.options, AutoOptions):
+            self._early_optimizers.append(optimizer)
+        super().bind(optimizer)
 
     @override
-    def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
-        super().adopt(parameters)
-        self._early_parameters += parameters
+    def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        """The plan leaves out every preset that would refuse, so nothing fails once the choice is made."""
+        if isinstance(options := self.options, AutoOptions):
+            own, known = set(model.parameters()), dict.fromkeys([*self._early_optimizers, *optimizers])
+            shared = {key: getattr(options, key) for key in option_types(Options)}
+            optimizers_of_model = [one for one in known if not own.isdisjoint(parameters_of(one))]
+            self.name = self._choose(model, optimizers_of_model, options, shared)
+            self.use_preset(self.name, registry.build_options(self.name, shared))
+            if not self.reduces_in_backward:
+                self.reducer.remove(list(self.reducer.places))
+        super().check(model, earlier, optimizers)
 
-    @override
-    def select(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        """The plan leaves out every engine that would refuse, so nothing fails once the choice is made."""
-        own = set(model.parameters())
-        known = dict.fromkeys([*self._early_optimizers, *optimizers])
-        loose = [parameter for parameter in self._early_parameters if parameter not in own]
-        shared = {key: getattr(self.options, key) for key in option_types(Options)}
-        name = self._choose(model, [one for one in known if not own.isdisjoint(parameters_of(one))], shared)
-
-        chosen = registry.parallelism_class(name)
-        world, around_reduction = self.world, self.around_reduction
-        vars(self).clear()
-        self.__class__ = chosen  # type: ignore[assignment]
-        chosen.__init__(self, name, registry.build_options(name, shared), world)
-        self.around_reduction = around_reduction
-        if loose:
-            self.adopt(loose)
-        self.check(model, [], optimizers)
-
-    def _choose(self, model: nn.Module, optimizers: list[Optimizer], shared: dict[str, Any]) -> str:
+    def _choose(
+        self, model: nn.Module, optimizers: list[Optimizer], options: AutoOptions, shared: dict[str, Any]
+    ) -> str:
         """From figures that all ranks share, so all choose alike and all refuse together."""
-        options, world = self.options, self.world
+        world = self.world
         memory = _device_share(world) if options.memory is None else parse_bytes("memory", options.memory)
         reserve = memory // 4
         if options.activation_memory is not None:
             reserve = parse_bytes("activation_memory", options.activation_memory)
-        shared = shared | {"device": world.device.type}
+        shared = {key: one for key, one in shared.items() if key != "optimizer"} | {
+            "device": world.device.type
+        }
         planned = plan(model, optimizers, world_size=world.size, **shared)
         planned.memory_bytes = memory - reserve
         planned = world.lockstep.broadcast("choosing an engine", planned)

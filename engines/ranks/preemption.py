@@ -67,7 +67,7 @@ class Preemption:
 
     def agree(self, engine: Any) -> int:
         """All ranks must call, between two steps. Returns on all the signal that any has noted, or 0."""
-        return self.follow(engine.parallelism.reduce("asking for a signal", self.noted, max))
+        return self.follow(engine.parallelism.world.lockstep.reduce("asking for a signal", self.noted, max))
 
     def follow(self, highest: int) -> int:
         """As `agree`, for a host that has sent the ranks' `noted` along with a message of its own."""

@@ -21,7 +21,7 @@ from shardwise.engines.collectives.recovery import Recovery
 from shardwise.engines.collectives.watchdog import Watchdog, summary
 from shardwise.engines.collectives.worker import close_workers_at_exit
 from shardwise.engines.compat.distributed import default_store
-from shardwise.engines.errors import PeerError
+from shardwise.engines.errors import PeerError, ShardwiseError
 from shardwise.engines.options import Options
 from shardwise.engines.ranks.attempt import fresh_store
 from shardwise.engines.ranks.devices import choose_device
@@ -49,6 +49,8 @@ class World:
             pid, close = _abandoned.pop()
             if pid == self._pid:
                 close()
+        #: Called by a `close` that no error has caused, once all collectives have ended.
+        self.on_close: list[Callable[[], object]] = []
         self._collectives: dict[object, Collectives] = {}
         self._locksteps: dict[object, Lockstep] = {}
         self._watchdog: Watchdog | None = None
@@ -205,6 +207,9 @@ class World:
             self._recovery.finish_all()
         watchdog = self._watchdog
         broken = watchdog is not None and watchdog.verdict is not None
+        for callback in self.on_close if error is None and not (failed or broken) else ():
+            with contextlib.suppress(ShardwiseError):
+                callback()
         if watchdog is not None and not broken and error is not None and not isinstance(error, PeerError):
             watchdog.leave(f"Rank {self.rank} raised {summary(error)}")
         _close(self._cleanup, self._groups, failed=failed or broken or error is not None, ends_job=failed)

@@ -22,7 +22,7 @@ from shardwise.engines.sharding.proxy import Operation
 from shardwise.engines.sharding.shards import local
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, weakref_slot=True)
 class GradientPieces:
     """The gradient is the sum of what was reduced and the ranks' mean of what was not."""
 
@@ -38,6 +38,16 @@ class GradientPieces:
             self.unreduced = gradient.to_dense() if gradient.is_sparse else gradient.clone()
         else:
             self.unreduced += gradient
+
+    def expire(self) -> None:
+        """Refuse to be read from now on, because its memory is about to be used again."""
+        self.gather, self.reduced, self.unreduced = _refuse_kept, None, None
+
+    def widen(self) -> None:
+        """For a weight with a master, before a factor that 16 bits would not bear."""
+        self.reduced, self.unreduced = (
+            one if one is None else one.float() for one in (self.reduced, self.unreduced)
+        )
 
     def held(self) -> list[Tensor]:
         return [local(piece) for piece in (self.reduced, self.unreduced) if piece is not None]
@@ -107,11 +117,6 @@ class ShardedGradient(GatheredOnDemand):
     def gathered(self) -> Gathered:
         return self.pieces.gather(self.pieces)
 
-    def expire(self) -> None:
-        """Refuse to be read from now on, because its memory is about to be used again."""
-        pieces = self.pieces
-        pieces.gather, pieces.reduced, pieces.unreduced = _refuse_kept, None, None
-
     def to_local(self) -> Tensor:
         """This rank's shard, as for a DTensor."""
         reduced = self.pieces.reduced
@@ -160,3 +165,10 @@ class ShardedGradient(GatheredOnDemand):
         expire_views()
         gradient.pieces.add(addend.detach())
         return gradient if func is torch.ops.aten.add_.Tensor else cls(gradient, gradient.pieces)
+
+
+def held_by(parameter: Tensor) -> list[Tensor]:
+    """The plain tensors in which this rank keeps a parameter's gradient."""
+    if type(gradient := parameter.grad) is ShardedGradient:
+        return gradient.pieces.held()
+    return [] if gradient is None else [local(gradient)]

@@ -102,6 +102,11 @@ class TensorParallel:
                 module.register_forward_hook(entry.leave, always_call=True)
         self.share_randomness()
 
+    @staticmethod
+    def splits(tensor: Any) -> bool:
+        """Whether it belongs to a split layer."""
+        return is_dtensor(tensor) and tensor.device_mesh.mesh_dim_names[-1].startswith("tensor")
+
     def is_primary(self, tensor: Tensor) -> bool:
         """Whether this rank of the tensor group counts its copy or shard."""
         return self._is_first or not _is_copied(tensor)
@@ -152,8 +157,7 @@ class _OutermostForward:
 
 def _is_copied(tensor: Any) -> bool:
     """Whether all ranks of a tensor group hold the same of it."""
-    is_spread = is_dtensor(tensor) and tensor.device_mesh.mesh_dim_names[-1].startswith("tensor")
-    return not is_spread or tensor.placements[-1].is_replicate()
+    return not TensorParallel.splits(tensor) or tensor.placements[-1].is_replicate()
 
 
 def _is_split(module: nn.Module) -> bool:

@@ -285,11 +285,13 @@ class Agreement:
             leaves = compat.tree_leaves([entry[name] for name in sorted(entry, key=str)])
             return shard, [leaf for leaf in leaves if isinstance(leaf, Tensor)] if shard else []
         if parameter in self._prepared.parameters:
-            shard = parallelism.replica(parameter)
+            shard, history = parallelism.replica(parameter)
         else:
             is_plain = not (is_dtensor(parameter) or parameter.is_meta)
-            shard = Shard(parameter.detach(), parallelism.world.rank == 0) if is_plain else None
-        history = parallelism.take_history(parameter)
+            shard, history = (
+                Shard(parameter.detach(), parallelism.world.rank == 0) if is_plain else None,
+                None,
+            )
         return shard, [] if shard is None else [shard.values] if history is None else [shard.values, history]
 
     def _judge_waiting(self) -> None:

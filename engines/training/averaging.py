@@ -33,7 +33,7 @@ class WeightAverage:
             parameter: _copy(shard.values.to(torch.promote_types(parameter.dtype, torch.float32)))
             for parameter, shard in self._shards()
         }
-        parallelism.restore_layout(list(self._averages.values()))
+        self._split_anew()
 
     @torch.no_grad()
     def update(self) -> None:
@@ -47,7 +47,7 @@ class WeightAverage:
                 for (_, shard), average in zip(self._shards(), averages, strict=True)
             ]
             compat.foreach_lerp_(averages, weights, weight)
-            self._parallelism.restore_layout(averages)
+            self._split_anew()
         self.count += 1
 
     @contextlib.contextmanager
@@ -80,7 +80,7 @@ class WeightAverage:
 
     def resume_at(self, count: int) -> None:
         """After an average of `count` updates was written into `parts`."""
-        self._parallelism.restore_layout(list(self._averages.values()))
+        self._split_anew()
         self.count = count
 
     def parts(self, *, tied: bool = False) -> dict[str, Part]:
@@ -93,6 +93,11 @@ class WeightAverage:
             part.dtype = torch.promote_types(parameter.dtype, torch.float32)
         named = self.model.named_parameters(remove_duplicate=not tied)
         return {compat.plain_key(name): made[parameter] for name, parameter in named if parameter in made}
+
+    def _split_anew(self) -> None:
+        """XLA forgets how a tensor is spread when it is written to."""
+        if self._parallelism.device.type == "xla":
+            self._parallelism.publish(list(self._averages.values()))
 
     def _shards(self) -> list[tuple[Tensor, Shard]]:
         return [(p, shard) for p in self._parameters if (shard := self._parallelism.shard(p)) is not None]

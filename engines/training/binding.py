@@ -19,8 +19,6 @@ from shardwise.engines.training.shard_state import SHARD_KEY, loaded_shard, mark
 from shardwise.engines.training.state import full_optimizer_state_dict, local_state
 from shardwise.engines.training.update import parameters_of, rekey
 
-__all__ = ["SHARD_KEY", "Binding", "shard_name"]
-
 _PATCHED = ("step", "add_param_group")
 
 
@@ -130,7 +128,7 @@ class Binding:
                 entry, shard = state.pop(key), parallelism.state_shard(parameter)
                 if shard is not None:
                     state[key] = local_state(parameter, shard, entry)
-            if key in state and parallelism.stored_dtype(parameter) != parameter.dtype:
+            if key in state and parallelism.masters.dtype(parameter) != parameter.dtype:
                 self._loading[parameter] = state[key]
         return unmarked(saved) | {"state": state}
 

@@ -22,7 +22,7 @@ from shardwise.engines.modules.checks import (
 )
 from shardwise.engines.modules.overrides import remove_overrides
 from shardwise.engines.modules.replaced import current
-from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.parallelism import Parallelism, assemble
 from shardwise.engines.training.binding import Binding, shard_name
 from shardwise.engines.training.refusals import refuse_optimizer
 from shardwise.engines.training.shard_state import loaded_shard, only_a_shard
@@ -48,6 +48,7 @@ class Prepared:
         self._members: dict[nn.Module, list[nn.Parameter]] = {}
         #: Called with parameters that have joined a bound optimizer, before they get rank 0's values.
         self.before_adopting: Callable[[Sequence[Tensor]], None] = lambda _: None
+        self.after_adopting: Callable[[Sequence[Tensor]], None] = lambda _: None
 
     def add(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         if not isinstance(model, nn.Module):
@@ -56,7 +57,6 @@ class Prepared:
         is_new = not any(model is module for prepared in self.models for module in prepared.modules())
         self._check(model, optimizers, is_new)
         if is_new:
-            self._parallelism.select(model, optimizers)
             with warning_of_stale_aliases(model):
                 self._wrap(model, optimizers)
         for optimizer in optimizers:
@@ -102,6 +102,7 @@ class Prepared:
             for parameter in parameters:
                 parameter.grad = None
                 self.parameters.pop(parameter, None)
+                self._parallelism.hooks.unwatch(parameter)
             self.generation += 1
             originals = self._take_masters(prepared, device)
             self._parallelism.unwrap(prepared, device)
@@ -121,10 +122,10 @@ class Prepared:
         parallelism = self._parallelism
         parallelism.masters.absorb(model.parameters())
         originals: dict[Tensor, Tensor] = {}
-        for parameter in model.parameters():
-            if (dtype := parallelism.masters.arrived_as(parameter)) != parameter.dtype:
+        for parameter in filter(parallelism.masters.narrowed.__contains__, model.parameters()):
+            if (dtype := parallelism.masters.narrowed[parameter].arrived_as) != parameter.dtype:
                 shard = parallelism.shard(parameter)
-                whole = parallelism.assemble(parameter, shard.values if shard else None, "release", dtype)
+                whole = assemble(parallelism, parameter, shard.values if shard else None, "release", dtype)
                 layout = torch.empty_strided(
                     parameter.shape, parameter.stride(), device="meta"
                 )  # channels_last
@@ -148,15 +149,16 @@ class Prepared:
         require_same_on_all_ranks(lines, parallelism.world.lockstep)
         for optimizer in optimizers:
             self._refuse_foreign_shard(optimizer)
-        if is_new:
-            check_transforms(model, self.models, parallelism.options)
-            parallelism.check(model, self.models, optimizers)
-        if is_new and parallelism.options.master_weights:
+        if not is_new:
+            return
+        check_transforms(model, self.models, parallelism.options)
+        if parallelism.options.master_weights:
             refuse_overlapping_parameters(model, "master_weights")
-            if not parallelism.keeps_masters:
+            if not _keeps_masters(parallelism):
                 raise ConfigError(
                     f"Engine '{parallelism.name}' keeps no master weights. Remove master_weights."
                 )
+        parallelism.check(model, self.models, optimizers)
 
     def _check_optimizer(self, optimizer: Optimizer) -> None:
         parallelism = self._parallelism
@@ -168,7 +170,9 @@ class Prepared:
         """An optimizer may have loaded this very rank's state, and no other."""
         shard = loaded_shard(optimizer)
         foreign = None if shard == shard_name(self._parallelism) else shard
-        if (foreign := self._parallelism.reduce("prepare", foreign, lambda a, b: a or b)) is not None:
+        if (
+            foreign := self._parallelism.world.lockstep.reduce("prepare", foreign, lambda a, b: a or b)
+        ) is not None:
             raise only_a_shard(foreign)
 
     def _refuse_second_holder(self, model: nn.Module) -> None:
@@ -191,6 +195,7 @@ class Prepared:
         self._parallelism.masters.remove(model)  # adopted, if an optimizer came before its model
         apply_transforms(model, self._parallelism, self._counted)
         self._parallelism.wrap(model, [*self.bindings, *optimizers])
+        self._hold_hooks(list(model.parameters()))
         self._parallelism.masters.cut(model)
         self.generation += 1
         self.models.append(model)
@@ -203,9 +208,17 @@ class Prepared:
             binding.shard_state(set(model.parameters()))
         self._warn_of_narrow_weights(model)
 
+    def _hold_hooks(self, parameters: Sequence[Tensor]) -> None:
+        """The user's must not see the loss scale. A reducer holds them anyway."""
+        parallelism = self._parallelism
+        if parallelism.options.precision == "fp16" and not parallelism.reduces_in_backward:
+            for parameter in parameters:
+                if parameter.is_floating_point() and not parameter.is_meta:
+                    parallelism.hooks.watch(parameter)
+
     def _warn_of_narrow_weights(self, model: nn.Module) -> None:
         parallelism = self._parallelism
-        if self._has_warned or parallelism.options.master_weights or not parallelism.keeps_masters:
+        if self._has_warned or parallelism.options.master_weights or not _keeps_masters(parallelism):
             return
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
@@ -223,6 +236,13 @@ class Prepared:
         if loose := [p for p in map(current, parameters) if p not in self.parameters and not p.is_meta]:
             self.before_adopting(loose)
             self._parallelism.adopt(loose)
+            self._hold_hooks(loose)
             self._parallelism.masters.adopt(loose)
             self.generation += 1
             self.parameters |= dict.fromkeys(loose, False)
+            self.after_adopting(loose)
+
+
+def _keeps_masters(parallelism: Parallelism) -> bool:
+    """`shard` must give the masters, and `publish` round them."""
+    return type(parallelism).shard is Parallelism.shard and type(parallelism).publish is Parallelism.publish

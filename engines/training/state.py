@@ -51,7 +51,7 @@ def model_parts(model: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
         if isinstance(value, Tensor) and value.layout == torch.strided:
             if id(value) not in parts:
                 part = parts[id(value)] = Part.of(value, parallelism.shard(value))
-                part.dtype = parallelism.stored_dtype(value)
+                part.dtype = parallelism.masters.dtype(value)
             value = parts[id(value)]
         named[compat.plain_key(key)] = value
     vars(named).update(vars(state))  # the modules' versions, which loading reads

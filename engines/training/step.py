@@ -1,6 +1,7 @@
 """One `optimizer.step(...)`, with torch's contract: hooks, closure and arguments, as one process would see them."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.parallelism import Parallelism, stored_gradient
 from shardwise.engines.precision import Precision
 from shardwise.engines.sharding.on_demand import expire_views
 from shardwise.engines.sharding.proxy import Operation
@@ -47,7 +48,7 @@ class Stepper:
         optimizers = optimizers if isinstance(optimizers, Sequence) else [optimizers]
         parameters = [p for one in optimizers for p in self._prepared.bind(one).refresh()]
         expire_views()
-        with self._gradients.engines_turn():
+        with self._gradients.scaled(is_backward=False):
             self._parallelism.finish_reduction(activity)
         return parameters if len(optimizers) == 1 else list(dict.fromkeys(parameters))
 
@@ -64,7 +65,7 @@ class Stepper:
             loss = call.take_closure()()
         if before:
             if call.closure is not None:
-                self._gradients.unscale(self.reduced(optimizer, "step"))
+                self.reduced(optimizer, "step")
             elif self._overflowed(binding):
                 return False, loss
             call.run_hooks(before)
@@ -75,6 +76,12 @@ class Stepper:
             result = self._update(binding, call)
         except _Skipped as skipped:
             return False, loss if skipped.loss is None else skipped.loss
+        except KeyboardInterrupt as error:
+            # Some ranks may have stepped and others not. One plain process is left to torch's own ways.
+            parallelism = self._parallelism
+            if parallelism.world.size > 1 or parallelism.masters or not parallelism.whole_gradients:
+                parallelism.world.abort(error, "a step")
+            raise
         if self._precision.scaler is not None:
             self._precision.scaler.record_clean_step()
         for hook in after:
@@ -97,7 +104,7 @@ class Stepper:
         parallelism, optimizer = self._parallelism, binding.optimizer
         check = self._agreement.announce(binding)
         if call.closure is not None:
-            self._gradients.unscale(self.reduced(optimizer, "step"))
+            self.reduced(optimizer, "step")
         elif self._overflowed(binding):
             raise _Skipped(None)
         parallelism.masters.absorb(binding.parameters)
@@ -112,7 +119,7 @@ class Stepper:
         def step() -> None:
             if not parallelism.masters or ShardView.of(optimizer) is not None:
                 return own_step()
-            with ShardView(optimizer, parallelism.shard, parallelism.stored_gradient):
+            with ShardView(optimizer, parallelism.shard, functools.partial(stored_gradient, parallelism)):
                 own_step()
             return parallelism.masters.publish(binding.parameters)
 

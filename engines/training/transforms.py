@@ -8,6 +8,7 @@ from torch import nn
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ConfigError, suggest
+from shardwise.engines.modules.activation_checkpoint import Recomputed
 from shardwise.engines.modules.blocks import (
     count_parameters,
     has_forward,
@@ -62,8 +63,9 @@ def apply_transforms(model: nn.Module, parallelism: Parallelism, counted: Callab
     if options.compile:
         for module in _blocks(model, parallelism.splits_forward):
             Compiled(module, "inductor" if options.compile is True else options.compile)
-    for module in recomputed_modules(model, options, splits_forward=parallelism.splits_forward):
-        parallelism.recompute(module)
+    if parallelism.device.type != "xla":  # which must recompute inside its graph
+        for module in recomputed_modules(model, options, splits_forward=parallelism.splits_forward):
+            Recomputed(module)
 
 
 def recomputed_modules(model: nn.Module, options: Options, *, splits_forward: bool) -> list[nn.Module]:

@@ -131,9 +131,6 @@ class ShardView:
             attributes.update({"zero_grad": replaced} if replaced else {})
 
 
-#: `with stepping_on_shards(optimizer, shard_of, gradient_of): step()`
-stepping_on_shards = ShardView
-
 _views: dict[int, ShardView] = {}
 
 

@@ -25,6 +25,7 @@ from shardwise.engines.modules.placement import materialise
 from shardwise.engines.modules.replaced import replace
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.ranks.world import World
+from shardwise.engines.training.transforms import recomputed_modules
 from shardwise.engines.training.update import needs_closure, parameters_of
 from shardwise.engines.xla.options import XlaOptions
 from shardwise.engines.xla.recompiles import RecompileWatch
@@ -79,11 +80,9 @@ class XlaFullySharded(Parallelism):
                 )
 
     @override
-    def recompute(self, module: nn.Module) -> None:
-        self._modules.Recomputed(module)
-
-    @override
     def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        for module in recomputed_modules(model, self.options, splits_forward=False):
+            self._modules.Recomputed(module)
         # On the CPU, so the weights are those of every other engine.
         for _ in materialise(model, self.world):
             pass
@@ -155,10 +154,6 @@ class XlaFullySharded(Parallelism):
     @override
     def publish(self, parameters: Sequence[Tensor]) -> None:
         self.mesh.split_weights_anew(parameters)
-
-    @override
-    def restore_layout(self, tensors: Sequence[Tensor]) -> None:
-        self.mesh.split_weights_anew(tensors)
 
     def _split_state(self, optimizer: Optimizer, split: Callable[[Tensor, int | None], None]) -> None:
         for parameter, state in optimizer.state.items():

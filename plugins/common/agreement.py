@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 def merged(engine: Engine, value: T, merge: Callable[[T, T], T], *, label: str) -> T:
     """All ranks' plain values as one. `merge(of_lower_ranks, of_higher_ranks)` must be associative."""
-    return engine.parallelism.reduce(label, value, merge)
+    return engine.parallelism.world.lockstep.reduce(label, value, merge)
 
 
 def any_rank(engine: Engine, *flags: object, label: str) -> list[bool]:

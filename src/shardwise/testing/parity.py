@@ -13,7 +13,7 @@ from shardwise.engines.data.counting import count_samples
 from shardwise.engines.errors import ConfigError, PeerError, ShardwiseError
 from shardwise.engines.launch import launch
 from shardwise.engines.options import option_types
-from shardwise.engines.parallelism import LossFunction
+from shardwise.engines.parallelism import LossFunction, assemble, stored_gradient
 from shardwise.engines.ranks import randomness
 from shardwise.testing.causes import Split, likely_causes
 from shardwise.testing.outcome import Outcome, describe
@@ -193,16 +193,15 @@ def _step(
 def _whole_gradients(engine: Engine, model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     engine.unscale(optimizer)
     parallelism = engine.parallelism
-    unscaled = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     gradients = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            own = parallelism.stored_gradient(parameter)
-            whole = parallelism.assemble(
+            own = stored_gradient(parallelism, parameter)
+            gradients[name] = assemble(
+                parallelism,
                 parameter,
                 own if own is None else own.to_dense(),
                 "checking a gradient",
-                parallelism.stored_dtype(parameter),
+                parallelism.masters.dtype(parameter),
             )
-            gradients[name] = whole if parameter in unscaled else whole / engine.loss_scale
     return gradients

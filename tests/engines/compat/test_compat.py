@@ -17,14 +17,13 @@ def test_tree_functions_see_into_containers():
 
 
 def test_foreach_kernels():
-    tensors, flag = [torch.zeros(4)], torch.zeros(())
+    tensors = [torch.zeros(4)]
     compat.foreach_copy_(tensors, [torch.ones(4)])
     compat.foreach_mul_(tensors, 4.0)
     compat.foreach_lerp_(tensors, [torch.zeros(4)], 0.5)
-    compat.unscale_and_flag_(tensors, flag, torch.tensor(0.5))
-    assert (compat.foreach_norm(tensors, 2)[0], flag) == (2, 0)
-    compat.unscale_and_flag_([torch.tensor([torch.inf])], flag, torch.tensor(1.0))
-    assert flag == 1
+    compat.foreach_add_(tensors, [torch.ones(4)])
+    assert compat.foreach_norm(tensors, 2)[0] == 6
+    assert compat.foreach_norm([torch.tensor([1, torch.nan, 2])], torch.inf)[0].isnan()
 
 
 def test_a_callback_runs_after_backward():

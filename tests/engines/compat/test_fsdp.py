@@ -52,16 +52,16 @@ def test_backward_runs_the_latest_ready_node_first():
     branches = [x.sin(), x.cos(), x.exp()]
     assert [internals.node_number(one.grad_fn) - first for one in branches] == [0, 1, 2]
     for index, one in enumerate(branches):
-        one.grad_fn.register_prehook(lambda _, index=index: order.append((index, internals.backward_id())))
+        one.grad_fn.register_prehook(lambda _, index=index: order.append((index, compat.backward_id())))
     torch.cat([branches[1], branches[2], branches[0]]).sum().backward()
     assert [index for index, _ in order] == [2, 1, 0]
-    assert internals.backward_id() == -1 < order[0][1]
+    assert compat.backward_id() == -1 < order[0][1]
 
 
 def test_a_backward_says_whether_it_reaches_all_leaves():
     x, seen = torch.ones(1, requires_grad=True), []
     y = x.sin()
-    y.grad_fn.register_prehook(lambda _: seen.append(internals.reaches_all_leaves()))
+    y.grad_fn.register_prehook(lambda _: seen.append(compat.reaches_all_leaves()))
     torch.autograd.grad(y, x, retain_graph=True)
     y.backward()
     assert seen == [False, True]
@@ -111,14 +111,14 @@ def test_a_copy_of_a_marked_module_is_not_marked():
 def test_a_watched_storage_tells_reads_from_writes_and_can_be_resized_after():
     weight = nn.Parameter(torch.ones(4, 4))
     address, storage = weight.data_ptr(), weight.untyped_storage()
-    assert not internals.stop_watching(weight)
+    assert not compat.stop_watching(weight)
     for write in (lambda: weight.data.mul_(2), weight.untyped_storage().data_ptr):
-        internals.watch_for_writes(weight.data)
+        compat.watch_for_writes(weight.data)
         write()
-        assert not internals.stop_watching(weight)
-    internals.watch_for_writes(weight.data)
+        assert not compat.stop_watching(weight)
+    compat.watch_for_writes(weight.data)
     nn.functional.linear(torch.ones(4), weight)
-    assert internals.stop_watching(weight)
+    assert compat.stop_watching(weight)
     assert weight.data_ptr() == address
     storage.resize_(0)
     storage.resize_(64)

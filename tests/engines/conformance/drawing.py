@@ -87,7 +87,7 @@ def sequences(name, seed=None):
 
 
 def _applies(card, name, options):
-    if {"pipeline", "prune"} <= {name, *card} or {"fp16", "constant"} <= {options["precision"], *card}:
+    if {"pipeline", "prune"} <= {name, *card}:
         return False  # known faults
     if options["master_weights"] and card[-1] in ("numpy", "GradScaler"):  # neither knows bf16
         return False

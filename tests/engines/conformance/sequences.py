@@ -25,14 +25,6 @@ REFUSED_AT_ONCE = {
     "fsdp": {"numpy", "pickle", "autograd.grad"},
     "pipeline": {"numpy", "pickle", "deepcopy", "use_kept", "norm", "norms"},
 }
-MEET_THE_LOSS_SCALE = {
-    "edit_gradient",
-    "plain",
-    "plain backward",
-    "GradScaler",
-    "accumulated",
-    "autograd.grad",
-}
 
 
 class Mismatch(AssertionError):
@@ -50,8 +42,6 @@ def refusable(name, options, step):
     words = {operation, *(argument for argument in arguments if isinstance(argument, str))}
     is_unprepared = operation == "replace" and not arguments[-1]
     if rank is not None or is_unprepared or (words == {"fail", "forward"} and arguments[-1] is not None):
-        return LATER
-    if options["precision"] == "fp16" and words & MEET_THE_LOSS_SCALE:
         return LATER
     if name == "pipeline" and words & {"replace", "before step"}:
         return LATER

@@ -148,7 +148,7 @@ def test_what_inference_mode_started_does_not_spoil_training(cluster):
 
 
 def gathered_units(run):
-    units = run.engine.parallelism._collectives.units.values()
+    units = run.engine.parallelism.gatherer.units.values()
     return [unit.name for unit in units if unit.is_fetched]
 
 

@@ -135,6 +135,23 @@ def test_fp16_gradients_do_not_underflow_when_they_are_unscaled(cluster):
         assert norm.item() == pytest.approx(70**0.5 * 2**-28)
 
 
+@pytest.mark.parametrize("deferred", [False, True])
+def test_fp16_gradients_below_its_range_add_up_and_can_be_discarded(cluster, deferred):
+    def script(run):
+        model, optimizer = prepared_dot(run, 2.0**20)
+        before = weight(run, model)
+        for is_discarded in (True, False, False):
+            with run.engine.no_sync() if deferred else torch.enable_grad():
+                run.engine.backward(model(torch.full((10, 7), 2**-28)))
+            if is_discarded:
+                optimizer.zero_grad(set_to_none=False)
+        assert run.step(optimizer)
+        return before - weight(run, model)
+
+    for change in cluster.run(script, precision="fp16", master_weights=True):
+        assert torch.equal(change, torch.full((10, 7), 2**-7))
+
+
 def test_loads_and_edits_reach_the_masters_and_leave_other_elements_exact(cluster):
     loaded = 3 + torch.arange(70.0).view(10, 7) / 4096
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwise
-from shardwise.engines.training.owners import assign_owners
+from shardwise.engines.data_parallel.layout import assign_owners
 from tests.engines.conformance.harness import Net, assert_close, sgd
 from tests.engines.training.optimizers import Lamb, OptionalExtragradient
 
@@ -31,7 +31,8 @@ def train(run, model, optimizers, seeds, loss=None):
 @given(st.lists(st.integers(1, 10_000), max_size=30), st.integers(1, 8))
 def test_owners_differ_by_at_most_one_tensor(sizes, ranks):
     loads = [0] * ranks
-    owners = assign_owners(sizes, loads)
+    tensors = [torch.empty(size, device="meta") for size in sizes]
+    owners = list(map(assign_owners(tensors, loads).get, tensors))
     assert loads == [sum(s for s, o in zip(sizes, owners, strict=True) if o == rank) for rank in range(ranks)]
     assert max(loads) - min(loads) <= max(sizes, default=0)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from shardwise.engines import register_parallelism, registry
-from shardwise.engines.ddp.parallelism import DataParallel
+from shardwise.engines.data_parallel.parallelism import DataParallel
 from shardwise.engines.errors import ConfigError
 from shardwise.plugins.lightning import (
     DDPFullyShardedStrategy,

@@ -45,7 +45,7 @@ def resident_bytes(field):
 def share_of_the_model_added(source):
     import transformers.models.llama.modeling_llama  # noqa: F401
 
-    import shardwise.engines.fsdp
+    import shardwise.engines.data_parallel.units
 
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident_bytes("VmRSS")

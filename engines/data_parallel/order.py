@@ -10,11 +10,13 @@ reduction. A rank with nothing left to ask for goes on serving until the others 
 
 import enum
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shardwise.engines import compat
 from shardwise.engines.collectives.lockstep import Lockstep
-from shardwise.engines.fsdp.unit import Unit
+
+if TYPE_CHECKING:
+    from shardwise.engines.data_parallel.gatherer import Unit
 
 _ACTIVITY = "fsdp unit"
 _REMEDY = (
@@ -45,15 +47,15 @@ class Request(NamedTuple):
     #: The unit's index, negated in backward: a rank that skipped a unit waits, and shares the next gather.
     place: int
     action: int
-    #: Which member to read.
-    member: int = 0
-    #: A bit for each member to reduce.
+    #: Which parameter to read.
+    shard: int = 0
+    #: A bit for each parameter to reduce.
     bits: int = 0
 
     @classmethod
-    def of(cls, phase: Phase, unit: Unit, action: Action, member: int = 0, bits: int = 0) -> "Request":
+    def of(cls, phase: Phase, unit: "Unit", action: Action, shard: int = 0, bits: int = 0) -> "Request":
         place = -unit.index if phase is Phase.BACKWARD else unit.index
-        return cls(int(phase), place, int(action), member, bits)
+        return cls(int(phase), place, int(action), shard, bits)
 
 
 class SameOrder:
@@ -61,16 +63,19 @@ class SameOrder:
         self._lockstep = lockstep
         lockstep.log.remedies[_ACTIVITY] = _REMEDY
 
-    def gather(self, unit: Unit, phase: Phase) -> None:
+    def before_message(self) -> None:
+        """Before each message of the lockstep."""
+
+    def gather(self, unit: "Unit") -> None:
         self._lockstep.note(f"{_ACTIVITY} '{unit.name}': gathering")
 
-    def read(self, unit: Unit, member: int, phase: Phase) -> None:
+    def read(self, unit: "Unit", shard: int) -> None:
         """A message, since no other may follow before the values are used."""
-        self._lockstep.barrier(f"{_ACTIVITY} '{unit.name}': reading '{unit.members[member].name}'")
+        self._lockstep.barrier(f"{_ACTIVITY} '{unit.name}': reading '{unit.shards[shard].name}'")
 
-    def reduce(self, unit: Unit, bits: int) -> int:
-        """Returns the members that any rank has a gradient for."""
-        names = [member.name for member in unit.members]
+    def reduce(self, unit: "Unit", bits: int) -> int:
+        """Returns the parameters that any rank has a gradient for."""
+        names = [shard.name for shard in unit.shards]
 
         def explain(rank: int, ours: bytes, other: int, theirs: bytes) -> str:
             difference = int.from_bytes(ours) ^ int.from_bytes(theirs)
@@ -91,7 +96,7 @@ class SameOrder:
         if not recorded:
             self._lockstep.barrier("the end of forward")
 
-    def after_backward(self, *, is_engines: bool, trains: bool = True) -> None:
+    def after_backward(self, *, is_engines: bool, trains: bool) -> None:
         """The engine's own ends with a message. Another needs one, to learn whether it raised on some rank."""
         if not is_engines:
             self._lockstep.barrier("the end of backward")
@@ -107,15 +112,17 @@ class AnyOrder(SameOrder):
         self, lockstep: Lockstep, serve: Callable[[Request], None], settle: Callable[[], None]
     ) -> None:
         self._lockstep, self._serve, self._settle = lockstep, serve, settle
-        lockstep.before_message = lambda: self._wait(Phase.DONE)
 
-    def gather(self, unit: Unit, phase: Phase) -> None:
-        self._ask(Request.of(phase, unit, Action.GATHER))
+    def before_message(self) -> None:
+        self._wait(Phase.DONE)
 
-    def read(self, unit: Unit, member: int, phase: Phase) -> None:
-        self._ask(Request.of(phase, unit, Action.READ, member))
+    def gather(self, unit: "Unit") -> None:
+        self._ask(Request.of(_phase(), unit, Action.GATHER))
 
-    def reduce(self, unit: Unit, bits: int) -> int:
+    def read(self, unit: "Unit", shard: int) -> None:
+        self._ask(Request.of(_phase(), unit, Action.READ, shard))
+
+    def reduce(self, unit: "Unit", bits: int) -> int:
         return bits and self._ask(Request.of(Phase.BACKWARD, unit, Action.REDUCE, bits=bits)).bits
 
     def after_forward(self, *, is_root: bool, recorded: bool) -> None:
@@ -123,7 +130,7 @@ class AnyOrder(SameOrder):
         if is_root:
             self._wait(Phase.AFTER_FORWARD)
 
-    def after_backward(self, *, is_engines: bool, trains: bool = True) -> None:
+    def after_backward(self, *, is_engines: bool, trains: bool) -> None:
         self._wait(Phase.AFTER_BACKWARD if trains else Phase.AFTER_FORWARD)
 
     def meet(self) -> None:
@@ -140,6 +147,11 @@ class AnyOrder(SameOrder):
             if first.action != Action.WAIT:
                 self._serve(first)
         return first
+
+
+def _phase() -> Phase:
+    """A derivative by the inputs is a part of computing the loss, which only some ranks may take."""
+    return Phase.BACKWARD if compat.in_backward() and compat.reaches_all_leaves() else Phase.FORWARD
 
 
 def _first(one: Request, other: Request) -> Request:

@@ -5,8 +5,9 @@ weights and gradients of a few tensors, the optimizer steps on those, and the ne
 """
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -14,70 +15,43 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise.engines.collectives import Collectives
-from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.data_parallel.layout import assign_owners, round_capacity
 from shardwise.engines.modules.replaced import current
-from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.parallelism import Parallelism, stored_gradient
 from shardwise.engines.sharding.shards import Shard, as_bytes
-from shardwise.engines.training.update import ShardView, is_elementwise, is_torchs_own, parameters_of
+from shardwise.engines.training.update import ShardView, is_torchs_own, parameters_of
 
-#: A round may hold this share of an owner's elements, even if that is several tensors.
-_ROUND_SHARE = 16
-
-
-def assign_owners(sizes: Sequence[int], loads: list[int]) -> list[int]:
-    """The owner of each tensor: largest first, each to the rank that has least. `loads` is updated."""
-    owners = [0] * len(sizes)
-    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        owners[index] = loads.index(min(loads))
-        loads[owners[index]] += sizes[index]
-    return owners
-
-
-def round_capacity(sizes: Sequence[int], ranks: int) -> int:
-    """The most elements that an owner holds in one round."""
-    return max(*sizes, sum(sizes) // (ranks * _ROUND_SHARE), 0)
+if TYPE_CHECKING:
+    from shardwise.engines.data_parallel.parameter import Access
 
 
 class Owners:
-    """`lengths` says how many elements of a sharded parameter each of `ranks` has, in order, or None for others.
-
-    State lives on `home`, and `primary` says whether this group of ranks counts in checkpoints.
-    """
+    """`primary` says whether this group of `ranks` counts in checkpoints."""
 
     def __init__(
         self,
         parallelism: Parallelism,
         ranks: Collectives,
-        lengths: Callable[[Tensor], Sequence[int] | None],
+        accesses: Mapping[Tensor, "Access"],
         *,
-        home: torch.device,
         primary: bool,
     ) -> None:
-        self._parallelism, self._ranks, self._lengths = parallelism, ranks, lengths
-        self._home, self._primary = home, primary
+        self._parallelism, self._ranks, self._accesses, self._primary = parallelism, ranks, accesses, primary
         self._owners: dict[Tensor, int] = {}
-        self._split: set[Tensor] = set()
         self._loads = [0] * ranks.size
 
     def __contains__(self, parameter: Tensor) -> bool:
         return parameter in self._owners
 
-    def bind(self, optimizer: Optimizer) -> None:
-        """Give owners to the sharded parameters of an optimizer that needs whole tensors."""
-        held = dict.fromkeys(map(current, parameters_of(optimizer)))
-        new = [p for p in held if p not in self and self._lengths(p) is not None]
-        if is_elementwise(optimizer):
-            self._split.update(new)
-            return
-        if not self._split.isdisjoint(new):
-            raise ShardwiseError(
-                f"{type(optimizer).__name__} needs whole tensors, but '{self._parallelism.name}' has already split "
-                "their state for an elementwise optimizer. Pass all optimizers at once: prepare(model, first, second)."
-            )
-        self._owners.update(zip(new, assign_owners([p.numel() for p in new], self._loads), strict=True))
+    def unowned(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """Those that could be given an owner. No rank has the whole of one that tensor parallelism has split."""
+        sharded = (one for one in dict.fromkeys(map(current, parameters)) if one in self._accesses)
+        return [one for one in sharded if one not in self and self._accesses[one].shard.split is None]
+
+    def assign(self, parameters: Sequence[Tensor]) -> None:
+        self._owners |= assign_owners(parameters, self._loads)
 
     def remove(self, parameter: Tensor) -> None:
-        self._split.discard(parameter)
         if parameter in self._owners:
             self._loads[self._owners.pop(parameter)] -= parameter.numel()
 
@@ -85,14 +59,18 @@ class Owners:
         """The whole layout on the owner. Its values take no memory."""
         if self._owners[parameter] != self._ranks.rank:
             return None
-        one = torch.empty((), dtype=self._parallelism.stored_dtype(parameter), device=self._home)
+        one = self._accesses[parameter].shard.padded.new_empty(
+            (), dtype=self._parallelism.masters.dtype(parameter)
+        )
         return Shard(one.expand(parameter.shape), self._primary)
 
     def step(self, optimizer: Optimizer, step: Callable[[], object]) -> None:
         """All ranks must call. Parameters that have no owner are shown as shards, in the first round."""
         owned = [p for p in parameters_of(optimizer) if p in self and (p.requires_grad or p.grad is not None)]
         if not owned:
-            with ShardView(optimizer, self._unowned_shard, self._parallelism.stored_gradient):
+            with ShardView(
+                optimizer, self._unowned_shard, functools.partial(stored_gradient, self._parallelism)
+            ):
                 step()
             return
         counters = _Counters(optimizer)
@@ -134,7 +112,7 @@ class Owners:
             if values is not None:
                 at_shards[self._owners[parameter]].append(values)
             if parameter in wholes:
-                pieces = wholes[parameter].view(-1).split(list(self._lengths(parameter) or ()))
+                pieces = wholes[parameter].view(-1).split(self._accesses[parameter].shard.length)
                 for rank, piece in enumerate(pieces):
                     at_owner[rank].append(piece)
         sources, targets = (at_shards, at_owner) if inwards else (at_owner, at_shards)
@@ -177,7 +155,7 @@ class _Round(ShardView):
     def __enter__(self) -> None:
         parallelism = self._owners._parallelism
         self._weights, self._gradients = {}, {}
-        gradients = {p: one for p in self._tensors if (one := parallelism.stored_gradient(p)) is not None}
+        gradients = {p: one for p in self._tensors if (one := stored_gradient(parallelism, p)) is not None}
         shown = gradients if is_torchs_own(self._optimizer) else self._tensors
         self._shards = {p: shard.values if (shard := parallelism.shard(p)) else None for p in shown}
         self._weights = self._receive(self._shards)
@@ -210,7 +188,7 @@ class _Round(ShardView):
     def _gradient(self, parameter: Tensor) -> Tensor | None:
         if parameter in self._owners or self._counters is None:
             return self._gradients.get(parameter)
-        return self._owners._parallelism.stored_gradient(parameter)
+        return stored_gradient(self._owners._parallelism, parameter)
 
 
 class _Counters:

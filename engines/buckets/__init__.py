@@ -1,1 +1,0 @@
-"""Gradient reduction in flat buckets, under `ddp`, `oss` and `sharded_ddp`. `reducer.py` has the protocol."""

@@ -1,0 +1,241 @@
+"""Makes whole the weights that a rank updates only a shard of: after each step, or around each unit.
+
+A weight that has not arrived is never readable, wherever an error or Ctrl-C strikes. A unit shows its whole
+parameters only after their gather has ended, and hides them before they are freed. Weights that stay whole are hidden
+behind a class that waits, for as long as their gather runs, and for good if it was cut short.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines import compat
+from shardwise.engines.collectives import Finish
+from shardwise.engines.data_parallel.buckets import Slot
+from shardwise.engines.data_parallel.order import SameOrder
+from shardwise.engines.data_parallel.weights import UnitWeights, WholeWeights
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.ranks.world import World
+
+if TYPE_CHECKING:
+    from shardwise.engines.data_parallel.rows import RowShard
+
+
+class Unit:
+    """A module whose parameters are gathered together just before it runs, and freed together after."""
+
+    def __init__(self, name: str, module: nn.Module, weights: list[UnitWeights], *, is_root: bool) -> None:
+        self.name, self.module, self.weights, self.is_root = name, module, weights, is_root
+        self.shards = [shard for one in weights for shard in one.shards]
+        #: Its place among all units of the engine, in order of definition.
+        self.index = 0
+        #: The unit that is defined after it in its root.
+        self.following: Unit | None = None
+        #: Whether it is gathered, or on its way.
+        self.is_fetched = False
+        #: The calls that need it whole, and those of them that are running forward.
+        self.users: set[object] = set()
+        self.running: set[object] = set()
+        #: Whether it stays gathered until its backward.
+        self.is_kept = False
+        #: By name, what its modules held in place of their sharded parameters when it was last entered.
+        self.replaced: dict[str, Tensor | None] = {}
+        #: What must end before its memory is read or freed.
+        self.arriving: list[Finish] = []
+        self.inner = [inner for inner in module.modules() if inner is not module]
+        self._places: list[tuple[dict[str, Any], str, RowShard]] = []
+
+    def take_places(self, successors: dict[Tensor, "RowShard"]) -> None:
+        """Put the sharded parameters wherever the modules have their originals."""
+        for table in map(compat.own_parameters, self.module.modules()):
+            for name, tensor in table.items():
+                if (shard := successors.get(tensor)) is not None:
+                    table[name] = shard.parameter
+                    self._places.append((table, name, shard))
+
+    def start_gather(self) -> None:
+        self._drain()
+        self.arriving = [shard.ranks.drain for shard in self.shards[:1]]  # until all have started
+        self.arriving = [one.start_gather() for one in self.weights]
+        self.is_fetched = True
+
+    def finish_gather(self) -> None:
+        if self.arriving:
+            self.is_fetched = False
+            self._drain()
+            self.is_fetched = True
+
+    def free(self) -> None:
+        self.is_fetched = self.is_kept = False
+        self._drain()
+        for one in self.weights:
+            one.free()
+
+    def show(self, call: object) -> None:
+        """What the user has put in a parameter's place since `prepare` is left there."""
+        self.finish_gather()
+        self.users.add(call)
+        if len(self.users) == 1:
+            self.replaced = {}
+            for table, name, shard in self._places:
+                if table.get(name) is shard.parameter:
+                    table[name] = shard.whole
+                else:
+                    self.replaced[shard.name] = table.get(name)
+
+    def hide(self, call: object) -> None:
+        self.running.discard(call)
+        for table, name, shard in self._places if self.users == {call} else ():
+            if table.get(name) is shard.whole:
+                table[name] = shard.parameter
+        self.users.discard(call)
+
+    def start_forward(self, call: object) -> None:
+        for one in () if self.running else self.weights:
+            one.watch()
+        self.running.add(call)
+
+    def write_back(self) -> None:
+        """Keep what forward did to the whole parameters."""
+        for shard in self.shards:
+            whole = shard.whole
+            if whole.requires_grad != shard.trainable:
+                shard.parameter.requires_grad_(whole.requires_grad)
+            if shard.split is None and not whole.is_set_to(shard.memory):
+                _take_back(shard)
+        for one in self.weights:
+            one.write_back()
+
+    def owns_memory_of(self, tensor: Tensor) -> bool:
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+            return False
+        storage = tensor.untyped_storage()
+        return any(storage is one.storage for one in self.weights)
+
+    def _drain(self) -> None:
+        for finish in self.arriving:
+            finish()
+        self.arriving = []
+
+
+class Gatherer:
+    """A unit stays gathered while it is used, kept for its backward, expected soon, or pinned."""
+
+    order: SameOrder
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        #: In the order of the models' parameters, which is that in which forward needs them.
+        self.whole: dict[Tensor, tuple[WholeWeights, Slot]] = {}
+        self.units: dict[int, Unit] = {}
+        #: Whether the backward that the pins were for has come.
+        self.pins_are_spent = False
+        self._expected: list[Unit] = []
+        self._pinned: set[Unit] = set()
+        self._stale: list[Unit] = []
+        world.on_close.append(self._wait)
+
+    def buffers_of(self, parameters: Iterable[Tensor]) -> list[WholeWeights]:
+        wanted = {place[0] for place in map(self.whole.get, parameters) if place}
+        return [one for one in dict.fromkeys([place[0] for place in self.whole.values()]) if one in wanted]
+
+    @contextlib.contextmanager
+    def changing(self, buffers: Sequence[WholeWeights], cut_by: type[BaseException]) -> Iterator[None]:
+        """Around what leaves their segments a mix of old and new, if `cut_by` ends it."""
+        try:
+            yield
+        except cut_by as error:
+            if buffers:
+                self._world.abort(error, "updating the weights")
+            for one in buffers:
+                one.hide_until(functools.partial(self._world.lockstep.require_usable, "reading a weight"))
+            raise
+
+    def gather_whole(self, buffers: Sequence[WholeWeights], *, overlap: bool) -> None:
+        """With `overlap` the all-gathers may run on into the next forward."""
+        with self.changing(buffers, BaseException):
+            for weights, finish in [(one, one.start_gather()) for one in buffers]:
+                if overlap and weights.may_arrive_late():
+                    weights.hide_until(finish)
+                else:
+                    finish()
+
+    def enter(self, unit: Unit, call: object) -> None:
+        if not unit.is_fetched:  # what was expected instead has been skipped
+            self.expect_nothing()
+            self._fetch(unit)
+        self._expected = [other for other in self._expected if other is not unit]
+        unit.show(call)
+
+    def prefetch(self, unit: Unit) -> None:
+        if not unit.is_fetched:
+            self._fetch(unit)
+            self.expect(unit)
+
+    def read(self, unit: Unit, shard: "RowShard") -> Tensor:
+        """One parameter, in memory of its own."""
+        self.order.read(unit, unit.shards.index(shard))
+        return shard.gather(shard.padded, shard.layout.dtype)
+
+    def expect(self, unit: Unit) -> None:
+        self._expected.append(unit)
+
+    def expect_nothing(self) -> None:
+        while self._expected:
+            self.release(self._expected.pop())
+
+    def pin(self, unit: Unit) -> None:
+        """For autograd nodes that no hook precedes, such as those of a second derivative."""
+        self._pinned.add(unit)
+        self.pins_are_spent = False
+
+    def drop_spent_pins(self) -> None:
+        while self.pins_are_spent and self._pinned:
+            self.release(self._pinned.pop())
+
+    def release(self, unit: Unit) -> None:
+        if unit.is_fetched and not (unit.users or unit.is_kept or unit in self._pinned):
+            unit.free()
+
+    def free(self, units: Iterable[Unit]) -> None:
+        """Whatever holds them, since a change to their shards has left them stale."""
+        for unit in units:
+            self._pinned.discard(unit)
+            if unit.is_fetched or unit.arriving:
+                unit.free()
+
+    def abandon(self) -> None:
+        """After an error, which may have left a gather without its values. It waits for no rank."""
+        self._expected = []
+        for unit in self.units.values():
+            if unit.arriving:
+                unit.is_fetched = False
+                self._stale.append(unit)
+            elif not unit.users and unit not in self._pinned:
+                unit.free()
+
+    def _wait(self) -> None:
+        for weights, _ in self.whole.values():
+            weights.wait()
+
+    def _fetch(self, unit: Unit) -> None:
+        while self._stale:
+            self._stale.pop().free()
+        if unit.shards:
+            self.order.gather(unit)
+        unit.start_gather()
+
+
+def _take_back(shard: "RowShard") -> None:
+    """After `whole.data = values`, or cuDNN's flattening of an RNN's weights."""
+    values, shard.whole.data = shard.whole.data, shard.memory.data
+    if values.shape != shard.shape:
+        raise ShardwiseError(
+            f"Forward gave '{shard.name}' the shape {tuple(values.shape)}, and its shards are those of "
+            f"{tuple(shard.shape)}. Resize it before prepare, or use engine 'ddp'."
+        )
+    shard.memory.copy_(values)

@@ -1,0 +1,384 @@
+"""The parallelism behind `single`, `ddp`, `oss`, `sharded_ddp` and `fsdp`, which differ only in their preset.
+
+Gradients are reduced during backward, each rank steps the optimizer on what its layouts give it, and the gatherer
+brings the new weights to the ranks that need them.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from shardwise.engines import compat
+from shardwise.engines.data.same_batch import SameBatch
+from shardwise.engines.data_parallel.buckets import Bucket, SegmentBucket, WholeBucket
+from shardwise.engines.data_parallel.gatherer import Gatherer
+from shardwise.engines.data_parallel.layout import Scheme, lay_out_buckets, splittable
+from shardwise.engines.data_parallel.options import FullyShardedOptions, ZeroOptions
+from shardwise.engines.data_parallel.reducer import Reducer
+from shardwise.engines.data_parallel.weights import WholeWeights
+from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.modules.blocks import require_classes
+from shardwise.engines.modules.checks import refuse_overlapping_parameters
+from shardwise.engines.modules.replaced import Places
+from shardwise.engines.options import Options
+from shardwise.engines.parallelism import Parallelism, assemble, stored_gradient
+from shardwise.engines.ranks.grid import Grid, mesh_dim
+from shardwise.engines.ranks.world import World
+from shardwise.engines.sharding.gradient import ShardedGradient, gatherer
+from shardwise.engines.sharding.on_demand import Gathered
+from shardwise.engines.sharding.shards import Shard, dtensor_shard, is_dtensor, local
+from shardwise.engines.tensor_parallel.layers import ComposableOptions, Style, TensorParallel
+from shardwise.engines.training.update import (
+    ShardView,
+    is_elementwise,
+    is_torchs_own,
+    parameters_of,
+    require_elementwise,
+    sparse_gradients_for,
+)
+
+if TYPE_CHECKING:
+    from shardwise.engines.data_parallel.units import Units
+
+
+class DataParallel(Parallelism):
+    """Whatever a preset cannot shard, such as a parameter that no model holds, stays whole as under `ddp`."""
+
+    options_class: ClassVar[type[Options]] = ComposableOptions
+    #: Its key in `layout.PRESETS`.
+    preset = "ddp"
+
+    def __init__(self, name: str, options: Options, world: World) -> None:
+        super().__init__(name, options, world)
+        wanted = options.tensor_parallel if isinstance(options, ComposableOptions) else None
+        size = wanted.size if wanted else 1
+        self.grid = Grid(world.size, world.rank, self.count_stages(max(world.size // size, 1)), size)
+        self.data_rank, self.data_size = self.grid.index("data"), self.grid.size("data")
+        self.tensor_parallel = TensorParallel(wanted, self.grid, world) if wanted and size > 1 else None
+        self.gatherer = Gatherer(world)
+        #: Made with the first model whose weights are sharded.
+        self.units: Units | None = None
+        #: The parameters whose optimizer state is cut, which only an elementwise optimizer can update.
+        self._split: set[Tensor] = set()
+        self._parameters: dict[nn.Module, list[nn.Parameter]] = {}
+        self._hook_ids: dict[nn.Module, range] = {}
+        self.use_preset(self.preset, options)
+
+    def use_preset(self, preset: str, options: Options) -> None:
+        """Before the first model is spread."""
+        node = 0
+        if isinstance(options, FullyShardedOptions):
+            if options.cpu_offload:
+                self.world.require_group()
+            if options.gradient_divide_factor is not None:
+                self.loss_factor = self.data_size / options.gradient_divide_factor
+            if options.sharding == "hybrid" and options.shard_size is None:
+                # Counting takes a message, which would make the first use of the engine wait for all ranks.
+                node = int(os.environ.get("LOCAL_WORLD_SIZE") or self.world.local_size)
+                node = max(node // self.grid.size("tensor"), 1)
+        scheme = Scheme.of(preset, options, self.data_size, on_gpu=self.device.type != "cpu", node=node)
+        self.preset, self.options = preset, options
+        self.scheme = scheme.replicated() if scheme.preset.weight and not dist.is_initialized() else scheme
+        self.whole_gradients = not (self.scheme.preset.state or self.tensor_parallel or self.splits_forward)
+        is_alone = preset == "single" or (self.splits_forward and self.grid.stages == self.world.size)
+        self.reduces_in_backward, self.masters.gradients.alone = not is_alone, is_alone
+        self._loads = [0] * self.scheme.shard
+
+    def count_stages(self, ranks: int) -> int:
+        """Into how many pipeline stages `ranks` tensor groups are divided."""
+        return 1
+
+    @override
+    def replica_groups(self) -> list[list[int]]:
+        return self.grid.groups("data")
+
+    @functools.cached_property
+    def reducer(self) -> Reducer:
+        world = self.world
+        return Reducer(
+            self, world.lockstep_of(self.replica_groups()) if self.splits_forward else world.lockstep
+        )
+
+    @override
+    def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        options = self.options
+        for optimizer in optimizers if self.tensor_parallel_layers(model) else ():
+            require_elementwise(optimizer, "tensor_parallel")
+        if isinstance(options, FullyShardedOptions) and isinstance(options.wrap, list):
+            require_classes([model, *earlier], options.wrap, "wrap")
+        if self.scheme.preset.state or self.splits_forward:
+            refuse_overlapping_parameters(model, self.name)
+        if self._overlaps_gather and any(map(compat.is_compiled, model.modules())):
+            raise ConfigError(
+                "overlap_all_gather waits wherever Python uses a weight, and this model has compiled or scripted "
+                "modules, which use them outside Python. Remove the option."
+            )
+
+    @override
+    def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._stop_reducing(list(model.parameters()))  # adopted, if an optimizer came before its model
+        first_hook = compat.next_hook_id()
+        if self.scheme.preset.weight and self.units is None:
+            from shardwise.engines.data_parallel.units import Units  # which takes a second, for DTensor
+
+            self.units = Units(self)
+        if self.tensor_parallel is not None:
+            self.tensor_parallel.connect(self.units.tensor_mesh if self.units else self._make_tensor_mesh)
+        self.spread(model, optimizers)
+        if self.tensor_parallel is not None and not self.splits_forward:
+            self.tensor_parallel.guard_entries(model, self.before_forward)
+        self._parameters[model] = list(model.parameters())
+        self._hook_ids[model] = range(first_hook, compat.next_hook_id())
+        self.reducer.modules_with_buffers += filter(compat.own_buffers, model.modules())
+
+    def spread(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """Place the model's tensors, and hand its parameters to the reducer and the gatherer."""
+        if self.units is not None:
+            self.reduce_in_buckets(self.units.shard(model))
+            for optimizer in sorted(
+                optimizers, key=is_elementwise
+            ):  # a parameter of both kinds gets an owner
+                self.bind(optimizer)
+            return
+        super().wrap(model, optimizers)
+        for layer, style in self.tensor_parallel_layers(model).items():
+            self.split_layer(layer, style)
+        parameters = list(model.parameters())
+        self.reduce_in_buckets(parameters, self.scheme, set(parameters) - splittable(optimizers))
+
+    def reduce_in_buckets(
+        self, parameters: Sequence[Tensor], scheme: Scheme | None = None, whole: Container[Tensor] = ()
+    ) -> None:
+        """For parameters with whole weights, in order of use. Without a `scheme`, nothing of theirs is sharded."""
+        if not self.reduces_in_backward:
+            return
+        buckets: list[Bucket] = []
+        route, exact, places = self.reducer.route, self.masters.gradients, {}
+        scheme = scheme or self.scheme.replicated()
+        for buffer in lay_out_buckets(parameters, scheme, self.masters.narrowed, whole, self._loads):
+            if buffer.cut == "whole":
+                buckets.append(WholeBucket(buffer, route, exact, hooked=not self.splits_forward))
+                continue
+            buckets.append(bucket := SegmentBucket(buffer, route))
+            weights = WholeWeights(buffer, bucket.slots, route.ranks)
+            for slot in bucket.slots:
+                slot.gather_gradient = gatherer(self.gather_gradient, slot.parameter)
+                places[slot.parameter] = weights, slot
+            self._split.update(buffer.layouts if buffer.layout.owner is None else ())
+        self.gatherer.whole |= {
+            parameter: places[parameter] for parameter in parameters if parameter in places
+        }
+        self.masters.with_sharded_gradients.update(places)
+        self.reducer.add(buckets)
+
+    @override
+    def unwrap(self, model: nn.Module, device: torch.device) -> None:
+        parameters = [*model.parameters(), *self._parameters.pop(model)]
+        for parameter in parameters:
+            if self.gatherer.whole.pop(parameter, None):
+                parameter.data = parameter.data.to(device, copy=True)
+        if self.units is not None:
+            self.units.unshard(model, device)
+        self._split.difference_update(parameters)
+        self._stop_reducing(parameters)
+        places = Places(model)
+        for parameter in filter(is_dtensor, list(model.parameters())):
+            places.substitute(parameter, assemble(self, parameter, local(parameter).detach(), "release"))
+        gone, hook_ids = set(model.modules()), self._hook_ids.pop(model)
+        for module in gone:
+            compat.remove_hooks(module, hook_ids)
+        self.reducer.modules_with_buffers = [
+            one for one in self.reducer.modules_with_buffers if one not in gone
+        ]
+        super().unwrap(model, device)
+
+    @override
+    def bind(self, optimizer: Optimizer) -> None:
+        parameters = parameters_of(optimizer)
+        # No rank of a tensor group has the whole of a split layer.
+        if self.tensor_parallel is not None and any(map(self.tensor_parallel.splits, parameters)):
+            require_elementwise(optimizer, "tensor_parallel")
+        unowned = self.units.owners.unowned(parameters) if self.units else []
+        if is_elementwise(optimizer):
+            self._split.update(unowned)
+        elif not self._split.isdisjoint([*parameters, *unowned]):
+            raise ShardwiseError(
+                f"{type(optimizer).__name__} needs whole tensors, but '{self.name}' has already split their state "
+                "for an elementwise optimizer. Pass all optimizers at once: prepare(model, first, second)."
+            )
+        elif self.units is not None:
+            self.units.owners.assign(unowned)
+
+    @override
+    def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
+        super().adopt(parameters)
+        self.reduce_in_buckets(parameters)
+
+    @property
+    @override
+    def no_sync_is_free(self) -> bool:
+        return not (self.scheme.preset.gradient or self.tensor_parallel or self.splits_forward)
+
+    @override
+    def backward_pass(self) -> AbstractContextManager[None]:
+        return self.reducer.backward()
+
+    @property
+    @override
+    def backward_is_collective(self) -> bool:
+        return self.sync or self.tensor_parallel is not None or bool(self.gatherer.units)
+
+    @override
+    def backward_failed(self) -> None:
+        self.reducer.abandon()
+
+    @override
+    def before_own_collective(self) -> None:
+        if self.units is not None:
+            self.gatherer.order.meet()
+
+    @override
+    def finish_reduction(self, activity: str) -> None:
+        self.reducer.flush(activity)
+
+    @override
+    def state_shard(self, parameter: Tensor) -> Shard | None:
+        if self.units is not None and parameter in self.units.owners:
+            return self.units.owners.state_shard(parameter)
+        return self.shard(parameter)
+
+    @override
+    def replica(self, parameter: Tensor) -> tuple[Shard | None, Tensor | None]:
+        if (place := self.gatherer.whole.get(parameter)) is None:
+            return super().replica(parameter)
+        return Shard(parameter.detach(), self.data_rank == 0), place[0].take_history(place[1])
+
+    @override
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        gradient = parameter.grad
+        if type(gradient) is ShardedGradient:
+            return gradient.pieces.reduced
+        return None if gradient is None else local(gradient)
+
+    def gather_gradient(self, parameter: Tensor) -> Gathered:
+        """The whole gradient, for user code that reads or edits a sharded one."""
+        with self.loss_scaled(is_backward=False):
+            self.finish_reduction("reading a sharded gradient")
+        values, shard = self.gradient(parameter), self.shard(parameter)
+
+        def write_back(whole: Tensor) -> None:
+            if shard is not None and values is not None:
+                shard.merge(values, whole)
+
+        return Gathered(assemble(self, parameter, values, "reading a sharded gradient"), write_back)
+
+    @override
+    def update(self, optimizer: Optimizer, step: Callable[[], object]) -> None:
+        def step_on_what_is_shown() -> None:
+            with sparse_gradients_for(optimizer):
+                step()
+
+        if not self.scheme.preset.state and self.tensor_parallel is None:
+            return step_on_what_is_shown()
+        parameters = parameters_of(optimizer)
+        buffers = self.gatherer.buffers_of(parameters)
+        if self.tensor_parallel is not None:
+            self.tensor_parallel.equalise_gradients(parameters, self)
+        for weights in buffers:
+            weights.extend_history()
+        with self.gatherer.changing(buffers, KeyboardInterrupt):
+            if self.units is not None:
+                self.units.step(optimizer, step_on_what_is_shown)
+            else:
+                with ShardView(optimizer, self.shard, functools.partial(stored_gradient, self)):
+                    step_on_what_is_shown()
+                if is_torchs_own(optimizer):  # which leave a parameter without a gradient alone
+                    parameters = [parameter for parameter in parameters if parameter.grad is not None]
+            self.masters.publish(parameters)
+            return self._distribute(parameters, overlap=self._overlaps_gather)
+
+    def leads_tensor_group(self, tensor: Tensor) -> bool:
+        return self.tensor_parallel is None or self.tensor_parallel.is_primary(tensor)
+
+    def tensor_parallel_layers(self, model: nn.Module) -> dict[nn.Module, Style]:
+        return {} if self.tensor_parallel is None else self.tensor_parallel.choose(model)
+
+    def split_layer(self, layer: nn.Module, style: Style) -> None:
+        assert self.tensor_parallel is not None
+        self.tensor_parallel.split(layer, style)
+
+    def before_forward(self, batch: Any) -> None:
+        """Where several ranks work on one batch."""
+        self._same_batch.check(batch)
+        if self.tensor_parallel is not None:
+            self.tensor_parallel.share_randomness()
+
+    @override
+    def _weights(self, tensor: Tensor) -> Shard | None:
+        if (place := self.gatherer.whole.get(tensor)) is not None:
+            return place[0].shard(place[1])
+        if self.units is not None and (access := self.units.accesses.get(tensor)) is not None:
+            access.shard.follow_thaw()
+            return access.shard.own
+        primary = self.data_rank == 0 and self.leads_tensor_group(tensor)
+        return (
+            dtensor_shard(tensor, primary=primary) if is_dtensor(tensor) else Shard(tensor.detach(), primary)
+        )
+
+    @override
+    def _distribute(self, parameters: Sequence[Tensor], *, overlap: bool = False) -> None:
+        self.gatherer.gather_whole(self.gatherer.buffers_of(parameters), overlap=overlap)
+        if self.units is not None:
+            self.units.forget_gathered(parameters)
+
+    @property
+    def _overlaps_gather(self) -> bool:
+        return isinstance(self.options, ZeroOptions) and self.options.overlap_all_gather
+
+    @functools.cached_property
+    def _same_batch(self) -> SameBatch:
+        return SameBatch(self.world.lockstep, self.data_rank)
+
+    def _stop_reducing(self, parameters: Sequence[Tensor]) -> None:
+        if staying := self.reducer.remove(parameters):
+            self.reduce_in_buckets(staying)
+
+    def _make_tensor_mesh(self) -> Any:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        group = self.world.new_group(self.grid.groups("tensor"))
+        return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=(mesh_dim("tensor"),))
+
+
+class Single(DataParallel):
+    """One process, plain PyTorch."""
+
+    options_class, preset = Options, "single"
+
+    def __init__(self, name: str, options: Options, world: World) -> None:
+        if world.size > 1:
+            raise ShardwiseError(
+                f"Engine '{name}' shares no gradients, so these {world.size} ranks would each train another "
+                "model. Use engine 'ddp', or start one process."
+            )
+        super().__init__(name, options, world)
+
+
+class ShardedOptimizer(DataParallel):
+    options_class, preset = ZeroOptions, "oss"
+
+
+class ShardedGradients(DataParallel):
+    options_class, preset = ZeroOptions, "sharded_ddp"
+
+
+class FullySharded(DataParallel):
+    options_class, preset = FullyShardedOptions, "fsdp"

@@ -1,0 +1,363 @@
+"""Follows each backward, and decides when each bucket travels, so that all ranks send the same in the same order.
+
+A unit's buckets leave when backward is through with the unit (`schedule.py`). For the others a backward pass has a
+plan: the trainable buckets that recent passes used, in the order in which rank 0 once saw them fill. All ranks
+derive it from what they have agreed on, so it needs no message.
+
+1. A gradient hook sends the next buckets of the plan as soon as they are full.
+2. When backward ends, each rank sends the rest of the plan, with zeros for the gradients that it lacks.
+3. One small message tells all ranks which parameters any of them used, and which are still unreduced.
+4. Buckets with unreduced gradients, which the plan did not foresee, are sent now.
+
+So ranks may use different parameters, parameters may freeze and thaw, and a second model costs nothing in a
+pass that does not reach it. A wrong plan costs overlap, never correctness. Beside units the plan is empty, since a
+bucket must not travel at a moment that differs between ranks, among the units' collectives.
+
+A backward that fails loses the gradients that were on their way. One gradient is then made NaN, and while the user
+has not zeroed that, no reduction ends.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines import compat
+from shardwise.engines.collectives.lockstep import Lockstep, digest
+from shardwise.engines.data_parallel.buckets import Bucket, Route, Slot
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules import heap
+from shardwise.engines.modules.gradient_hooks import after_accumulation
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.sharding.gradient import held_by
+
+if TYPE_CHECKING:
+    from shardwise.engines.data_parallel.schedule import Schedule
+
+_ANCHOR = "_shardwise_anchor"
+
+
+class Reducer:
+    """`lockstep` joins the replicas of `parallelism`."""
+
+    def __init__(self, parallelism: Parallelism, lockstep: Lockstep) -> None:
+        self._parallelism, self._lockstep = parallelism, lockstep
+        #: For gradients that stay whole, and for shards where there is one copy of each.
+        self.route = Route(parallelism.replicas)
+        self.schedule: Schedule | None = None
+        self.modules_with_buffers: list[nn.Module] = []
+        #: Whether a backward may have ended without giving the buffers the first replica's values.
+        self.buffers_lag = False
+        self.places: dict[Tensor, tuple[Bucket, Slot]] = {}
+        #: Slots whose gradients the last backward has taken, one of which is marked if it fails.
+        self.touched: list[Sequence[Slot]] = []
+        #: Whether the running backward makes gradients of parameters.
+        self.trains = False
+        self._buckets: list[Bucket] = []
+        self._undo: dict[Bucket, contextlib.ExitStack] = {}
+        self._orders: dict[bytes, list[int]] = {}
+        #: The ids of the running backwards: more than one inside a reentrant checkpoint.
+        self._backwards: set[int] = set()
+        self._is_engines = self._has_plan = False
+        self._pass = 0
+        self._plan_key = b""
+        self._trainable: list[Bucket] = []
+        self._plan: list[Bucket] = []
+        self._filled: list[Bucket] = []
+        self._sent: dict[Bucket, list[bool]] = {}
+        self._in_flight: list[Bucket] = []
+        #: The routes on which a failed backward may have left collectives.
+        self._undrained: list[Route] = []
+        self._marked: list[Tensor] = []
+
+    def add(self, buckets: Sequence[Bucket]) -> None:
+        self._buckets[:0] = buckets  # a model that is prepared later tends to run later
+        self._orders.clear()
+        anchor, hooks = _Anchor(self), self._parallelism.hooks
+        for bucket in buckets:
+            undo = self._undo[bucket] = contextlib.ExitStack()
+            for slot in bucket.slots:
+                parameter = slot.parameter
+                self.places[parameter], vars(parameter)[_ANCHOR] = (bucket, slot), anchor
+                undo.callback(self.places.pop, parameter)
+                undo.callback(vars(parameter).pop, _ANCHOR)
+                if not self._parallelism.splits_forward:
+                    hooks.watch(parameter, always=True)
+                    undo.callback(hooks.unwatch, parameter)
+                    undo.enter_context(after_accumulation(parameter, self._on_gradient))
+
+    def remove(self, parameters: Collection[Tensor]) -> list[Tensor]:
+        """Forget these. Returns the others in their buckets, which only adopted parameters can have."""
+        buckets = dict.fromkeys(self.places[one][0] for one in parameters if one in self.places)
+        self._buckets = [bucket for bucket in self._buckets if bucket not in buckets]
+        self._orders.clear()
+        for bucket in buckets:
+            self._undo.pop(bucket).close()
+        gone = set(parameters)
+        return [slot.parameter for bucket in buckets for slot in bucket.slots if slot.parameter not in gone][
+            ::-1
+        ]
+
+    def mark_unreduced(self) -> None:
+        """Stands in for the hooks, where there are none."""
+        for _, slot in self.places.values():
+            slot.dirty = True
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        """Around the engine's own, so that a rank takes part even if none of its hooks fires."""
+        self.forget_failed()
+        self._open()
+        self._is_engines = self.trains = True
+        try:
+            if self._parallelism.sync:
+                self._make_plan()
+            with self.schedule.explaining() if self.schedule else contextlib.nullcontext():
+                yield
+            self._close()
+        finally:
+            self._is_engines = False
+
+    def join(self) -> None:
+        """From inside a backward, whose end is then seen too."""
+        if (backward := compat.backward_id()) not in self._backwards:
+            if not self._backwards and not self._is_engines:
+                self._open()
+                self.trains = compat.reaches_all_leaves()
+            self._backwards.add(backward)
+            end = functools.partial(self._end, backward, create_graph=torch.is_grad_enabled())
+            compat.after_backward(end, functools.partial(self._fail, backward))
+
+    @torch.no_grad()
+    def start(self, buckets: Iterable[Bucket]) -> None:
+        """Reduce a unit's buckets. Their gradients are in their shards one or two units later."""
+        self._drain()
+        self.advance()
+        for bucket in buckets:
+            self._in_flight.append(bucket)
+            bucket.start()
+
+    @torch.no_grad()
+    def advance(self) -> None:
+        for bucket in list(self._in_flight):
+            if not bucket.advance():
+                bucket.attach([True] * len(bucket.slots))
+                self._in_flight.remove(bucket)
+
+    def finish(self) -> None:
+        while self._in_flight:
+            self.advance()
+
+    @torch.no_grad()
+    def flush(self, activity: str) -> None:
+        """Reduce what `no_sync` left, or what the user assigned. All ranks must call."""
+        self.forget_failed()
+        self._recover()
+        if self.schedule is not None:
+            self.schedule.flush()
+        self._pass += 1
+        # The message also shows that all ranks have reduced the same units.
+        unreduced = self._agree(
+            activity, [slot.is_unreduced() for one in self._buckets for slot in one.slots]
+        )
+        if any(unreduced):
+            self._send_now(self._by_bucket(iter(unreduced)))
+            self.follow_first_replica()
+        self.touched = []
+
+    def forget_failed(self) -> None:
+        """In case autograd's own thread has yet to report the failure."""
+        if self._backwards and not compat.in_backward():
+            self.abandon(mark=False)
+
+    @torch.no_grad()
+    def abandon(self, *, mark: bool = True) -> None:
+        """After an error in backward on any rank. It waits for none: what is in flight keeps its memory for now."""
+        touched, self.touched = self.touched, []
+        self._undrained += [bucket.route for bucket in self._in_flight] + [self.route]
+        for bucket in self._buckets:
+            bucket.abandon()
+        self._backwards, self._has_plan, self._sent, self._in_flight = set(), False, {}, []
+        self._parallelism.hooks.due.clear()
+        if self.schedule is not None:
+            self.schedule.abandon()
+        trainable = [slot for slots in touched for slot in slots if slot.parameter.requires_grad]
+        if mark and trainable:
+            slot = min(trainable, key=lambda slot: slot.shape.numel())
+            slot.poison()
+            self._marked.append(slot.parameter)
+
+    def follow_first_replica(self) -> None:
+        """Forward changes buffers, such as BatchNorm's, differently on each rank."""
+        # A buffer that is no part of the state_dict is a constant or a cache, whose size may differ by rank.
+        held = [buffer for module in self.modules_with_buffers for buffer in compat.saved_buffers(module)]
+        self.route.ranks.broadcast_(sorted(held, key=lambda buffer: str(buffer.dtype)))
+
+    def _open(self) -> None:
+        self._recover()
+        self.touched = []
+
+    def _close(self) -> None:
+        if self.schedule is not None:
+            self.schedule.order.after_backward(is_engines=self._is_engines, trains=self.trains)
+            self.buffers_lag |= not self._is_engines
+        if self._has_plan:
+            self._end_plan()
+
+    def _end(self, backward: int, *, create_graph: bool) -> None:
+        try:
+            is_outermost = len(self._backwards) == 1
+            if self.schedule is not None:
+                self.schedule.after_backward(backward, is_outermost=is_outermost, create_graph=create_graph)
+            if is_outermost and not self._is_engines:
+                self._close()
+                self._parallelism.hooks.run()
+        except BaseException as error:
+            self._fail(backward, error)
+            raise
+        self._backwards.discard(backward)
+
+    def _fail(self, backward: int, error: BaseException | None = None) -> None:
+        if backward in self._backwards and not self._is_engines:
+            # In autograd's own thread the user may have zeroed the gradients already, and a mark would outlast that.
+            self.abandon(mark=error is not None or threading.current_thread() is threading.main_thread())
+            error = error or RuntimeError("loss.backward() raised. That rank has the error.")
+            self._parallelism.world.report_failure(error)
+
+    def _drain(self) -> None:
+        while self._undrained:
+            route = self._undrained.pop()
+            for ranks in filter(None, (route.ranks, route.copies)):
+                ranks.drain()
+
+    def _recover(self) -> None:
+        self._drain()
+        if self._marked:
+            self._marked = [one for one in self._marked if any(piece.isnan().any() for piece in held_by(one))]
+
+    def _agree(self, activity: str, flags: list[bool]) -> Sequence[bool]:
+        *agreed, lacks = self._lockstep.any(activity, [*flags, bool(self._marked)])
+        self._marked = []
+        if lacks:
+            raise ShardwiseError(
+                "A backward has failed since the gradients were last zeroed, and some of them were lost with it. "
+                "Call zero_grad after catching such an error."
+            )
+        return agreed
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        parallelism, (bucket, slot) = self._parallelism, self.places[parameter]
+        parallelism.masters.gradients.commit(parameter)
+        slot.dirty = True
+        if not self._has_plan:
+            if not self._backwards and not self._is_engines:  # a plain `loss.backward()`
+                self.join()
+            if not parallelism.sync:
+                with torch.no_grad():
+                    bucket.defer(slot)
+                parallelism.hooks.add([parameter])
+                return
+            self._make_plan()
+        if slot.seen_in != self._pass:
+            slot.seen_in = self._pass
+            bucket.awaited -= 1
+            if not bucket.awaited:
+                self._filled.append(bucket)
+                self._send_plan(only_full=True)
+
+    def _make_plan(self) -> None:
+        self._pass += 1
+        self._has_plan, self._filled, self._sent = True, [], {}
+        trainable = [bytes([slot.parameter.requires_grad for slot in one.slots]) for one in self._buckets]
+        for bucket, flags in zip(self._buckets, trainable, strict=True):
+            bucket.awaited = sum(flags)
+        self._trainable = [bucket for bucket in self._buckets if bucket.awaited]
+        overlaps = self.schedule is None
+        self._plan_key = bytes([overlaps and one.awaited > 0 and one.streak >= 2 for one in self._buckets])
+        order = self._orders.get(self._plan_key) or itertools.compress(itertools.count(), self._plan_key)
+        self._plan = [self._buckets[index] for index in order]
+        if overlaps:
+            self._lockstep.note("backward", digest(b"".join(trainable)), _explain_frozen)
+
+    @torch.no_grad()
+    def _send_plan(self, *, only_full: bool) -> None:
+        while len(self._sent) < len(self._plan):
+            bucket = self._plan[len(self._sent)]
+            if only_full and bucket.awaited > 0:
+                return
+            self.touched.append(bucket.slots)
+            self._sent[bucket] = bucket.start()
+
+    @torch.no_grad()
+    def _end_plan(self) -> None:
+        self._has_plan = False
+        self._send_plan(only_full=False)
+        flags: list[bool] = []
+        for bucket in self._buckets:
+            flags += self._sent.get(bucket) or [False] * len(bucket.slots)
+        flags += [slot.is_unreduced() for bucket in self._buckets for slot in bucket.slots]
+        agreed = iter(self._agree("the end of backward", flags))
+        sent, unreduced = self._by_bucket(agreed), self._by_bucket(agreed)
+        # At once, so that the ranks' plans stay equal whatever fails on one of them.
+        for bucket in self._trainable:
+            bucket.streak = bucket.streak + 1 if any(sent[bucket]) or any(unreduced[bucket]) else 0
+        for bucket in self._sent:
+            bucket.finish()
+            bucket.attach(sent[bucket])
+        self._sent = {}
+        self._send_now(unreduced)
+        if self._plan and self._plan_key not in self._orders:
+            self._learn_order()
+            if self.route.ranks.device.type == "cpu":  # a few buckets' gradients come and go
+                heap.keep_freed_memory(4 * max(one.numel * one.dtype.itemsize for one in self._plan))
+        self.follow_first_replica()
+        self._parallelism.hooks.add(
+            slot.parameter
+            for bucket in self._trainable
+            for slot, *is_used in zip(bucket.slots, sent[bucket], unreduced[bucket], strict=True)
+            if any(is_used)
+        )
+
+    def _send_now(self, unreduced: dict[Bucket, list[bool]]) -> None:
+        buckets = [bucket for bucket in self._buckets if any(unreduced[bucket])]
+        for bucket in buckets:
+            self.touched.append(bucket.slots)
+            bucket.start()
+        for bucket in buckets:
+            bucket.finish()
+            bucket.attach(unreduced[bucket])
+
+    def _learn_order(self) -> None:
+        """The order of definition is only a guess, and a bucket that fills late holds up all behind it."""
+        index = {bucket: position for position, bucket in enumerate(self._buckets)}
+        order = [index[b] for b in dict.fromkeys(self._filled + self._plan) if self._plan_key[index[b]]]
+        self._orders[self._plan_key] = self._lockstep.broadcast("the end of backward", order)
+
+    def _by_bucket(self, flags: Iterator[bool]) -> dict[Bucket, list[bool]]:
+        return {bucket: list(itertools.islice(flags, len(bucket.slots))) for bucket in self._buckets}
+
+
+class _Anchor:
+    """Keeps a reducer alive for as long as its parameters are, or a model would silently stop reducing.
+
+    The hook cannot do that: Python does not collect a cycle through one.
+    """
+
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer = reducer
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return collections.OrderedDict, ()  # a copy of a parameter is not reduced
+
+
+def _explain_frozen(*_: object) -> str:
+    return (
+        "The ranks have frozen different parameters, so they would not train one model. "
+        "Set requires_grad alike on all ranks."
+    )

@@ -1,0 +1,253 @@
+"""The weights of one flat buffer, and the all-gather that makes them whole. `gatherer.py` decides when."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines import compat
+from shardwise.engines.collectives import Collectives, Finish
+from shardwise.engines.data_parallel.buckets import Slot
+from shardwise.engines.data_parallel.layout import FlatBuffer, aligned, alone_from_bytes
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.sharding.proxy import Effect, ForwardingParameter
+from shardwise.engines.sharding.shards import Shard, copy_changes, flat_boxes
+
+if TYPE_CHECKING:
+    from shardwise.engines.data_parallel.rows import RowShard
+
+#: About as many elements of a bucket enter its history in each step, and the first of each parameter.
+_SAMPLES = 4096
+_ARRIVAL = "_shardwise_arrival"
+
+
+class WholeWeights:
+    """Each parameter has a storage of its own over its part of the flat tensor, which shows who else holds it.
+
+    `parameter.data = other` moves a parameter out. It moves back in once nobody can tell, and until then its
+    weights are copied for each all-gather, so that `other` and the old `parameter.data` behave as in one process.
+    """
+
+    def __init__(self, buffer: FlatBuffer, slots: Sequence[Slot], ranks: Collectives) -> None:
+        self._slots, self._sizes, self._ranks, self._own = (
+            slots,
+            buffer.sizes,
+            ranks,
+            buffer.segment(ranks.rank),
+        )
+        self._arrival: Finish | None = None
+        flat = torch.zeros(buffer.numel, dtype=buffer.layout.dtype, device=ranks.device)
+        # No tensor stays on the whole, or tools that add up the storages of tensors would count it twice.
+        self._memory, self._like = flat.untyped_storage(), flat.new_empty(0)
+        size, memory = flat.element_size(), self._memory
+        self._storages = {
+            slot: memory[slot.start * size : (slot.start + slot.shape.numel()) * size] for slot in slots
+        }
+        self._addresses = {slot: storage.data_ptr() for slot, storage in self._storages.items()}
+        self._shards = {slot: self._cut(slot, self._view(slot)) for slot in slots}
+        for slot in slots:
+            self._move_in(slot)
+        words = max(size // 4, 1)
+        self._stride = len(flat) * words // _SAMPLES | 1
+        spans = [(slot.start * words, (slot.start + slot.shape.numel()) * words) for slot in slots]
+        places = [
+            (start, max(start - 1, 0) // self._stride, (stop - 1) // self._stride) for start, stop in spans
+        ]
+        #: For each slot its first word, the last sample before it, and the last sample in it.
+        self._places = torch.tensor(places, device=flat.device).T.contiguous().unbind()
+        self._history = flat.new_zeros(len(slots), dtype=torch.int16 if size == 2 else torch.int32)
+        self._histories = dict(zip(slots, self._history, strict=True))
+
+    def shard(self, slot: Slot) -> Shard | None:
+        self.wait()
+        return self._shards[slot] if self._is_inside(slot) else self._cut(slot, slot.parameter.data)
+
+    def start_gather(self) -> Finish:
+        """Bring every rank's segment to all, in place."""
+        flat = self._current()
+        arrive = self._ranks.start_all_gather(flat, self._sizes)
+        if flat.data_ptr() == self._memory.data_ptr():
+            return arrive
+
+        def finish() -> None:
+            arrive()
+            for slot in self._slots:
+                slot.parameter.data.copy_(slot.within(flat))
+
+        return finish
+
+    def may_arrive_late(self) -> bool:
+        """Whether only plain parameters show the weights. A kept `state_dict` would not wait for them."""
+        return all(
+            type(one := slot.parameter) is nn.Parameter
+            and one.data_ptr() == self._addresses[slot]
+            and self._holders(slot) <= 1
+            for slot in self._slots
+        )
+
+    def hide_until(self, arrival: Finish) -> None:
+        """Give the parameters a class whose every use first calls `arrival`."""
+        self._arrival = arrival
+        for slot in self._slots:
+            if type(slot.parameter) is nn.Parameter:
+                vars(slot.parameter)[_ARRIVAL] = self
+                slot.parameter.__class__ = _Arriving
+
+    def wait(self) -> None:
+        if self._arrival is not None:
+            self._arrival()
+            for slot in self._slots:
+                if type(slot.parameter) is _Arriving:
+                    slot.parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+                vars(slot.parameter).pop(_ARRIVAL, None)
+            self._arrival = None
+
+    def extend_history(self) -> None:
+        """Before an update, whose all-gather would hide that the ranks' weights had differed."""
+        words, (first, before, last) = self._current().view(self._history.dtype), self._places
+        running = words[:: self._stride].cumsum(0, dtype=words.dtype)
+        # Indexing costs far more than `take`, and this runs for every bucket in every step.
+        self._history.add_(running.take(last)).sub_(running.take(before)).add_(words.take(first))
+
+    def take_history(self, slot: Slot) -> Tensor:
+        history = self._histories[slot].clone()
+        self._histories[slot].zero_()
+        return history
+
+    def _current(self) -> Tensor:
+        """The flat tensor, or a copy that has the weights of the parameters that are outside."""
+        self.wait()
+        outside = [slot for slot in self._slots if not self._is_inside(slot)]
+        flat = self._like.new_empty(0).set_(self._memory)
+        flat = flat.clone() if outside else flat
+        for slot in outside:
+            slot.within(flat).copy_(slot.parameter.data)
+        return flat
+
+    def _is_inside(self, slot: Slot) -> bool:
+        parameter, flat = slot.parameter, self._like
+        if (parameter.data_ptr(), parameter.shape, parameter.stride()) == (
+            self._addresses[slot],
+            slot.shape,
+            slot.strides,
+        ):
+            return True
+        if (parameter.shape, parameter.dtype, parameter.device) != (slot.shape, flat.dtype, flat.device):
+            raise ShardwiseError(
+                f"A parameter was {tuple(slot.shape)} {flat.dtype} on {flat.device} at prepare and is now "
+                f"{tuple(parameter.shape)} {parameter.dtype} on {parameter.device}, so it no longer fits its "
+                "shard. Resize, cast and move the model before prepare."
+            )
+        if parameter.stride() != slot.strides:
+            parameter.data = flat.new_empty_strided(slot.shape, slot.strides).copy_(parameter.data)
+        if self._holders(slot) or compat.tensors_on(parameter.untyped_storage()) > 1:
+            return False
+        self._move_in(slot)
+        return True
+
+    def _holders(self, slot: Slot) -> int:
+        """The tensors on the slot's memory, but for this rank's shard."""
+        return compat.tensors_on(self._storages[slot]) - (self._shards[slot] is not None)
+
+    def _move_in(self, slot: Slot) -> None:
+        slot.parameter.data = self._view(slot).copy_(slot.parameter.data)
+
+    def _view(self, slot: Slot) -> Tensor:
+        with torch.inference_mode(False):
+            return self._like.new_empty(0).set_(self._storages[slot], 0, slot.shape, slot.strides)
+
+    def _cut(self, slot: Slot, weights: Tensor) -> Shard | None:
+        """This rank's elements of the slot's `weights`: flat, unless it has all."""
+        start, stop = max(self._own.start - slot.start, 0), min(self._own.stop - slot.start, weights.numel())
+        if start >= stop:
+            return None
+        if stop - start == weights.numel():
+            return Shard(weights, primary=True)
+        boxes = functools.partial(flat_boxes, shape=slot.shape, strides=slot.strides, start=start)
+        return Shard(weights.as_strided((weights.numel(),), (1,))[start:stop].data, True, boxes)
+
+
+class _Arriving(ForwardingParameter):
+    def stand_in(self, effect: Effect) -> Tensor:
+        if effect is not Effect.DESCRIBES:  # as `zero_grad` and a look at the model do
+            vars(self)[_ARRIVAL].wait()
+        return self
+
+
+class UnitWeights:
+    """Whole only while their unit needs them. Autograd saves views, so the storage is emptied, and never replaced.
+
+    A lone weight is gathered straight into its own memory. Several are interleaved in a buffer with a row for each
+    rank, which costs a copy and saves a collective for each.
+    """
+
+    def __init__(self, buffer: FlatBuffer, shards: Sequence["RowShard"]) -> None:
+        self.buffer, self.shards, self._ranks = buffer, shards, shards[0].ranks
+        self._lengths, ranks, dtype = (
+            [shard.length for shard in shards],
+            self._ranks,
+            buffer.layout.compute_dtype,
+        )
+        sizes = [length * ranks.size for length in self._lengths]
+        # As for bytes, since cuBLAS wants more than a CPU does.
+        starts = [0, *itertools.accumulate(aligned(size, torch.uint8) for size in sizes)]
+        self._memory = torch.empty(starts[-1], dtype=dtype, device=ranks.device)
+        self.storage, self.nbytes = self._memory.untyped_storage(), self._memory.nbytes
+        # Between a GPU's own tensors, or small ones, copying back is cheaper than knowing whether to.
+        self._watches = shards[0].padded.is_cpu and self.nbytes >= alone_from_bytes(on_gpu=False)
+        flats = [self._memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+        self._by_rank = [flat.view(ranks.size, -1) for flat in flats]
+        self._own = [rows[ranks.rank] for rows in self._by_rank]
+        for shard, flat in zip(shards, flats, strict=True):
+            shard.make_whole(flat)
+        self.free()
+
+    def start_gather(self, *, keep: bool = True) -> Finish:
+        """Without `keep`, this rank only adds its shards to a gather that others need."""
+        ranks, length = self._ranks, sum(self._lengths)
+        if keep and len(self.shards) == 1:
+            self._resize(self.nbytes)
+            self._own[0].copy_(self.shards[0].padded, non_blocking=True)
+            return ranks.start_all_gather(self._by_rank[0].view(-1), [length] * ranks.size)
+        with torch.inference_mode(False):  # which may have ended when they arrive
+            rows = self._memory.new_empty(ranks.size, length)
+        shards = [shard.padded for shard in self.shards]
+        if shards[0].device != rows.device:
+            shards = [shard.to(rows.device, non_blocking=True) for shard in shards]
+        torch.cat(shards, out=rows[ranks.rank])
+        arrive = ranks.start_all_gather(rows.view(-1), [length] * ranks.size)
+
+        def finish() -> None:
+            arrive()
+            if keep:
+                self._resize(self.nbytes)
+                torch.split_with_sizes_copy(rows, self._lengths, 1, out=self._by_rank)
+
+        return finish
+
+    def watch(self) -> None:
+        """Before forward, so that `write_back` may find that it has nothing to do."""
+        if self._watches:
+            compat.watch_for_writes(self._memory)
+
+    def write_back(self) -> None:
+        """Forward may have changed the weights, and through `data` that moves no version counter."""
+        if compat.stop_watching(self._memory):
+            return
+        shards = [shard.padded for shard in self.shards]
+        if all(shard.dtype == self._memory.dtype for shard in shards):
+            compat.foreach_copy_(shards, self._own)
+            return
+        for shard, own in zip(shards, self._own, strict=True):
+            copy_changes(shard, own)
+
+    def free(self) -> None:
+        compat.stop_watching(self._memory)
+        self._resize(0)
+
+    def _resize(self, nbytes: int) -> None:
+        if self.storage.resizable():  # it stays as it is for good, once forward has shown it to numpy
+            self.storage.resize_(nbytes)

@@ -1,1 +1,0 @@
-"""`ddp`: whole replicas. The sharding engines build on it."""

@@ -1,1 +1,0 @@
-"""`oss` and `sharded_ddp`: ZeRO stages 1 and 2."""

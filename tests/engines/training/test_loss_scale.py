@@ -1,0 +1,101 @@
+"""Under fp16 the user never sees the loss scale, so any edit of a gradient gives the plain result."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+from tests.engines.conformance.harness import assert_close, on_rank, reference
+
+FP16 = {"precision": "fp16", "scaler": {"init_scale": 256.0}}
+
+EDITS = {
+    "clip": lambda run, model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+    "clamp": lambda run, model: model.head.weight.grad.data.clamp_(-0.1, 0.1),
+    "decay": lambda run, model: model.head.weight.grad.add_(model.head.weight.detach(), alpha=0.1),
+    "plain backward": lambda run, model: run.loss(model, 1).backward(),
+    "assign": lambda run, model: setattr(
+        model.head.bias, "grad", torch.full_like(model.head.bias, 0.3).detach()
+    ),
+}
+
+
+@pytest.mark.parametrize("masters", [False, True], ids=["", "masters"])
+@pytest.mark.parametrize("deferred", [False, True], ids=["reduced", "deferred"])
+def test_edits_of_gradients_give_the_plain_result(cluster, deferred, masters):
+    def script(run):
+        weights = {}
+        for name, edit in EDITS.items():
+            torch.manual_seed(0)
+            model, optimizer = run.prepared()
+            with run.engine.no_sync() if deferred else contextlib.nullcontext():
+                run.backward(model, 0)
+            if name in ("clip", "clamp"):  # which one rank's own gradient would not pass through unchanged
+                run.engine.unscale(optimizer) if deferred else None
+            edit(run, model)
+            run.backward(model, 2)
+            run.step(optimizer)
+            weights[name] = run.weights(model)
+        return weights
+
+    cluster.assert_parity(script, 2e-3, master_weights=masters, **FP16)
+
+
+def test_a_parameter_that_the_engine_first_meets_at_its_step_loses_the_scale_too(cluster):
+    def script(run):
+        model, _ = run.prepared()
+        factor = nn.Parameter(torch.ones(()))
+        optimizer = torch.optim.SGD([factor], 0.1)
+        for seed in range(2):
+            run.backward(model, seed, factor)
+            run.step(optimizer)
+        return factor.detach()
+
+    cluster.assert_parity(script, 2e-3, **FP16)
+
+
+def mask_by_size(parameter):
+    parameter.grad.clamp_(-0.05, 0.05)
+
+
+@pytest.mark.parametrize("name", ["ddp", "sharded_ddp", "fsdp"])
+def test_a_hook_after_accumulation_sees_the_true_gradient(on, name):
+    def script(run):
+        model, optimizer = run.prepared()
+        model.head.weight.register_post_accumulate_grad_hook(mask_by_size)
+        return run.train(model, optimizer)
+
+    on(name).assert_parity(script, 2e-3, **FP16)
+    assert_close(on_rank(script, "single", FP16), reference(script, 1), 2e-3)
+
+
+def test_zeroing_and_dividing_by_a_count_need_no_unscaling(cluster):
+    def script(run):
+        model, optimizer = run.prepared()
+        run.backward(model, 0)
+        optimizer.zero_grad(set_to_none=False)
+        for seed in range(3):
+            run.backward(model, seed)
+        model.stem.bias.grad = None
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.grad /= 3
+        run.step(optimizer)
+        return run.weights(model)
+
+    cluster.assert_parity(script, 2e-3, **FP16)
+
+
+def test_torchs_scaler_alone_is_left_to_itself(on):
+    def script(run):
+        model, optimizer = run.prepared()
+        scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+        for seed in range(2):
+            scaler.scale(run.loss(model, seed)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        return run.weights(model)
+
+    assert_close(on("ddp").run(script, **FP16)[0], reference(script, 2), 2e-3)
