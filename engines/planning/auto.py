@@ -52,6 +52,7 @@ class Auto(DataParallel):
     def __init__(self, name: str, options: AutoOptions, world: World) -> None:
         super().__init__(name, options, world)
         self._early_optimizers: list[Optimizer] = []
+        self._choice: tuple[str, Options] | None = None
 
     @override
     def bind(self, optimizer: Optimizer) -> None:
@@ -65,12 +66,20 @@ class Auto(DataParallel):
         if isinstance(options := self.options, AutoOptions):
             own, known = set(model.parameters()), dict.fromkeys([*self._early_optimizers, *optimizers])
             shared = {key: getattr(options, key) for key in option_types(Options)}
-            optimizers_of_model = [one for one in known if not own.isdisjoint(parameters_of(one))]
-            self.name = self._choose(model, optimizers_of_model, options, shared)
-            self.use_preset(self.name, registry.build_options(self.name, shared))
+            name = self._choose(
+                model, [one for one in known if not own.isdisjoint(parameters_of(one))], options, shared
+            )
+            self._choice = name, registry.build_options(name, shared)
+        super().check(model, earlier, optimizers)
+
+    @override
+    def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        if self._choice is not None:
+            (self.name, options), self._choice = self._choice, None
+            self.use_preset(self.name, options)
             if not self.reduces_in_backward:
                 self.reducer.remove(list(self.reducer.places))
-        super().check(model, earlier, optimizers)
+        super().wrap(model, optimizers)
 
     def _choose(
         self, model: nn.Module, optimizers: list[Optimizer], options: AutoOptions, shared: dict[str, Any]
