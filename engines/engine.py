@@ -1,6 +1,5 @@
 """`Engine`: the calls of a training loop, over any parallelism and any precision."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,11 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import pretrained, registry
+from shardwise.engines.batch import Batches, Scale
 from shardwise.engines.checkpoint import BackgroundSave, Checkpoints
 from shardwise.engines.data.accumulation import accumulate
 from shardwise.engines.data.evaluation import gather_samples
 from shardwise.engines.data.loader import PreparedLoader
-from shardwise.engines.data.weights import BatchWeights
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.options import Options
@@ -52,13 +51,13 @@ class _Session:
         self.world = World(engine.options)
         self.parallelism = registry.parallelism_class(engine.name)(engine.name, engine.options, self.world)
         self.checkpoints: Checkpoints | None = None
-        self.weights: BatchWeights = BatchWeights(self.parallelism, lambda: self.prepared.models)
+        self.batches: Batches = Batches(self.parallelism, lambda: self.gradients)
         self.prepared: Prepared = Prepared(
             self.parallelism,
             lambda *args, **kwargs: self.stepper.step(*args, **kwargs)[1],
-            lambda: not self.weights.current.is_filler,
+            self.batches,
         )
-        self.gradients = OwnedGradients(self.parallelism, engine.scaler, self.prepared)
+        self.gradients: OwnedGradients = OwnedGradients(self.parallelism, engine.scaler, self.prepared)
         self.parallelism.loss_scaled = self.gradients.scaled
         self.agreement = Agreement(self.parallelism, self.prepared)
         self.prepared.before_adopting = self.agreement.verify_newcomers
@@ -69,7 +68,7 @@ class _Session:
             self.prepared,
             self.gradients,
             self.agreement,
-            self.weights.read_weight,
+            self.batches,
         )
 
 
@@ -117,8 +116,10 @@ class Engine:
 
     @property
     def batch_weight(self) -> float:
-        """What `backward` multiplies the loss of the current batch by: 1 for an even share, 0 for a filler."""
-        return self._session.weights.read_weight()
+        """The current batch's samples over the ranks' mean: 1 for an even share, 0 for a filler."""
+        share = self._session.batches.current
+        share.told_weight = float(share.factor)
+        return share.told_weight
 
     @property
     def parallelism(self) -> Parallelism:
@@ -148,7 +149,7 @@ class Engine:
 
         With `shard=False` each rank's loader is its own share already. By default the ranks compare theirs.
         """
-        return PreparedLoader(loader, shard, self.parallelism, self._session.weights)
+        return PreparedLoader(loader, shard, self.parallelism, self._session.batches)
 
     def prepare_scheduler(self, scheduler: T) -> T:
         """Make the scheduler's `step` do nothing after an optimizer step that was skipped."""
@@ -157,7 +158,6 @@ class Engine:
 
     def release(self, model: nn.Module, device: torch.device | str | None = None) -> None:
         """Undo `prepare`: every rank gets the whole model and optimizer state, on `device` or its own."""
-        self._session.weights.release(model)
         self._session.prepared.remove(model, self.device if device is None else torch.device(device))
         pretrained.remove_guard(model)
 
@@ -173,16 +173,30 @@ class Engine:
     def accumulate(
         self, microbatches: Iterable[T], weight: Callable[[T], float | Tensor] | None = None
     ) -> Iterator[T]:
-        """Yield the microbatches of one step. Backpropagate each one's mean loss, undivided.
+        """Yield the microbatches of one step. Backpropagate each one's loss, undivided.
 
-        The gradients become those of the mean over all ranks' samples, or over whatever `weight` counts in a
-        microbatch, such as tokens. Reduction waits for the last microbatch only where that costs no memory.
+        The gradients become those of that loss over all ranks' microbatches together. `weight` says what a mean
+        counts in a microbatch, for a loss that cannot be seen into. Reduction waits for the last microbatch only
+        where that costs no memory.
         """
-        return accumulate(microbatches, weight, self._session.weights, self.parallelism)
+        return accumulate(microbatches, weight, self._session.batches, self.parallelism)
 
-    def use_batch(self, batch: Any) -> AbstractContextManager[None]:
-        """Inside, losses and results belong to `batch`, as a prepared loader gave it. None is an even share."""
-        return self._session.weights.using(batch)
+    def use_batch(
+        self, batch: Any, *, weight: float | Tensor | None = None, is_exact: bool = False
+    ) -> AbstractContextManager[None]:
+        """Inside, losses and results belong to `batch`, as a prepared loader gave it. None is an even share.
+
+        A host that deals out data itself passes `weight`, as `batch_weight` would be. It weighs a loss that cannot
+        be seen into or, if it `is_exact`, any mean.
+        """
+        changes: dict[str, Any] = {} if weight is None else {"weight": weight, "is_declared": is_exact}
+        if weight is not None and not isinstance(weight, Tensor):
+            changes |= {"weight": float(weight), "is_filler": not weight}
+        return self._session.batches.using(batch, **changes)
+
+    def per_rank(self) -> AbstractContextManager[None]:
+        """Inside, a reduction over the batch is this rank's own. A loss from inside counts as a mean."""
+        return self._session.batches.unwatched()
 
     def backward(self, loss: Tensor, *, run: Callable[..., object] = Tensor.backward, **kwargs: Any) -> None:
         """As `loss.backward(**kwargs)`. A host with a backward hook of its own passes it as `run`."""
@@ -194,12 +208,13 @@ class Engine:
         if (inputs := kwargs.get("inputs")) is not None:
             tensors = map(current, [inputs] if isinstance(inputs, Tensor) else inputs)
             kwargs["inputs"] = [one.graph_leaf() if hasattr(one, "graph_leaf") else one for one in tensors]
-        with (
-            self._backward(self._session.weights.for_backward(loss)) as scale,
-            self._precision.exact(self.device),
-            guarded_backward(self.parallelism),
-        ):
-            run(scale(loss), **kwargs)
+        batches = self._session.batches
+        with batches.watcher.switched(False):
+            loss = self._scale()(loss)
+            with self._precision.exact(self.device), guarded_backward(self.parallelism):
+                run(loss, **kwargs)
+        if not (kwargs.get("retain_graph") or kwargs.get("create_graph")):
+            batches.rest()
 
     def forward_backward(self, model: nn.Module, inputs: Any, targets: Any, loss_fn: LossFunction) -> Tensor:
         """Add the gradients of `loss_fn(model(inputs), targets)`, and return that loss, detached.
@@ -207,12 +222,9 @@ class Engine:
         A tuple of inputs is spread over the model's arguments, and a dict over its keywords. Under
         `torch.no_grad()` it only evaluates.
         """
-        with (
-            self._session.weights.running(model, (inputs, targets)) as weight,
-            self._backward(weight)
-            if torch.is_grad_enabled()
-            else contextlib.nullcontext(Tensor.detach) as scale,
-        ):
+        batches = self._session.batches
+        scale = self._scale() if torch.is_grad_enabled() else Scale(batches, 1.0)
+        with batches.running((inputs, targets), watch=not self.parallelism.splits_forward):
             return self.parallelism.forward_backward(
                 model, inputs, targets, loss_fn, autocast=self.autocast, scale=scale
             )
@@ -245,14 +257,18 @@ class Engine:
 
     def gather_samples(self, values: T) -> T:
         """All ranks' per-sample tensors for one batch, joined in order, with each sample once."""
-        return gather_samples(values, self._session.weights, self.parallelism)
+        with self._session.batches.watcher.switched(False):
+            return gather_samples(values, self._session.batches, self.parallelism)
 
     def all_gather(self, rows: Tensor) -> Tensor:
         """The data ranks' tensors joined along dim 0, without fillers. Gradients flow back to their ranks.
 
         All ranks must then backpropagate through the result, or none.
         """
-        return communication.all_gather(rows, self._session.weights.current.is_filler, self.parallelism)
+        batches = self._session.batches
+        rows, share = batches.whole(rows), batches.for_results(rows)
+        with batches.watcher.switched(False):
+            return communication.all_gather(rows, share.is_filler, self.parallelism)
 
     def all_gather_object(self, value: T, *, label: str = "all_gather_object") -> list[T]:
         """Every rank's picklable `value`, in order of `rank`."""
@@ -268,7 +284,12 @@ class Engine:
 
     def mean(self, value: Number, *, label: str = "mean") -> Number:
         """The mean of a tensor or number over the data ranks, detached."""
-        return cast(Number, communication.mean(value, label, self.parallelism))
+        batches = self._session.batches
+        with batches.watcher.switched(False):
+            mean = communication.mean(value, label, self.parallelism)
+        if not isinstance(mean, Tensor):
+            batches.state.numbers.note(mean, None)
+        return cast(Number, mean)
 
     def check_agreement(self, *, label: str = "check_agreement") -> None:
         """Raise on all ranks if their weights or optimizer state differ, as `save` does. Waits for the device."""
@@ -380,23 +401,18 @@ class Engine:
     def _close(self, *, failed: bool) -> None:
         session, self._started = self._started, None
         if session is not None:
+            session.batches.close()
             try:
                 if session.checkpoints is not None:
                     session.checkpoints.wait()
             finally:
                 session.world.close(failed=failed)
 
-    @contextlib.contextmanager
-    def _backward(self, weight: float | Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
-        """Gives the function that turns a loss into the one to backpropagate."""
+    def _scale(self) -> Scale:
         session = self._session
         if not session.prepared.models:
             raise ShardwiseError(
                 "No model is prepared, so no gradient would be shared. Call engine.prepare first."
             )
-        factor = self.loss_scale * weight * self.parallelism.loss_factor
-        is_one = not isinstance(factor, Tensor) and factor == 1
         expire_views()
-        yield (
-            lambda loss: loss if is_one else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
-        )
+        return Scale(session.batches, self.loss_scale * self.parallelism.loss_factor)

@@ -63,7 +63,16 @@ class Options(Checked):
         False, "Recompute in backward: the repeated blocks if true, or modules of the listed classes."
     )
     compile: bool | str = option(False, "Apply torch.compile. A string names its backend.")
-    sync_bn: bool = option(False, "BatchNorm takes its statistics over the batches of all ranks.")
+    batch_statistics: Literal["whole", "per_rank"] = option(
+        "whole", "Sums, means and other statistics cover all ranks' batches, or as under DDP each rank's own."
+    )
+    loss_reduction: Literal["mean", "sum"] | None = option(
+        None,
+        "What a sum over the batch is once a Python number has scaled it. Needed only where an error asks.",
+    )
+    sync_bn: bool | None = option(
+        None, "BatchNorm takes its statistics over all ranks' batches. If null, as batch_statistics says."
+    )
     timeout: float = option(1800.0, "Seconds that a rank waits for the others.", above=0)
     transport: Literal["auto", "network"] = option(
         "auto", "auto lets ranks on one node use local sockets, and CPU ranks shared memory."

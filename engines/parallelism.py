@@ -128,8 +128,9 @@ class Parallelism:
         with autocast():
             loss = loss_fn(call(model, inputs), targets)
         if torch.is_grad_enabled():
+            scaled = scale(loss)
             with guarded_backward(self):
-                scale(loss).backward()
+                scaled.backward()
         return loss.detach()
 
     def before_own_collective(self) -> None:

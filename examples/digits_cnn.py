@@ -48,5 +48,5 @@ def train(engine, epochs=3, batch_size=50):
 
 if __name__ == "__main__":
     name = sys.argv[1] if len(sys.argv) > 1 else "sharded_ddp"
-    hits = shardwise.launch(lambda: train(shardwise.create_engine(name, sync_bn=True))[1], 2)
+    hits = shardwise.launch(lambda: train(shardwise.create_engine(name))[1], 2)
     print(f"{hits.sum()} of {len(hits)} held-out digits are right")

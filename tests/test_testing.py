@@ -139,10 +139,10 @@ def test_dropout_is_named_and_its_remedy_works(check):
 
 def test_batchnorm_is_named_and_its_remedy_works(check):
     model = net(lambda: nn.BatchNorm1d(7))
-    (cause,) = causes(check(model, engines="ddp"))
+    (cause,) = causes(check(model, engines="ddp", sync_bn=False))
     assert cause.startswith("BatchNorm.")
     assert "'1' (BatchNorm1d)" in cause
-    assert check(model, engines="fsdp", sync_bn=True) is None
+    assert check(model, engines="fsdp") is None
 
 
 def test_synchronised_batchnorm_is_not_blamed_for_a_faulty_engine(check):
@@ -152,7 +152,7 @@ def test_synchronised_batchnorm_is_not_blamed_for_a_faulty_engine(check):
 
 def test_several_causes_are_all_found(check):
     model = net(lambda: nn.Dropout(0.5), lambda: nn.BatchNorm1d(7))
-    found = causes(check(model, nn.MSELoss(reduction="sum"), engines="oss"))
+    found = causes(check(model, nn.MSELoss(reduction="sum"), engines="oss", batch_statistics="per_rank"))
     assert [cause.split(".")[0] for cause in found] == [
         "dropout",
         "BatchNorm",
@@ -162,12 +162,13 @@ def test_several_causes_are_all_found(check):
 
 def test_a_mean_over_tokens_is_told_from_a_mean_over_samples(check):
     data = [(torch.randn(6, 5), torch.tensor([0, -100, -100, 1, 2, 0]))]
-    (cause,) = causes(check(net(), F.cross_entropy, data=data, engines="ddp"))
+    assert check(net(), F.cross_entropy, data=data, engines="ddp") is None
+    (cause,) = causes(check(net(), F.cross_entropy, data=data, engines="ddp", batch_statistics="per_rank"))
     assert cause.startswith("the loss is not a mean over samples.")
 
 
 def test_a_model_that_mixes_samples_is_not_taken_for_batchnorm(check):
-    (cause,) = causes(check(net(lambda: nn.Softmax(dim=0)), engines="ddp"))
+    (cause,) = causes(check(net(lambda: nn.Softmax(dim=0)), engines="ddp", batch_statistics="per_rank"))
     assert cause.startswith("the model mixes the samples")
 
 
@@ -181,7 +182,7 @@ def test_a_buffer_that_follows_the_batch_is_named(check):
             self.total += x.detach().sum()
             return x
 
-    (cause,) = causes(check(net(Watching), engines="ddp"))
+    (cause,) = causes(check(net(Watching), engines="ddp", batch_statistics="per_rank"))
     assert cause.startswith("the buffer '1.total' is updated from the batch")
 
 

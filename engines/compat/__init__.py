@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext
 from torch.utils.hooks import RemovableHandle
 
 BatchNorm = _BatchNorm
@@ -54,6 +55,25 @@ def after_backward(callback: Callable[[], None], on_failure: Callable[[], None] 
 
 def in_backward() -> bool:
     return backward_id() != -1
+
+
+def function_modes() -> list[Any]:
+    """This thread's stack of `TorchFunctionMode`s, from the bottom."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    """torch insists on having the mode of a default device at the bottom."""
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in sorted(modes, key=lambda one: not isinstance(one, DeviceContext)):
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def saved_tensor_hook() -> object:
+    """The function that packs what autograd saves, as inside a checkpoint, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
 
 
 def version(tensor: Tensor) -> int:

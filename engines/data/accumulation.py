@@ -1,74 +1,80 @@
-"""Weighs the microbatches of one step, so that their gradients add up to that of the mean over all."""
+"""Deals out the microbatches of one step, each with its share of the step's samples."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from shardwise.engines.data.counting import count_samples
-from shardwise.engines.data.shares import Pending, Share
-from shardwise.engines.data.weights import BatchWeights
-from shardwise.engines.modules.batches import aliased, to_device
+from shardwise.engines.batch import Batches, Part, Share
+from shardwise.engines.modules.batches import aliased, count_samples, to_device
 from shardwise.engines.parallelism import Parallelism
 
 Batch = TypeVar("Batch")
 
 
 class _Tally(NamedTuple):
-    #: The most microbatches on any rank, and a rank that has them.
-    rounds: int
+    #: For each microbatch, the count of all ranks.
+    totals: tuple[float, ...]
+    #: A rank with the most microbatches.
     source: int
     #: Whether any rank has none, and whether any has counted on its device.
     lacks: bool
     on_device: bool
-    total: float
 
     def merge(self, other: "_Tally") -> "_Tally":
-        rounds, source = max(self[:2], other[:2])
-        flags = self.lacks or other.lacks, self.on_device or other.on_device
-        return _Tally(rounds, source, *flags, self.total + other.total)
+        totals = tuple(map(sum, itertools.zip_longest(self.totals, other.totals, fillvalue=0.0)))
+        source = max(self, other, key=lambda one: len(one.totals)).source
+        return _Tally(totals, source, self.lacks or other.lacks, self.on_device or other.on_device)
 
 
 def accumulate(
     microbatches: Iterable[Batch],
     weight: Callable[[Batch], float | Tensor] | None,
-    weights: BatchWeights,
+    batches: Batches,
     parallelism: Parallelism,
 ) -> Iterator[Batch]:
-    batches, fillers, counts = [], [], []
+    drawn, shares, counts = [], [], []
     for batch in microbatches:
-        share = weights.take(batch)
-        batches.append(batch)
-        fillers.append(share.is_filler)
-        counts.append(0 if share.is_filler else weight(batch) if weight else _samples(batch, share))
+        drawn.append(batch)
+        shares.append(share := batches.take(batch))
+        with batches.watcher.switched(False):
+            counts.append(0 if share.is_filler else weight(batch) if weight else _samples(batch, share))
     lockstep, on_device = parallelism.world.lockstep, any(isinstance(count, Tensor) for count in counts)
-    own = _Tally(
-        len(batches), lockstep.rank, not batches, on_device, 0.0 if on_device else float(sum(counts))
-    )
-    rounds, source, lacks, on_device, total = lockstep.reduce("accumulate", own, _Tally.merge)
-    mean = total / lockstep.size
+    own = _Tally(tuple(0.0 if on_device else count for count in counts), lockstep.rank, not drawn, on_device)  # type: ignore[misc]
+    totals, source, lacks, on_device = lockstep.reduce("accumulate", own, _Tally.merge)
+    rounds = len(totals)
     counts += [0] * (rounds - len(counts))
-    fillers += [True] * (rounds - len(fillers))
+    shares += [Share(is_filler=True)] * (rounds - len(shares))
     if on_device:
-        factors: Sequence[float | Tensor] = _factors_on_device(counts, parallelism)
+        weights, fractions = _on_device(counts, parallelism)
     else:
-        factors = [float(count) / mean if mean else 0.0 for count in counts]
+        weights = [
+            count * lockstep.size / total if total else 0.0
+            for count, total in zip(counts, totals, strict=True)
+        ]
+        fractions = [total / (sum(totals) or 1) for total in totals]
     if rounds and lacks:
-        borrowed = lockstep.broadcast("accumulate", to_device(batches[:1], torch.device("cpu")), source)
-        batches = batches or to_device(borrowed, parallelism.device)
-    for index in range(rounds):
+        borrowed = lockstep.broadcast("accumulate", to_device(drawn[:1], torch.device("cpu")), source)
+        drawn = drawn or to_device(borrowed, parallelism.device)
+    accumulation = batches.accumulation(rounds)
+    for index, origin in enumerate(shares):
+        batch = drawn[index] if index < len(drawn) else aliased(drawn[-1])
+        part = Part(accumulation, fractions[index])
+        share = Share(
+            weights[index], origin.is_filler, origin.rows, part=part, is_declared=weight is not None
+        )
         defer = index < rounds - 1 and parallelism.no_sync_is_free
-        share = Share((factors[index],), 0, fillers[index], epoch=Pending())
-        batch = batches[index] if index < len(batches) else aliased(batches[-1])
-        with weights.holding(share), parallelism.no_sync() if defer else contextlib.nullcontext():
+        with batches.holding(share, batch), parallelism.no_sync() if defer else contextlib.nullcontext():
             yield batch
-        if not share.used and torch.is_grad_enabled():  # the caller fetches ahead, or makes a list
-            weights.attach(share, batch)
+        if not share.is_used and torch.is_grad_enabled():  # the caller fetches ahead, or makes a list
+            batches.attach(share, batch)
+    batches.finish()
 
 
-def _factors_on_device(counts: Sequence[float | Tensor], parallelism: Parallelism) -> Sequence[Tensor]:
+def _on_device(counts: Sequence[Any], parallelism: Parallelism) -> tuple[Sequence[Any], Sequence[Any]]:
     """Reading a count would make the CPU wait for the device in every step."""
     sizes = torch.stack(
         [
@@ -78,13 +84,14 @@ def _factors_on_device(counts: Sequence[float | Tensor], parallelism: Parallelis
             for count in counts
         ]
     )
-    total = sizes.sum(0, keepdim=True)
+    totals = sizes.clone()
     if parallelism.data_size > 1:
-        parallelism.replicas.sum_(total)
-    return torch.where(total > 0, sizes * parallelism.data_size / total, 0.0).unbind()
+        parallelism.replicas.sum_(totals)
+    weights = torch.where(totals > 0, sizes * parallelism.data_size / totals, 0.0)
+    return weights.unbind(), torch.where(totals > 0, totals / totals.sum(), 0.0).unbind()
 
 
 def _samples(batch: object, share: Share) -> int:
     """The sampler's count, unless the batch has been cut or reshaped since."""
     count = count_samples(batch)
-    return share.rows[share.rank] if share.rows and count == share.first_dimension else count
+    return share.rows if share.rows and count == share.first_dimension else count

@@ -2,14 +2,18 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from shardwise.engines.batch.noise import Noise, seed_worker
 from shardwise.engines.data import samplers
+from shardwise.engines.data.fingerprints import fingerprint
 from shardwise.engines.data.position import Position, Round
+from shardwise.engines.data.worker_memory import SharingCollate
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.ranks import randomness
 
@@ -26,8 +30,8 @@ class IndexedReader:
     A round is what one process would draw with a batch as large as all ranks' together.
     """
 
-    def __init__(self, loader: DataLoader[Any], parallelism: Parallelism) -> None:
-        self._loader, self._parallelism = loader, parallelism
+    def __init__(self, loader: DataLoader[Any], parallelism: Parallelism, noise: Noise) -> None:
+        self._loader, self._parallelism, self._noise = loader, parallelism, noise
         self._is_plain = samplers.is_stock(loader.batch_sampler, BatchSampler)
         #: Loaders that no iteration is using. Each keeps its persistent workers.
         self._idle: list[tuple[DataLoader[Any], _Indices]] = []
@@ -52,19 +56,33 @@ class IndexedReader:
                 sizes.append((list(map(len, batches)), list(map(len, filled))))
                 yield filled[rank]
 
-        indices.batches = own_batches()
+        own = own_batches()
+        # Without workers, the dataset draws its augmentations here, and the sampler must not share their stream.
+        queue: collections.deque[list[Any]] = collections.deque()
+        indices.batches = own if loader.num_workers else iter(queue.popleft, None)
         try:
             # A DataLoader draws a seed when it starts, which the run that is being continued drew long ago.
             resumed = randomness.capture(only_torch=True) if position.samples else {}
             with randomness.replaying(resumed):
                 batches = iter(loader)
-            for batch in batches:
+            if loader.num_workers:
+                for batch in batches:
+                    yield Round(batch, *sizes.popleft())
+            for drawn in own:
+                queue.append(drawn)
+                with self._noise.apart(all_generators=True):
+                    batch = next(batches)
                 yield Round(batch, *sizes.popleft())
         finally:
             self._idle.append((loader, indices))
 
     def _new_loader(self) -> "tuple[DataLoader[Any], _Indices]":
         indices, settings = _Indices(), {name: getattr(self._loader, name) for name in _SETTINGS}
+        if self._loader.num_workers:
+            settings["collate_fn"] = SharingCollate(self._loader.collate_fn)
+            if self._noise.is_shared:
+                rank = self._parallelism.data_rank
+                settings["worker_init_fn"] = functools.partial(seed_worker, rank, self._loader.worker_init_fn)
         return DataLoader(self._loader.dataset, batch_sampler=indices, **settings), indices
 
     def _shared_rounds(self, position: Position) -> Iterator[list[list[Any]]]:
@@ -72,10 +90,18 @@ class IndexedReader:
         position.randomness = replay or samplers.capture_randomness(self._loader)
         rounds = self._rounds(position.samples)
         while True:
+            before = {name: fingerprint(state) for name, state in randomness.capture().items()}
             with samplers.replaying(self._loader, replay) if replay else contextlib.nullcontext():
                 message = list(itertools.islice(rounds, _ROUNDS_IN_A_MESSAGE)) if world.rank == 0 else []
             replay = None
-            message = world.lockstep.broadcast("drawing a prepared loader's order", message)
+            # Ranks that were seeded alike stay so, though the sampler has drawn on one of them only.
+            moved = {
+                name: (before[name], state)
+                for name, state in randomness.capture().items()
+                if fingerprint(state) != before[name]
+            }
+            message, moved = world.lockstep.broadcast("drawing a prepared loader's order", (message, moved))
+            randomness.restore({name: state for name, (old, state) in moved.items() if old == before[name]})
             yield from message
             if len(message) < _ROUNDS_IN_A_MESSAGE:
                 return

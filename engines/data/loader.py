@@ -1,15 +1,15 @@
 """The loader that `prepare_loader` returns."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, cast
 
+from shardwise.engines.batch import Batches, Epoch, Share
 from shardwise.engines.data import ownership, samplers
 from shardwise.engines.data.indexed import IndexedReader
 from shardwise.engines.data.position import Position, Round
-from shardwise.engines.data.shares import Pending, Share, weights_of
 from shardwise.engines.data.streamed import StreamReader
-from shardwise.engines.data.weights import BatchWeights
+from shardwise.engines.data.worker_memory import naming_full_shm
 from shardwise.engines.errors import CheckpointError, ShardwiseError
 from shardwise.engines.parallelism import Parallelism
 
@@ -17,7 +17,7 @@ from shardwise.engines.parallelism import Parallelism
 @dataclasses.dataclass(eq=False)
 class _Iteration:
     position: Position = dataclasses.field(default_factory=Position)
-    pending: Pending = dataclasses.field(default_factory=Pending)
+    epoch: Epoch = dataclasses.field(default_factory=Epoch)
     #: Handed out by this iteration, and whether that was from the epoch's start.
     batches: int = 0
     is_whole: bool = True
@@ -25,7 +25,7 @@ class _Iteration:
     @property
     def is_a_look(self) -> bool:
         """As in `next(iter(loader))`."""
-        return self.batches <= 1 and not self.pending.has_trained
+        return self.batches <= 1 and not self.epoch.has_trained
 
 
 class PreparedLoader:
@@ -35,7 +35,7 @@ class PreparedLoader:
     """
 
     def __init__(
-        self, loader: Iterable[Any], shard: bool | None, parallelism: Parallelism, weights: BatchWeights
+        self, loader: Iterable[Any], shard: bool | None, parallelism: Parallelism, batches: Batches
     ) -> None:
         if not isinstance(loader, Iterable):
             raise ShardwiseError(
@@ -44,15 +44,15 @@ class PreparedLoader:
         if isinstance(loader, PreparedLoader):  # whose batches must not be dealt out again
             loader, shard = loader._loader, loader._is_shared if shard is None else shard
         self._loader: Any = loader
-        self._parallelism, self._weights = parallelism, weights
+        self._parallelism, self._batches = parallelism, batches
         lengths = parallelism.world.lockstep.numbers("prepare_loader", ownership.length_of(loader))
         self._longest = int(max(lengths)[0])
         shard = ownership.needs_sharding(loader, parallelism) if shard is None else shard
         self._reader: IndexedReader | StreamReader
         if shard and samplers.is_indexed(loader):
-            self._reader = IndexedReader(cast(Any, loader), parallelism)
+            self._reader = IndexedReader(cast(Any, loader), parallelism, batches.noise)
         else:
-            self._reader = StreamReader(loader, shard, parallelism)
+            self._reader = StreamReader(loader, shard, parallelism, batches.noise)
         # Its length may be asked for before its first batch has told.
         self._looks_shared = shard is None and (
             self._longest < 0 or ownership.begin_alike(loader, parallelism)
@@ -79,26 +79,34 @@ class PreparedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         iteration, outer, exhausted = _Iteration(), self._current, False
-        pending, rank = iteration.pending, self._parallelism.data_rank
+        epoch, rank, batches = iteration.epoch, self._parallelism.data_rank, self._batches
+        rounds = self._rounds(iteration)
         try:
-            for batch, samples, rows in self._rounds(iteration):
+            while True:
+                with batches.watcher.switched(False), naming_full_shm():
+                    if (drawn := next(rounds, None)) is None:
+                        break
+                    batch, samples, rows = drawn
+                    batch = self._parallelism.place_batch(batch)
                 iteration.batches += 1
                 iteration.position.samples += sum(samples)
                 self._current = iteration
-                share = Share(weights_of(samples), rank, samples[rank] < rows[rank], tuple(rows), pending)
-                batch = self._parallelism.place_batch(batch)
-                self._weights.drawn(share, batch)
+                weight = samples[rank] * len(samples) / sum(samples) if any(samples) else 1.0
+                share = Share(weight, samples[rank] < rows[rank], rows[rank], epoch=epoch)
+                batches.drawn(share, batch)
                 yield batch
                 if self._resumed is iteration:
                     self._restored = self._resumed = None
-                if not share.used and self._may_be_fetched_ahead(iteration):
+                # Not in an evaluation, where a stateful loader's state would be copied for nothing.
+                if not share.is_used and (epoch.has_trained or not share.is_for_evaluation):
                     share.position = self._state(iteration)
             exhausted = True
         finally:
-            self._weights.ended(pending, exhausted=exhausted)
+            rounds.close()
+            batches.ended(epoch)
             if exhausted:
                 iteration.position = Position()
-            is_nested = outer.batches and not outer.pending.has_ended and not pending.has_trained
+            is_nested = outer.batches and not outer.epoch.has_ended and not epoch.has_trained
             if self._current is iteration and (is_nested or (iteration.is_a_look and not exhausted)):
                 self._current = outer
 
@@ -109,8 +117,7 @@ class PreparedLoader:
         """
         if self._is_restored and self._current is not self._resumed:
             return dict(self._restored or {})
-        trained = self._current.pending.trained
-        return dict(trained.position) if trained and trained.position else self._state(self._current)
+        return dict(self._current.epoch.position or self._state(self._current))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iteration goes on with the rest of that epoch, or is the next epoch if none of it is left."""
@@ -143,7 +150,7 @@ class PreparedLoader:
     def _is_restored(self) -> bool:
         return self._restored is not None and (self._resumed is None or self._resumed.is_a_look)
 
-    def _rounds(self, iteration: _Iteration) -> Iterator[Round]:
+    def _rounds(self, iteration: _Iteration) -> Generator[Round, None, None]:
         sampler = samplers.epoch_sampler(self._loader)
         epoch = 0 if sampler is None else sampler.epoch
         if self._restored is not None and self._is_restored:
@@ -161,10 +168,6 @@ class PreparedLoader:
         iteration.position, iteration.is_whole = Position(sampler_epoch=epoch), True
         yield from self._reader.read(iteration.position)
         self._restored = None
-
-    def _may_be_fetched_ahead(self, iteration: _Iteration) -> bool:
-        """Not in an evaluation, where a stateful loader's state would be copied for nothing."""
-        return not iteration.pending.shares[-1].drawn_without_grad or iteration.pending.has_trained
 
     def _state(self, iteration: _Iteration) -> dict[str, Any]:
         reader, parallelism = self._reader, self._parallelism

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise.engines.batch.noise import Noise
 from shardwise.engines.data import samplers
-from shardwise.engines.data.counting import count_samples
 from shardwise.engines.data.fingerprints import fingerprint
 from shardwise.engines.data.ownership import by_data_rank, warn_of_own_shares
 from shardwise.engines.data.position import Position, Round
 from shardwise.engines.errors import CheckpointError, ShardwiseError
-from shardwise.engines.modules.batches import aliased, to_device
+from shardwise.engines.modules.batches import aliased, count_samples, to_device
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.ranks import randomness
 
@@ -42,8 +42,9 @@ class _CountingCollate:
 class StreamReader:
     """Without indices, a rank that shares the stream must read the other ranks' batches too."""
 
-    def __init__(self, loader: Any, shard: bool | None, parallelism: Parallelism) -> None:
+    def __init__(self, loader: Any, shard: bool | None, parallelism: Parallelism, noise: Noise) -> None:
         self._loader: Any = loader
+        self._noise = noise
         self._parallelism, self._lockstep = parallelism, parallelism.world.lockstep
         #: The first rank of each data rank.
         self._speakers = by_data_rank(parallelism, "prepare_loader", parallelism.world.rank)
@@ -138,12 +139,21 @@ class StreamReader:
         finally:
             self._loader.collate_fn = collate
 
+    def _own_noise(self) -> contextlib.AbstractContextManager[None]:
+        """Ranks that deal out one stream have each sample's draws from one sequence anyway."""
+        return self._noise.apart(all_generators=True) if self.shard is False else contextlib.nullcontext()
+
     def _start(self, position: Position) -> Iterator[_Counted]:
-        with self._counting():
+        with self._counting(), self._own_noise():
             batches = iter(self._loader)
+
+        def fetch() -> Any:
+            with self._own_noise():
+                return next(batches, _END)
+
         # Not `for`, which would ask the iterator for a new one, and some then start over.
         one: Any
-        while (one := next(batches, _END)) is not _END:
+        while (one := fetch()) is not _END:
             is_counted = isinstance(one, _Counted)
             batch = one.batch if is_counted else one
             yield one if is_counted and position.counts_samples else _Counted(batch, count_samples(batch))

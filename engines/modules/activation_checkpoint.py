@@ -67,7 +67,7 @@ class _Replay:
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._device, self._randomness = device, randomness.capture(device)
-        modules = list(module.modules())
+        self._modes, modules = compat.function_modes(), list(module.modules())
         self._settings = [(vars(inner), "training", inner.training) for inner in modules]
         self._settings += [
             (table, *entry) for table in map(compat.own_parameters, modules) for entry in table.items()
@@ -82,12 +82,14 @@ class _Replay:
     def __enter__(self) -> None:
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(randomness.replaying(self._randomness, self._device))
+        self._undo.callback(compat.set_function_modes, compat.function_modes())
         changed = [(table, name, old) for table, name, old in self._settings if _differs(old, table[name])]
         for table, name, value in changed + [
             (table, name, old.clone()) for table, name, old in self._buffers
         ]:
             self._undo.callback(table.__setitem__, name, table[name])
             table[name] = value
+        compat.set_function_modes(self._modes)
 
     def __exit__(self, *exception: object) -> None:
         self._undo.close()

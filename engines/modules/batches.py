@@ -57,6 +57,17 @@ def tensors_in(batch: Any) -> list[Tensor]:
     return [leaf for leaf in found if isinstance(leaf, Tensor)]
 
 
+def count_samples(batch: Any) -> int:
+    """For a batch that no sampler has counted: the length of its first tensor that is not empty."""
+    found = leaves(batch)
+    lengths = [
+        int(leaf.batch_sizes[0]) if isinstance(leaf, PackedSequence) else leaf.shape[0]
+        for leaf in found
+        if isinstance(leaf, PackedSequence) or (isinstance(leaf, Tensor) and leaf.ndim)
+    ] or [leaf.shape[0] for leaf in found if getattr(leaf, "ndim", 0)]
+    return next(filter(None, lengths), 0) if lengths else 1
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     def moves_itself(value: Any) -> bool:
         return device.type != "cpu" and callable(getattr(value, "to", None))

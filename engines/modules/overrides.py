@@ -1,6 +1,6 @@
 """Replaces a module's forward without a wrapper module, so that its keys and its class stay as they are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -8,6 +8,8 @@ from torch import nn
 
 class ForwardOverride:
     """Stands in the instance's `forward`. An object, not a closure, so that it follows a deep copy."""
+
+    compiles = False
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -21,6 +23,13 @@ class ForwardOverride:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+
+def overrides_of(module: nn.Module) -> Iterator[ForwardOverride]:
+    override = vars(module).get("forward")
+    while isinstance(override, ForwardOverride):
+        yield override
+        override = override.replaced
 
 
 def remove_overrides(model: nn.Module) -> None:

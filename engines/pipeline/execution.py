@@ -1,5 +1,6 @@
 """Runs one rank's share of one batch."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from shardwise.engines import compat
+from shardwise.engines.batch import Chunks
 from shardwise.engines.compat import hooks
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.activation_checkpoint import recompute_on
@@ -42,12 +44,12 @@ class Execution:
     autocast: Callable[[], AbstractContextManager[Any]]
     #: None to keep the model's output instead.
     loss_fn: Callable[[Any, Any], Tensor] | None
-    scale: Callable[[Tensor], Tensor]
+    chunks: Chunks | None
     #: Whether a microbatch's activations are recomputed.
     recomputes: Callable[[int], bool]
     #: The model, if its forward hooks are to run on the last stage.
     hooked: nn.Module | None = None
-    #: On the last stage: the batch's loss, or the model's output.
+    #: On the last stage: the model's output, if there is no loss.
     result: Any = None
     _passes: dict[tuple[int, int], _Pass] = dataclasses.field(default_factory=dict)
 
@@ -81,14 +83,20 @@ class Execution:
             return self._interpret(index, values, microbatch)
 
         leaves = [leaf for tensors in done.inputs.values() for leaf in tensors]
-        with self.autocast():
+        layers = [(name_of(node), target_of(node)) for node in stage.nodes if node.op == "call_module"]
+        inputs = microbatch.args, microbatch.kwargs, microbatch.targets, leaves
+        with (
+            self.autocast(),
+            self.chunks.stage(number, inputs, layers) if self.chunks else contextlib.nullcontext(),
+        ):
             if torch.is_grad_enabled() and self.recomputes(number):
-                layers = nn.ModuleList(target_of(node) for node in stage.nodes if node.op == "call_module")
-                values = recompute_on(self.device, layers, compute, *leaves)
+                values = recompute_on(self.device, nn.ModuleList(one for _, one in layers), compute, *leaves)
             else:
                 values = compute(*leaves)
             if index == len(self.stages) - 1:
-                done.outputs[index] = self._finish(values[stage.nodes[-1]], microbatch)
+                done.outputs[index] = self._finish(values[stage.nodes[-1]], number)
+            elif self.chunks is not None:
+                values = dict(zip(values, self.chunks.leaving(list(values.values())), strict=True))
         for target, nodes in stage.sends.items():
             skeleton, tensors = pack([values[node] for node in nodes], self.device)
             note = skeleton, [tensor.requires_grad for tensor in tensors]
@@ -99,7 +107,8 @@ class Execution:
         if torch.is_grad_enabled():
             self._passes[index, number] = done
 
-    def _finish(self, output: Any, microbatch: Microbatch) -> list[Tensor]:
+    def _finish(self, output: Any, number: int) -> list[Tensor]:
+        microbatch = self.microbatches[number]
         output = map_leaves(lambda leaf: leaf.full_tensor() if is_dtensor(leaf) else leaf, output)
         if self.hooked is not None:
             output = hooks.run_forward_hooks(self.hooked, microbatch.args, microbatch.kwargs, output)
@@ -108,15 +117,8 @@ class Execution:
             return []
         loss = self.loss_fn(output, microbatch.targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise ShardwiseError(
-                "loss_fn must return one number, the mean loss of the batch that it is given."
-            )
-        loss = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
-        if isinstance(microbatch.weight, Tensor):  # the mean over no targets at all is NaN
-            loss = torch.where(microbatch.weight > 0, loss, 0.0)
-        part = loss * microbatch.weight
-        self.result = part.detach() if self.result is None else self.result + part.detach()
-        return [self.scale(part)]
+            raise ShardwiseError("loss_fn must return one number, the loss of the batch that it is given.")
+        return [loss if self.chunks is None else self.chunks.weigh(number, loss)]
 
     def _backward(self, index: int, number: int, *, inputs_only: bool) -> None:
         done = self._passes[index, number] if inputs_only else self._passes.pop((index, number))

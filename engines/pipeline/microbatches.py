@@ -1,4 +1,4 @@
-"""Cuts a batch into microbatches, and says how much each one's loss counts."""
+"""Cuts a batch into microbatches."""
 
 import dataclasses
 import functools
@@ -8,9 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from shardwise.engines.data.counting import count_samples, loss_denominator
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules.batches import map_leaves, tensors_in
+from shardwise.engines.modules.batches import count_samples, map_leaves, tensors_in
 
 
 @dataclasses.dataclass
@@ -18,12 +17,11 @@ class Microbatch:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     targets: Any = None
-    #: Its loss times this is its part of the batch's loss.
-    weight: float | Tensor = 1.0
+    rows: int = 0
 
 
 def split(
-    inputs: Any, targets: Any, loss_fn: Any, chunks: int, hooks: Callable[..., Any] | None = None
+    inputs: Any, targets: Any, chunks: int, hooks: Callable[..., Any] | None = None
 ) -> list[Microbatch]:
     """Along the first dimension, as evenly as it goes. A tensor with another first dimension is shared.
 
@@ -35,7 +33,7 @@ def split(
         whole = Microbatch(tuple(inputs) if type(inputs) in (tuple, list) else (inputs,), {}, targets)
     if hooks is not None:
         whole.args, whole.kwargs = hooks(whole.args, whole.kwargs)
-    rows = count_samples((whole.args, whole.kwargs))
+    rows = whole.rows = count_samples((whole.args, whole.kwargs))
     chunks = max(1, min(chunks, rows))
     if chunks == 1:
         return [whole]
@@ -48,12 +46,8 @@ def split(
     for index in range(chunks):
         part = slice(-(-rows * index // chunks), -(-rows * (index + 1) // chunks))
         cut = functools.partial(_cut, rows=rows, part=part)
-        microbatch = Microbatch(*map_leaves(cut, (whole.args, whole.kwargs, targets)))
-        microbatch.weight = loss_denominator(loss_fn, microbatch.targets, part.stop - part.start)
-        microbatches.append(microbatch)
-    total = sum(microbatch.weight for microbatch in microbatches)
-    for microbatch in microbatches:
-        microbatch.weight = 1.0 if getattr(loss_fn, "reduction", None) == "sum" else microbatch.weight / total
+        args, kwargs, own = map_leaves(cut, (whole.args, whole.kwargs, targets))
+        microbatches.append(Microbatch(args, kwargs, own, part.stop - part.start))
     return microbatches
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
 from shardwise.engines import compat
+from shardwise.engines.batch import Chunks, Scale
 from shardwise.engines.compat import hooks
 from shardwise.engines.data_parallel.parallelism import DataParallel
 from shardwise.engines.errors import PeerError, ShardwiseError
@@ -48,7 +49,7 @@ class Pipeline(DataParallel):
         self._holders: dict[Any, list[int]] = {}
         self._buffer_holders = WeakIdKeyDictionary()
         self._ties = Ties(world, self.grid, self.masters.gradients, are_final=not self.reduces_in_backward)
-        self._ties_differ = False
+        self._ties_differ, self._may_rescale = False, True
 
     @override
     def count_stages(self, ranks: int) -> int:
@@ -164,16 +165,19 @@ class Pipeline(DataParallel):
         self.before_forward((inputs, targets))
         with autocast():
             pre_hooks = functools.partial(hooks.run_pre_hooks, compat.uncompiled(model))
-            batches = microbatches.split(
-                inputs, targets, loss_fn, self.options.chunks or 2 * self._size, pre_hooks
-            )
+            batches = microbatches.split(inputs, targets, self.options.chunks or 2 * self._size, pre_hooks)
+        rows = None if self.options.chunks == 1 else [batch.rows for batch in batches]
+        chunks = Chunks(cast(Scale, scale), rows, self._from_last_stage, may_rescale=self._may_rescale)
         if not torch.is_grad_enabled():
-            return self._run(model, batches, loss_fn, autocast, scale)
+            return self._run(model, batches, loss_fn, autocast, chunks)
         self.reducer.mark_unreduced()
         self._ties_differ = self.data_size > 1
         with self.hooks.held(), self.loss_scaled(is_backward=True):
+            chunks.begin()
             with self._ties.summing():
-                loss = self._run(model, batches, loss_fn, autocast, scale)
+                loss = self._run(model, batches, loss_fn, autocast, chunks)
+            chunks.finish()
+            self._may_rescale = chunks.may_rescale
             for parameter in model.parameters():
                 # With None there, a norm over the model's gradients would be this stage's alone.
                 if isinstance(parameter, AbsentTensor) and parameter.requires_grad and parameter.grad is None:
@@ -192,7 +196,7 @@ class Pipeline(DataParallel):
         batch = microbatches.Microbatch(*self._placed((args, kwargs)))
         if self.tensor_parallel is not None:
             self.tensor_parallel.share_randomness()
-        return self._run(model, [batch], None, contextlib.nullcontext, Tensor.detach)
+        return self._run(model, [batch], None, contextlib.nullcontext, None)
 
     @functools.cached_property
     def _channels(self) -> Channels:
@@ -233,7 +237,7 @@ class Pipeline(DataParallel):
         batches: list[microbatches.Microbatch],
         loss_fn: LossFunction | None,
         autocast: Callable[[], AbstractContextManager[Any]],
-        scale: Callable[[Tensor], Tensor],
+        chunks: Chunks | None,
     ) -> Any:
         model, options = compat.uncompiled(model), self.options
         if model not in self._partitions:
@@ -254,13 +258,13 @@ class Pipeline(DataParallel):
         actions = schedules.order(options.schedule, *place) if trains else schedules.forward_order(*place)
         recomputed = {"never": 0, "always": len(batches), "except_last": len(batches) - 1}[options.checkpoint]
         execution = Execution(
-            stages, batches, channels, self.device, autocast, loss_fn, scale,
+            stages, batches, channels, self.device, autocast, loss_fn, chunks,
             recomputes=lambda number: model.training and number < recomputed,
             hooked=None if loss_fn is None else model,
         )  # fmt: skip
         with self._failing_together():
             execution.run(actions)
-        return self._share(execution.result, is_loss=loss_fn is not None)
+        return self._share(execution.result if chunks is None else chunks.loss, is_loss=chunks is not None)
 
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
@@ -280,6 +284,20 @@ class Pipeline(DataParallel):
             raise
         channels.finish(failed=False)
 
+    def _from_last_stage(self, function: Callable[[], float | Tensor]) -> float | Tensor:
+        """Its result on the last stage, or its error, on every stage."""
+        last, result = self._size - 1, None
+        try:
+            note: object = None if self._index != last or isinstance(result := function(), Tensor) else result
+        except ShardwiseError as error:
+            note = str(error)
+        note = self.world.lockstep_of(self.grid.groups("stage")).broadcast(
+            "weighing microbatches", note, last
+        )
+        if isinstance(note, str):
+            raise ShardwiseError(note)
+        return self._share(result, is_loss=True) if note is None else cast(float, note)
+
     def _share(self, result: Any, *, is_loss: bool) -> Any:
         """The last stage's result, on every stage."""
         last, pipelines = self._size - 1, self.grid.groups("stage")
@@ -287,7 +305,7 @@ class Pipeline(DataParallel):
             loss = (
                 torch.zeros(1, dtype=torch.float32, device=self.device)
                 if result is None
-                else result.float().view(1)
+                else result.to(self.device, torch.float32).view(1)
             )
             self.world.collectives(pipelines).broadcast_([loss], last)
             return loss[0]

@@ -96,7 +96,7 @@ def _backward_kinds(options: PipelineOptions) -> list[Any]:
 def _trace(
     recorder: Recorder, partition: Partition, batch: Batch, rows: int, ranks: int, options: PipelineOptions
 ) -> dict[tuple[str, int], _TracedAction]:
-    (microbatch,) = microbatches.split(*recorder.fake(batch, rows), batch.loss_fn, 1)
+    (microbatch,) = microbatches.split(*recorder.fake(batch, rows), 1)
     stages = partition.stages(len(microbatch.args), tuple(microbatch.kwargs))
     actions = [Action("F", stage, 0) for stage in range(len(stages))]
     actions += [
@@ -107,7 +107,7 @@ def _trace(
     def run() -> None:
         channels: Any = _FakeChannels(ranks)
         execution = Execution(
-            stages, [microbatch], channels, torch.device("cpu"), recorder.autocast, batch.loss_fn, lambda loss: loss,
+            stages, [microbatch], channels, torch.device("cpu"), recorder.autocast, batch.loss_fn, None,
             recomputes=lambda _: options.checkpoint != "never",
         )  # fmt: skip
         for action in actions:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.data.counting import count_samples
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.activation_checkpoint import Recomputed
+from shardwise.engines.modules.batches import count_samples
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import LossFunction, call
 from shardwise.engines.planning.fakes import Allocations, Fakes

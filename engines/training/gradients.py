@@ -81,6 +81,31 @@ class OwnedGradients:
                 for gradient in owned.values():
                     gradient.clamp_(-limit, limit)
 
+    def reduce(self, activity: str) -> None:
+        with self.scaled(is_backward=False):
+            self._parallelism.finish_reduction(activity)
+
+    def exist(self) -> bool:
+        return any(self._parallelism.gradient(one) is not None for one in self._prepared.parameters)
+
+    def are_of(self, leaf: Tensor) -> bool:
+        return leaf in self._prepared.parameters
+
+    def copy(self) -> dict[Tensor, Tensor]:
+        with self._editing(self._prepared.parameters) as owned:
+            return {parameter: gradient.clone() for parameter, gradient in owned.items()}
+
+    @torch.no_grad()
+    def rescale(self, factor: float | Tensor, since: Mapping[Tensor, Tensor]) -> None:
+        """Multiply what was added to the gradients since they were copied."""
+        with self._editing(self._prepared.parameters) as owned:
+            for gradients in _alike(owned.values()):
+                compat.foreach_mul_(
+                    gradients, factor.to(gradients[0].device) if isinstance(factor, Tensor) else factor
+                )
+            for parameter in owned.keys() & since.keys():
+                owned[parameter].add_(since[parameter].mul_(1 - factor))
+
     def _norm(self, owned: Mapping[Tensor, Tensor], norm_type: float, dtype: torch.dtype) -> Tensor:
         parallelism = self._parallelism
         counted = [one for p, one in owned.items() if (shard := parallelism.shard(p)) and shard.primary]

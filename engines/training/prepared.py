@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
+from shardwise.engines.batch import Batches
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.modules.aliases import warning_of_stale_aliases
 from shardwise.engines.modules.checks import (
@@ -32,12 +33,10 @@ _holders: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Parallelism]] = weakr
 
 
 class Prepared:
-    """`step` is what a bound optimizer's `step` calls, and `counted` says that the batch is no filler."""
+    """`step` is what a bound optimizer's `step` calls."""
 
-    def __init__(
-        self, parallelism: Parallelism, step: Callable[..., Any], counted: Callable[[], bool]
-    ) -> None:
-        self._parallelism, self._step, self._counted = parallelism, step, counted
+    def __init__(self, parallelism: Parallelism, step: Callable[..., Any], batches: Batches) -> None:
+        self._parallelism, self._step, self._batches = parallelism, step, batches
         self.models: list[nn.Module] = []
         self.bindings: dict[Optimizer, Binding] = {}
         #: Every parameter that is kept equal across ranks, and whether a model holds it.
@@ -53,12 +52,14 @@ class Prepared:
     def add(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         if not isinstance(model, nn.Module):
             raise ShardwiseError(f"prepare takes an nn.Module first, not a {type(model).__name__}.")
-        model = compat.uncompiled(model)
+        given, model = model, compat.uncompiled(model)
         is_new = not any(model is module for prepared in self.models for module in prepared.modules())
         self._check(model, optimizers, is_new)
         if is_new:
             with warning_of_stale_aliases(model):
                 self._wrap(model, optimizers)
+        if is_new or given is not model:
+            self._batches.watch(given)
         for optimizer in optimizers:
             self.bind(optimizer)
 
@@ -94,6 +95,7 @@ class Prepared:
     def remove(self, model: nn.Module, device: torch.device) -> None:
         """Let go of the prepared models in `model`, and of their optimizers."""
         modules = set(model.modules())
+        self._batches.release(model)
         for prepared in [one for one in self.models if one in modules]:
             # The model may have gained parameters since, and lost others.
             parameters = {*prepared.parameters(), *map(current, self._members.pop(prepared))}
@@ -193,7 +195,8 @@ class Prepared:
             parameter.grad = None  # of a trial run, and not the same on all ranks
             self.parameters.pop(parameter, None)
         self._parallelism.masters.remove(model)  # adopted, if an optimizer came before its model
-        apply_transforms(model, self._parallelism, self._counted)
+        self._batches.add(model)
+        apply_transforms(model, self._parallelism)
         self._parallelism.wrap(model, [*self.bindings, *optimizers])
         self._hold_hooks(list(model.parameters()))
         self._parallelism.masters.cut(model)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from shardwise.engines import compat
+from shardwise.engines.batch import Batches
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.parallelism import Parallelism, stored_gradient
 from shardwise.engines.precision import Precision
@@ -28,7 +29,7 @@ from shardwise.engines.training.update import ShardView, is_torchs_own, needs_cl
 
 
 class Stepper:
-    """All ranks must call each method together. `batch_weight` gives the factor on this rank's loss."""
+    """All ranks must call each method together."""
 
     def __init__(
         self,
@@ -37,10 +38,10 @@ class Stepper:
         prepared: Prepared,
         gradients: OwnedGradients,
         agreement: Agreement,
-        batch_weight: Callable[[], float | Tensor],
+        batches: Batches,
     ) -> None:
         self._parallelism, self._precision, self._prepared = parallelism, precision, prepared
-        self._gradients, self._agreement, self._batch_weight = gradients, agreement, batch_weight
+        self._gradients, self._agreement, self._batches = gradients, agreement, batches
         self.prescription = Prescription(parallelism.options, gradients)
 
     def reduced(self, optimizers: Optimizer | Sequence[Optimizer], activity: str) -> list[Tensor]:
@@ -48,12 +49,19 @@ class Stepper:
         optimizers = optimizers if isinstance(optimizers, Sequence) else [optimizers]
         parameters = [p for one in optimizers for p in self._prepared.bind(one).refresh()]
         expire_views()
-        with self._gradients.scaled(is_backward=False):
-            self._parallelism.finish_reduction(activity)
+        self._batches.finish()
+        self._gradients.reduce(activity)
         return parameters if len(optimizers) == 1 else list(dict.fromkeys(parameters))
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> tuple[bool, Any]:
         """Returns whether it stepped, and what the optimizer returned."""
+        self._batches.watcher.switch(False)
+        try:
+            return self._step(optimizer, *args, **kwargs)
+        finally:
+            self._batches.stepped()
+
+    def _step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> tuple[bool, Any]:
         binding = self._prepared.bind(optimizer)
         compat.mark_as_stepped(optimizer)
         before, after = compat.step_hooks(optimizer)
@@ -272,5 +280,5 @@ class _Closure(TorchFunctionMode):
             or parallelism.world.lockstep.any("a step's closure", [not is_number])[0]
         ):
             return loss
-        mean = communication.mean(loss * self._stepper._batch_weight(), "a step's closure", parallelism)
+        mean = communication.mean(self._stepper._batches.as_weighed(loss), "a step's closure", parallelism)
         return mean if isinstance(loss, Tensor) else float(mean)

@@ -39,7 +39,7 @@ class SplitStep:
                 return cls(layers, loss_fn)
         raise ShardwiseError(f"configure_pipeline must return a submodule and a function, as in\n\n{_HOOK}")
 
-    def run(self, module: Any, engine: Engine, batch: Any, weight: float) -> Tensor:
+    def run(self, module: Any, engine: Engine, batch: Any) -> Tensor:
         if not isinstance(batch, Sequence) or len(batch) != 2:
             raise ShardwiseError(
                 f"Under '{engine.name}' a batch must be a pair (input, target), not {type(batch).__name__}. "
@@ -53,7 +53,7 @@ class SplitStep:
             internals.ZERO_GRAD.of(trainer)(index, trainer.optimizers[0])
         parallelism = engine.parallelism
         factor = parallelism.loss_factor
-        parallelism.loss_factor *= weight / accumulated
+        parallelism.loss_factor /= accumulated
         try:
             loss = engine.forward_backward(self.layers, batch[0], batch[1], self.loss_fn)
         finally:

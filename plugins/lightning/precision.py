@@ -91,7 +91,7 @@ class TrainerPrecision(EnginePrecision):
         def run(loss: Tensor, **kwargs: Any) -> None:
             super(TrainerPrecision, self).backward(loss, model, optimizer, *args, **kwargs)
 
-        self._engine.backward(self._strategy.weighted(tensor), run=run, **kwargs)
+        self._engine.backward(tensor, run=run, **kwargs)
 
     def _after_closure(self, model: Any, optimizer: Any) -> None:
         # The hooks that follow expect reduced, unscaled gradients.

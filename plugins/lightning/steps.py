@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.engines.data.loader import PreparedLoader
-from shardwise.engines.data.shares import weights_of
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.batches import tensors_in
 from shardwise.plugins.common.agreement import any_rank, by_data_rank
@@ -55,11 +54,11 @@ class EvenSteps(SharedLoaders):
         return self.engine.use_batch(self._raw_batch) if is_known else contextlib.nullcontext()
 
     def _on_own_batch(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._using_batch(self._trainer.train_dataloader):
+        with self.engine.use_batch(self._raw_batch, weight=None if self._weight == 1 else self._weight):
             return step(*args, **kwargs)
 
     def _batch_weight(self) -> float:
-        return self._weight * self.engine.batch_weight
+        return self.engine.batch_weight if self._weight == 1 else self._weight
 
     def _meet_decisions(self) -> None:
         if self._decisions is not None:
@@ -71,10 +70,6 @@ class EvenSteps(SharedLoaders):
             return super().all_gather(tensor, group, sync_grads)
         with self._connected() as engine:
             return super().all_gather(padded_to_longest(tensor, engine), group, sync_grads)
-
-    def weighted(self, loss: Tensor) -> Tensor:
-        """This rank's loss as its share of the combined batch's."""
-        return loss if self._weight == 1 else loss * self._weight
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -119,7 +114,8 @@ class EvenSteps(SharedLoaders):
                 "Another rank's data ran out, which ends the epoch. The rest is skipped.", stacklevel=1
             )
         sizes = tuple(size != 0 for size in sizes) if None in sizes else sizes
-        self._weight, self._ends_epoch = weights_of(sizes)[self.engine.data_rank], len(set(sizes)) > 1
+        self._weight = sizes[self.engine.data_rank] * len(sizes) / sum(sizes) if any(sizes) else 1.0
+        self._ends_epoch = len(set(sizes)) > 1
 
     def on_validation_start(self) -> None:
         self._steps: collections.Counter[int] = collections.Counter()

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from shardwise.engines import Engine
-from shardwise.engines.data.counting import count_samples
 from shardwise.engines.data.fingerprints import fingerprint
 from shardwise.engines.data.ownership import length_of
+from shardwise.engines.modules.batches import count_samples
 from shardwise.engines.ranks import randomness
 from shardwise.plugins.common.agreement import by_data_rank
 from shardwise.plugins.lightning import internals

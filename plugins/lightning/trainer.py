@@ -163,7 +163,7 @@ class TrainerAdapter(EvenSteps, Checkpointing):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._split_step is None:
             return super().training_step(*args, **kwargs)
-        return self._split_step.run(self.lightning_module, self.engine, args[0], self._weight)
+        return self._split_step.run(self.lightning_module, self.engine, args[0])
 
     def _refuse_unfit_callback(self, callback: object) -> None:
         stock, name = self._host.module("callbacks"), type(callback).__name__

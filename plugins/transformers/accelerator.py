@@ -37,8 +37,8 @@ class ShardwiseAccelerator(Accelerator):
         # Its state is one for the whole process, and would refuse another precision than the first.
         super().__init__(**kwargs | {"mixed_precision": None, "dynamo_backend": None, "dynamo_plugin": None})
         self.native_amp, self.scaler = self.mixed_precision != "no", self.engine.scaler
-        #: In place of the share of the last batch drawn, and a factor on the loss beside that share's.
-        self._held: tuple[Share, Callable[[Tensor], Tensor] | None] | None = None
+        #: In place of the share of the last batch drawn.
+        self._held: Share | None = None
 
     @property
     def mixed_precision(self) -> str:
@@ -114,8 +114,6 @@ class ShardwiseAccelerator(Accelerator):
         return contextlib.nullcontext()
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        if self._held is not None and (factor_for := self._held[1]) is not None:
-            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor_for(loss)
         self.engine.backward(loss / self.gradient_accumulation_steps, **kwargs)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
@@ -225,7 +223,7 @@ class ShardwiseAccelerator(Accelerator):
     def share(self) -> Share:
         """Of the batch that is being worked on."""
         if self._held is not None:
-            return self._held[0]
+            return self._held
         loader = self.gradient_state.active_dataloader
         return loader.share if isinstance(loader, AcceleratedLoader) else Share()
 
@@ -237,11 +235,9 @@ class ShardwiseAccelerator(Accelerator):
         return share
 
     @contextlib.contextmanager
-    def working_on(
-        self, share: Share, factor_for: Callable[[Tensor], Tensor] | None = None
-    ) -> Iterator[None]:
-        """For a caller that draws batches ahead. `backward` multiplies the loss by `factor_for(loss)`."""
-        outer, self._held = self._held, (share, factor_for)
+    def working_on(self, share: Share) -> Iterator[None]:
+        """For a caller that draws batches ahead."""
+        outer, self._held = self._held, share
         try:
             yield
         finally:

@@ -1,9 +1,8 @@
-"""Makes the ranks' losses add up to that of one process with the combined batch.
+"""Tells the engine what Trainer knows of a step's losses.
 
-A loss is either a sum that is divided by Trainer's `num_items_in_batch`, or a mean over the batch, and nothing
-says which: BERT takes that argument and ignores it. So each rank's loss is multiplied by its share `w` of the
-batch's targets, which is right for a mean, and is given `w` times the ranks' mean count, which cancels for a
-sum. All of this stays on the device.
+A loss is either a sum that is divided by Trainer's `num_items_in_batch`, or a mean. The engine sees which, unless a
+kernel hides it. For that case each rank's loss gets its share `w` of the batch's targets as a weight, which is right
+for a mean, and is given `w` times the ranks' mean count, which cancels for a sum. All of this stays on the device.
 """
 
 import functools
@@ -23,8 +22,8 @@ if TYPE_CHECKING:
 else:
     _Trainer = object
 
-#: autograd's nodes that only scale or cast, where one of their inputs varies, and its code for "mean".
-_SCALING, _MEAN = ("MulBackward0", "DivBackward0", "ToCopyBackward0"), 1
+#: In place of a weight of zero, by which no loss can be divided.
+_NOTHING = 1e-9
 
 
 class _Microbatch(NamedTuple):
@@ -44,8 +43,7 @@ class Weighting(_Trainer):
     def loss_weight(self, inputs: Any) -> Tensor | float | None:
         """What the loss of this batch is a mean over: its labels that are not -100, or if None, its samples.
 
-        Override it for a loss that is another mean. Training needs that neither for a loss that divides by
-        `num_items_in_batch`, nor for one `cross_entropy`.
+        Override it for a loss that is another mean. Training needs that only if the engine cannot see into it.
         """
         if (items := self._get_num_items_in_batch([inputs], self.args.device)) is not None:
             return items
@@ -63,7 +61,7 @@ class Weighting(_Trainer):
                 shares.append(self.accelerator.take_share())
                 yield batch
 
-        with self._counting_alone():
+        with self._counting_alone(), self.engine.per_rank():
             batches, items = super().get_batch_samples(noting_shares(), num_batches, device)
             if not batches:
                 return batches, items
@@ -92,37 +90,16 @@ class Weighting(_Trainer):
         batch, share, weight = self._microbatches.pop(0)
         self._trained_share = share
         if num_items_in_batch is not None:
-            num_items_in_batch = num_items_in_batch * torch.where(weight > 0, weight, 1.0)
+            num_items_in_batch = num_items_in_batch * weight.clamp(min=_NOTHING)
 
-        def factor_for(loss: Tensor) -> Tensor:
-            nonlocal weight
-            if self._has_unknown_loss:
-                weight = self._weight_in_graph(loss, share, weight)
-            return weight / (share.weight or 1.0)  # which the engine applies
-
+        is_exact = type(self).loss_weight is not Weighting.loss_weight
         with (
             self._counting_alone(),
-            self.engine.use_batch(batch),
-            self.accelerator.working_on(share, factor_for),
+            self.engine.use_batch(batch, weight=weight, is_exact=is_exact),
+            self.accelerator.working_on(share),
         ):
             loss = step(model, inputs, num_items_in_batch)
         return torch.where(weight > 0, loss * weight, 0.0)  # a mean over nothing is NaN
-
-    @property
-    def _has_unknown_loss(self) -> bool:
-        if self.engine.data_world_size == 1 or type(self).loss_weight is not Weighting.loss_weight:
-            return False
-        return self.compute_loss_func is not None or type(self).compute_loss is not Trainer.compute_loss
-
-    def _weight_in_graph(self, loss: Tensor, share: Share, otherwise: Tensor) -> Tensor:
-        """A mean cross-entropy knows its own denominator, with class weights and whatever its targets are."""
-        count = _denominator(loss)
-        own = [
-            self._on_device(count if count is not None and share.weight else 0),
-            self._on_device(count is None),
-        ]
-        mean, unknown = self.engine.mean(torch.stack(own), label="a loss's denominator")
-        return torch.where((mean > 0) & (unknown == 0), own[0] / mean, otherwise)
 
     def _predict_on(
         self, step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
@@ -154,12 +131,3 @@ class Weighting(_Trainer):
         overrides = Overrides()
         overrides.set(self.args, "average_tokens_across_devices", False)
         return overrides
-
-
-def _denominator(loss: Tensor) -> Tensor | None:
-    node: Any = loss.grad_fn
-    while node is not None and node.name() in _SCALING:
-        first, *others = (source for source, _ in node.next_functions)
-        node = None if any(others) else first
-    is_mean = node is not None and node.name().startswith("NllLoss") and node._saved_reduction == _MEAN
-    return node._saved_total_weight.detach() if is_mean else None

@@ -31,9 +31,8 @@ from shardwise.configs.schema import plain
 from shardwise.configs.sources import bundled
 from shardwise.configs.spelling import fold
 from shardwise.engines import compat, registry
-from shardwise.engines.data.counting import count_samples
 from shardwise.engines.errors import ConfigError, ShardwiseError
-from shardwise.engines.modules.batches import map_leaves
+from shardwise.engines.modules.batches import count_samples, map_leaves
 from shardwise.engines.options import option_types
 from shardwise.engines.planning import Plan, plan
 from shardwise.engines.planning.planner import HEADROOM, LAYOUTS, PLANNED_ENGINES

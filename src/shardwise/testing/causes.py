@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.data.counting import count_samples
+from shardwise.engines.modules.batches import count_samples
 from shardwise.engines.parallelism import call
 from shardwise.engines.training.update import is_elementwise
 from shardwise.testing.outcome import Mismatch
@@ -85,8 +85,8 @@ class _Experiments:
             if mixes and not still_mixes and unshared and not self._split.sync_bn:
                 yield (
                     f"BatchNorm. A sample's output depends on the rest of its batch, and no longer does once "
-                    f"{_listed(unshared)} takes no statistics. Set the option sync_bn=true, under an engine other "
-                    "than pipeline, or use GroupNorm or LayerNorm."
+                    f"{_listed(unshared)} takes no statistics. Leave the options sync_bn and "
+                    "batch_statistics at their defaults, or use GroupNorm or LayerNorm."
                 )
             if still_mixes:
                 yield (

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import Engine, create_engine, registry
-from shardwise.engines.data.counting import count_samples
 from shardwise.engines.errors import ConfigError, PeerError, ShardwiseError
 from shardwise.engines.launch import launch
+from shardwise.engines.modules.batches import count_samples
 from shardwise.engines.options import option_types
 from shardwise.engines.parallelism import LossFunction, assemble, stored_gradient
 from shardwise.engines.ranks import randomness
@@ -136,21 +136,25 @@ def _split(engine: Engine) -> Split:
     parallelism = engine.parallelism
     stages = engine.world_size // engine.data_world_size
     chunks = (getattr(engine.options, "chunks", None) or 2 * stages) if parallelism.splits_forward else 1
-    return Split(
-        engine.data_world_size * chunks, engine.options.sync_bn and chunks == 1, parallelism.whole_gradients
-    )
+    options = engine.options
+    sync_bn = options.batch_statistics == "whole" if options.sync_bn is None else options.sync_bn
+    return Split(engine.data_world_size * chunks, sync_bn and chunks == 1, parallelism.whole_gradients)
 
 
 def _train(task: Task, engine: Engine) -> Outcome:
     """Only rank 0's outcome has figures."""
-    outcome = Outcome(engine.name)
     model, optimizer = task.build()
     try:
         engine.prepare(model, optimizer)
-    except PeerError:
-        raise
+        return _compare(task, engine, model, optimizer)
     except ShardwiseError as error:
+        if isinstance(error, PeerError) and "ShardwiseError" not in str(error):
+            raise
         return Outcome(engine.name, refusal=str(error))
+
+
+def _compare(task: Task, engine: Engine, model: nn.Module, optimizer: Optimizer) -> Outcome:
+    outcome = Outcome(engine.name)
     plain = Reference(task, outcome) if engine.rank == 0 else None
     for step, batch in enumerate([None, *task.batches]):
         # Apart, as in training. On rank 0 the reference draws after the engine, and so draws other numbers.

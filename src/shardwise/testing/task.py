@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
-from shardwise.engines.data.counting import count_samples
 from shardwise.engines.errors import ConfigError
+from shardwise.engines.modules.batches import count_samples
 from shardwise.engines.parallelism import LossFunction, call
 from shardwise.engines.precision import DTYPES
 from shardwise.engines.training.update import needs_closure

@@ -294,7 +294,9 @@ def test_buffers_follow_rank_zero_and_statistics_stay_fp32(cluster, precision):
             run.engine.forward_backward(model, x, y, mse)
         return {name: buffer.clone() for name, buffer in model.named_buffers()}
 
-    cluster.assert_parity(script, 1e-6 if precision == "fp32" else 0.02, precision=precision)
+    cluster.assert_parity(
+        script, 1e-6 if precision == "fp32" else 0.02, precision=precision, batch_statistics="per_rank"
+    )
 
 
 @pytest.mark.parametrize("recompute", [False, True])

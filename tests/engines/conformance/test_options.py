@@ -9,6 +9,7 @@ from torch import nn
 
 from benchmarks.traffic import bytes_sent
 from shardwise import ConfigError, ShardwiseError
+from shardwise.engines.batch.scopes import Hooks
 from tests.engines.conformance.harness import ENGINES, Block, Net, assert_close, reference, sgd
 from tests.engines.conformance.test_loops import accumulating
 
@@ -114,7 +115,7 @@ def test_compile_builds_graphs_and_keeps_the_keys(cluster):
         model, optimizer = run.prepared()
         model.blocks[0].up.register_forward_hook(lambda *_: compiled.append(torch.compiler.is_compiling()))
         weights = run.train(model, optimizer, [0, 1])
-        assert compiled[0] != run.is_reference
+        assert compiled[-1] != run.is_reference
         return weights
 
     cluster.assert_parity(script, compile="aot_eager")
@@ -281,7 +282,12 @@ def test_fsdp_gathers_large_and_small_parameters_and_no_prefetch_goes_stale(clus
 def test_fsdp_wraps_by_repetition_class_callable_or_size(cluster, options, units):
     def script(run):
         model, optimizer = run.prepared()
-        found = [name for name, module in model.named_modules() if module._forward_pre_hooks]
+        hooks = {name: module._forward_pre_hooks.values() for name, module in model.named_modules()}
+        found = [
+            name
+            for name in hooks
+            if any(type(getattr(one, "__self__", 0)) is not Hooks for one in hooks[name])
+        ]
         assert run.is_reference or found == units
         return run.train(model, optimizer)
 

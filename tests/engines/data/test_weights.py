@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -95,11 +94,22 @@ def test_zipped_loaders_that_are_shared_alike_may_be_mixed(two):
     two.assert_parity(script)
 
 
-def test_a_product_of_losses_with_unlike_weights_is_refused(two):
+def test_a_product_of_losses_over_unlike_batches_is_that_of_the_combined_ones(two):
     def script(run):
-        model, _ = linear(run)
+        model, optimizer = linear(run)
         for (x, y), (u, v) in zip(*(loader_of(run, samples(count)) for count in (3, 4)), strict=True):
             run.engine.backward(mse(model(x), y) * mse(model(u), v))
+            run.step(optimizer)
+        return run.weights(model)
+
+    two.assert_parity(script)
+
+
+def test_one_loaders_filler_cannot_be_mixed_with_anothers_samples(two):
+    def script(run):
+        model, optimizer = linear(run)
+        for (x, y), (u, _) in zip(*(loader_of(run, samples(count)) for count in (1, 4)), strict=True):
+            fit(run, model, optimizer, x + u[: len(x)], y)
 
     assert all("drop_last=True" in text for text in two.errors(script, ShardwiseError))
 
@@ -136,7 +146,7 @@ def test_a_copy_that_may_be_of_several_batches_is_refused_unless_use_batch_says_
         batches = iter(loader_of(run, Stream(6)))  # two rows everywhere, and the last batch is a filler
         for batch in reversed([next(batches), next(batches)]):
             with run.engine.use_batch(batch) if says_which and not run.is_reference else torch.enable_grad():
-                fit(run, model, optimizer, *(part.clone() for part in batch))
+                fit(run, model, optimizer, *(torch.tensor(part.tolist()) for part in batch))
         return run.weights(model)
 
     two.assert_parity(script)
@@ -236,30 +246,20 @@ def test_a_batch_whose_first_tensor_is_empty_is_no_filler(two):
     assert [ids.tolist() for ids in two.run(script)] == [list(range(7))] * 2
 
 
-@pytest.mark.parametrize("weighs", [False, True])
-def test_a_plain_backward_over_uneven_batches_warns_once_unless_it_is_weighted(two, weighs):
+@pytest.mark.parametrize("detaches", [False, True])
+def test_a_loss_from_gather_samples_is_refused_unless_its_input_was_detached(two, detaches):
     def script(run):
-        model, _ = linear(run)
-        loader = loader_of(run, samples(7))
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            for x, y in itertools.chain(loader, loader):
-                (mse(model(x), y) * (run.engine.batch_weight if weighs else 1)).backward()
-        return sum("plain loss.backward()" in str(warning.message) for warning in caught)
+        model, optimizer = linear(run)
+        x, y = run.batch(0)
+        out = model(x)
+        run.engine.backward(mse(out, y) * gathered(run, out.detach() if detaches else out).var())
+        run.step(optimizer)
+        return run.weights(model)
 
-    assert two.run(script) == [0 if weighs else 1] * 2
-
-
-def test_gather_samples_warns_once_that_it_detaches(two):
-    def script(run):
-        rows = torch.ones(2, requires_grad=True)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            run.engine.gather_samples(rows.detach())
-            assert not caught
-            results = [run.engine.gather_samples(rows * 2) for _ in range(2)]
-        assert not any(result.requires_grad for result in results)
-        return ["all_gather" in str(warning.message) for warning in caught]
-
-    assert two.run(script) == [[True]] * 2
+    if detaches:
+        two.assert_parity(script)
+    else:
+        assert all("all_gather" in text for text in two.errors(script, ShardwiseError))
 
 
 def test_release_takes_the_loaders_hooks_off_the_model(two):

@@ -8,8 +8,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from shardwise.engines.data.counting import count_samples
-from shardwise.engines.modules.batches import tensors_in, to_device
+from shardwise.engines.modules.batches import count_samples, tensors_in, to_device
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -195,7 +195,14 @@ def test_batchnorm_is_updated_once_for_each_microbatch(pipe, checkpoint):
         run.step(optimizer)
         return run.weights(model)
 
-    weights = parity(pipe, script, balance=balance(pipe, [2, 2], [2, 1, 1]), chunks=2, checkpoint=checkpoint)
+    weights = parity(
+        pipe,
+        script,
+        balance=balance(pipe, [2, 2], [2, 1, 1]),
+        chunks=2,
+        checkpoint=checkpoint,
+        batch_statistics="per_rank",
+    )
     assert weights["1.num_batches_tracked"] == weights["3.num_batches_tracked"] == 2
 
 

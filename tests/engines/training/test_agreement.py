@@ -172,7 +172,7 @@ def test_a_forward_that_changes_weights_only_warns(on, kind):
             run.step(optimizer)
         run.engine.full_state_dict(model)
 
-    for texts in on("oss").run(lambda run: warned(run, script)):
+    for texts in on("oss").run(lambda run: warned(run, script), batch_statistics="per_rank"):
         assert ["'table.weight'" in text for text in texts] == [True]
 
 

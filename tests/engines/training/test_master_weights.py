@@ -9,7 +9,9 @@ from torch import nn
 import shardwise
 from tests.engines.conformance.harness import Net, assert_close, mse, refused, sgd
 
-BF16 = {"precision": "bf16", "master_weights": True}
+# A `Dot` is given its gradient, and no samples.
+MASTERS = {"master_weights": True, "batch_statistics": "per_rank"}
+BF16 = {"precision": "bf16", **MASTERS}
 
 
 class Dot(nn.Module):
@@ -130,7 +132,7 @@ def test_fp16_gradients_do_not_underflow_when_they_are_unscaled(cluster):
         assert run.step(optimizer)
         return before - weight(run, model), norm
 
-    for change, norm in cluster.run(script, precision="fp16", master_weights=True):
+    for change, norm in cluster.run(script, precision="fp16", **MASTERS):
         assert torch.equal(change, torch.full((10, 7), 2**-8))
         assert norm.item() == pytest.approx(70**0.5 * 2**-28)
 
@@ -148,7 +150,7 @@ def test_fp16_gradients_below_its_range_add_up_and_can_be_discarded(cluster, def
         assert run.step(optimizer)
         return before - weight(run, model)
 
-    for change in cluster.run(script, precision="fp16", master_weights=True):
+    for change in cluster.run(script, precision="fp16", **MASTERS):
         assert torch.equal(change, torch.full((10, 7), 2**-7))
 
 

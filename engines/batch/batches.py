@@ -1,0 +1,427 @@
+"""Knows which batch is running, when the program must be watched, and what each loss counts for."""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines import compat
+from shardwise.engines.batch import batchnorm
+from shardwise.engines.batch.completion import Replicas
+from shardwise.engines.batch.labels import PARTIAL, UNKNOWN, Epoch, Label, Share
+from shardwise.engines.batch.losses import Form, Loss
+from shardwise.engines.batch.microbatches import Accumulation, Number
+from shardwise.engines.batch.noise import Noise
+from shardwise.engines.batch.scopes import Case, Hooks, Scope, entry_points
+from shardwise.engines.batch.state import State
+from shardwise.engines.batch.watcher import Watcher
+from shardwise.engines.modules.batches import count_samples, tensors_in
+from shardwise.engines.parallelism import Parallelism
+
+_GRAPH = "shardwise.graph"
+#: For so many updates, a loop is also watched between a backward and the next forward.
+_WATCHED_THROUGHOUT = 3
+
+
+class Gradients(Protocol):
+    """This rank's parts of the gradients of all prepared parameters."""
+
+    def reduce(self, activity: str) -> None: ...
+    def exist(self) -> bool: ...
+    def copy(self) -> dict[Tensor, Tensor]: ...
+    def rescale(self, factor: Number, since: dict[Tensor, Tensor]) -> None: ...
+    def are_of(self, leaf: Tensor) -> bool: ...
+
+
+class _Graph:
+    """Lives as long as the graph of one forward."""
+
+
+class Batches:
+    def __init__(self, parallelism: Parallelism, gradients: Callable[[], Gradients]) -> None:
+        self._parallelism, self._gradients = parallelism, gradients
+        world, groups = parallelism.world, parallelism.replica_groups()
+        replicas = Replicas(
+            parallelism.data_size,
+            parallelism.data_rank,
+            parallelism.device,
+            functools.partial(world.collectives, groups, lane="batch"),
+            parallelism.before_own_collective,
+        )
+        self.state = State(parallelism.options, replicas)
+        self.noise = Noise(parallelism.data_rank, parallelism.device, is_shared=replicas.size > 1)
+        self.watcher = Watcher(self.state, self.noise, self._plain_backward)
+        #: The cases that have run open in this step.
+        self.opened: set[Case] = set()
+        self._models: list[nn.Module] = []
+        self._hooks: dict[nn.Module, Hooks] = {}
+        self._has_hooks = replicas.size > 1
+        self._is_time_first = False
+        #: While any of these lives, the program is watched: batches still to be run, fillers, and graphs.
+        self._unused: weakref.WeakSet[Share] = weakref.WeakSet()
+        self._fillers: weakref.WeakSet[Share] = weakref.WeakSet()
+        self._graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
+        self._without_tensors: dict[int, Share] = {}
+        self._accumulations: list[Accumulation] = []
+        #: The combined batch's value of the last loss, if that was computed, and the factor on this rank's.
+        self._last_loss: tuple[Tensor | None, Number] = None, 1.0
+
+    @property
+    def current(self) -> Share:
+        return self.state.current
+
+    @property
+    def gradients(self) -> Gradients:
+        return self._gradients()
+
+    def add(self, model: nn.Module) -> None:
+        """Before the model is spread. All ranks must call."""
+        state, modules = self.state, list(model.modules())
+        if state.replicas.size > 1:
+            state.replicas.connect()
+            if self._parallelism.splits_forward:
+                self._parallelism.world.lockstep_of(self._parallelism.replica_groups())
+            wanted = compat.BatchNorm if state.synchronises_batchnorm else nn.SyncBatchNorm
+            for module in modules:
+                if isinstance(module, wanted) and batchnorm.is_stock(module):
+                    batchnorm.Synchronised(module, lambda: (state.replicas, not state.current.is_filler))
+        self._is_time_first |= any(getattr(module, "batch_first", None) is False for module in modules)
+        state.modules_with_buffers += [module for module in modules if compat.own_buffers(module)]
+
+    def watch(self, model: nn.Module) -> None:
+        """Once it is spread, so that its hooks lie outside those of sharding."""
+        self._models += [model] * (model not in self._models)
+        if self._has_hooks and not self._parallelism.splits_forward:
+            for name, module in entry_points(model, ""):
+                if module not in self._hooks:
+                    self._hooks[module] = Hooks(self, module, name or type(module).__name__, is_root=True)
+                self._hooks[module].install()
+
+    def hooks_of(self, module: nn.Module, name: str) -> Hooks:
+        if module not in self._hooks:
+            self._hooks[module] = Hooks(self, module, name, is_root=False)
+        return self._hooks[module]
+
+    def release(self, model: nn.Module) -> None:
+        gone = set(model.modules())
+        gone |= {one for one in self._models if compat.uncompiled(one) in gone}
+        for module in gone & self._hooks.keys():
+            self._hooks.pop(module).remove()
+        self._models = [one for one in self._models if one not in gone]
+        self.state.modules_with_buffers = [one for one in self.state.modules_with_buffers if one not in gone]
+        self.watcher.switch(False)
+
+    def drawn(self, share: Share, batch: Any) -> None:
+        state = self.state
+        share.is_for_evaluation = not torch.is_grad_enabled()
+        state.drawn = [*(one for one in state.drawn if one.epoch is not share.epoch), share]
+        state.focus, state.rows, share.first_dimension = None, share.rows, count_samples(batch)
+        state.numbers.size_read_at = None
+        state.begin()
+        self.attach(share, batch)
+
+    def ended(self, epoch: Epoch) -> None:
+        state, epoch.has_ended = self.state, True
+        state.drawn = [one for one in state.drawn if one.epoch is not epoch]
+        if state.focus is not None and state.focus.epoch is epoch:
+            state.focus = None
+
+    def attach(self, share: Share, batch: Any) -> None:
+        """From now on the batch's tensors stand for `share`."""
+        with self.watcher.switched(False):
+            for tensor in (tensors := tensors_in(batch)):
+                self.state.labels.set(tensor, Label(share, self.axis_of(tensor, share.rows)))
+        if not tensors:
+            self._without_tensors = dict(list(self._without_tensors.items())[-63:]) | {id(batch): share}
+        if share.is_filler:
+            self._fillers.add(share)
+        if not share.is_for_evaluation:
+            self._unused.add(share)
+        self.wake()
+
+    def axis_of(self, tensor: Tensor, rows: int) -> int:
+        """Where a tensor of a batch has its samples. A model with layers that take time first leaves a doubt."""
+        shape = () if tensor.is_nested else tensor.shape
+        axis = shape.index(rows) if rows in shape[:2] else UNKNOWN
+        return UNKNOWN if axis == 0 and self._is_time_first and len(shape) > 1 else axis
+
+    def share_of(self, batch: Any) -> Share | None:
+        """That of a loader's batch, or of what was computed from one."""
+        with self.watcher.switched(False):
+            labels = [label for one in tensors_in(batch) if (label := self.state.labels.get(one)) is not None]
+        shares = [label.share for label in labels if label.share is not self.state.assumed]
+        return max(shares, key=lambda one: one.number, default=self._without_tensors.get(id(batch)))
+
+    def for_results(self, values: Any) -> Share:
+        """The share to which per-sample `values` belong."""
+        share, state = self.share_of(values), self.state
+        if (
+            share is None
+            and (focus := state.focus) is not None
+            and focus.is_gathered
+            and not state.is_live(focus)
+        ):
+            state.focus = None
+        share = self.current if share is None else state.effective(share)
+        share.is_gathered = True
+        self._use(share)
+        return share
+
+    def take(self, batch: Any) -> Share:
+        """The share of which `batch` is all or a part, for a caller that is about to train on it."""
+        share, state = self.share_of(batch), self.state
+        if share is None and state.held is None:
+            share, _ = self._drawn_for(count_samples(batch))
+        share = state.effective(share or state.plain)
+        self._use(share)
+        self.note_training(share)
+        return share
+
+    def using(self, batch: Any, **changes: Any) -> contextlib.AbstractContextManager[None]:
+        """Inside, all belongs to the share of `batch`, with these fields changed."""
+        share = (None if batch is None else self.share_of(batch)) or self.state.plain
+        self._use(share)
+        if not changes and len({self.share_of(one) for one in tensors_in(batch)} - {None}) > 1:
+            return contextlib.nullcontext()  # of several loaders, whose labels tell them apart
+        return self.holding(dataclasses.replace(share, **changes) if changes else share, batch)
+
+    @contextlib.contextmanager
+    def holding(self, share: Share, batch: Any) -> Iterator[None]:
+        with self.state.holding(share):
+            if batch is not None:
+                self.take_for_rows(batch, is_a_use=False)
+                if self.state.completes and self.state.is_divided and torch.is_grad_enabled():
+                    self.watcher.switch(self.state.scope is None or self.state.scope.is_open)
+            yield
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        outer, self.state.scope = self.state.scope, Scope(self.state.scope, Case(is_closed=True))
+        try:
+            with self.watcher.switched(False):
+                yield
+        finally:
+            self.state.scope = outer
+
+    @contextlib.contextmanager
+    def running(self, batch: Any, *, watch: bool) -> Iterator[None]:
+        """Around a forward, its loss and its backward."""
+        self.take_for_rows(batch)
+        is_needed = self.state.completes and self.state.is_divided and torch.is_grad_enabled()
+        try:
+            with self.watcher.switched(watch and (is_needed or bool(self._fillers))):
+                yield
+        finally:
+            self.rest()
+
+    def take_for_rows(self, inputs: Any, *, is_root: bool = True, is_a_use: bool = True) -> None:
+        """What enters a prepared model is rows, as far as its first dimension is the batch's."""
+        state = self.state
+        with self.watcher.switched(False):
+            tensors = [one for one in tensors_in(inputs) if one.ndim and not one.is_nested]
+            share, fault = self.share_of(tensors), None
+            if share is None and tensors and state.held is None:
+                share, fault = self._drawn_for(len(tensors[0]))
+            known = [
+                (one, label.axis) for one in tensors if (label := state.labels.get(one)) and label.axis >= 0
+            ]
+            rows = known[0][0].shape[known[0][1]] if known else len(tensors[0]) if tensors else 0
+            for tensor in tensors:
+                is_likely = is_root or not self._graphs or tensor.is_floating_point()
+                if state.labels.get(tensor) is None and len(tensor) == rows and is_likely:
+                    label = Label(state.assumed, self.axis_of(tensor, rows), fault=fault)
+                    state.labels.set(tensor, None if isinstance(tensor, nn.Parameter) else label)
+        if not compat.in_backward():
+            share = state.effective(share or state.plain)
+            state.rows = share.rows or (rows if is_root or not self._graphs else state.rows)
+            state.begin()
+            if share is not state.held:
+                state.focus = share
+            if is_a_use:
+                share.is_for_evaluation = not torch.is_grad_enabled() and (
+                    share.is_for_evaluation or not share.is_used
+                )
+                self._use(share)
+
+    def _drawn_for(self, rows: int) -> tuple[Share | None, str | None]:
+        """The batch from which tensors of so many rows were made out of sight, as by NumPy or a tokenizer."""
+        unused = sorted((one for one in self._unused if one.epoch is not None), key=lambda one: one.number)
+        for last in reversed(self.state.drawn):
+            likely = [
+                one
+                for one in [one for one in unused if one.epoch is last.epoch] or [last]
+                if one.rows
+                and not rows % one.rows
+                and not (one.is_for_evaluation and torch.is_grad_enabled())
+            ]
+            if len({one.is_filler for one in likely}) > 1:
+                return likely[0], (
+                    "Several batches were drawn, of which one only keeps this rank in step, and the model was given "
+                    "a copy that may be of either. Say which, with `with engine.use_batch(batch):`."
+                )
+            if likely:
+                return likely[0], None
+        return None, None
+
+    def await_backward(self, outputs: Sequence[Tensor]) -> None:
+        graph, graphs = _Graph(), self._graphs
+        for node in (
+            {one.grad_fn for one in outputs if one.grad_fn is not None} if self.state.is_divided else ()
+        ):
+            node.metadata[_GRAPH] = graph  # type: ignore[index]
+            node.register_prehook(lambda _: graphs.discard(graph))
+            graphs.add(graph)
+
+    def wake(self) -> None:
+        if self._is_busy and self.state.scope is None and not compat.in_backward():
+            self.watcher.switch(True)
+
+    def rest(self) -> None:
+        """After a backward or a step."""
+        if not self._graphs:
+            self.close_cases()
+        has_work_between = self.state.updates < _WATCHED_THROUGHOUT or self.state.works_outside
+        if self.state.scope is None:
+            self.watcher.switch(
+                self._is_busy or (has_work_between and self.state.completes and self.state.is_divided)
+            )
+
+    def stepped(self) -> None:
+        self.state.updates += 1
+        self.close_cases()
+        self.rest()
+
+    def close(self) -> None:
+        self.watcher.switch(False)
+
+    def close_cases(self) -> None:
+        while self.opened:
+            case = self.opened.pop()
+            case.is_closed = not case.stays_open
+
+    @property
+    def _is_busy(self) -> bool:
+        is_split = self.state.is_divided or any(one.is_a_microbatch for one in self._unused)
+        return is_split and bool(self._fillers or (self.state.completes and (self._unused or self._graphs)))
+
+    def weigh(self, loss: Tensor, *, is_plain_backward: bool = False) -> Number:
+        """The factor on a loss, whose gradient may also have been redirected. All ranks must call."""
+        state = self.state
+        with self.watcher.switched(False):
+            label = self.label_of(loss)
+            share = self.current if label is None else state.effective(label.share)
+            self.note_training(share)
+            self.begin(share)
+            weighed = Loss(
+                loss, label, share, state.replicas, rows=state.rows, is_plain_backward=is_plain_backward
+            )
+            factor = weighed.weigh(self.agree(weighed.form))
+            self.watcher.complete_buffers()
+        self._last_loss = weighed.whole, factor
+        state.works_outside |= weighed.oldest < (state.began or 0)
+        state.step, state.began = state.step + 1, None
+        state.numbers.forget()
+        return factor
+
+    def label_of(self, tensor: Tensor) -> Label | None:
+        label = self.state.labels.get(tensor)
+        return None if label is None else self.watcher.recorder.current(tensor, label)
+
+    def agree(self, form: Form) -> Form:
+        parallelism, world = self._parallelism, self._parallelism.world
+        if parallelism.data_size == 1 or not self.state.completes:
+            return form
+        lockstep = (
+            world.lockstep_of(parallelism.replica_groups()) if parallelism.splits_forward else world.lockstep
+        )
+        return lockstep.reduce("weighing a loss for backward", form, Form.merge)
+
+    def as_weighed(self, loss: Any) -> Any:
+        """A closure's loss, such that its mean over the ranks is the combined batch's."""
+        whole, factor = self._last_loss
+        return loss * factor if whole is None else whole.to(getattr(loss, "dtype", torch.float64))
+
+    def spoil(self, tensor: Tensor, fault: str) -> None:
+        """A loss that is computed from `tensor` is refused."""
+        if self.state.completes and self.state.replicas.size > 1:
+            self.state.labels.set(tensor, Label(self.current, UNKNOWN, fault=fault))
+
+    def whole(self, tensor: Any) -> Any:
+        """Rows with the whole batch's statistics, where any went into them. All ranks must call."""
+        label = self.state.labels.get(tensor) if isinstance(tensor, Tensor) else None
+        with self.watcher.switched(False):
+            return tensor if label is None or label.axis == PARTIAL else self.watcher.whole(tensor)
+
+    def accumulation(self, size: int) -> Accumulation:
+        if size > 1 and not self._has_hooks:
+            self._has_hooks = True
+            for model in self._models:
+                self.watch(model)
+        return Accumulation(size)
+
+    def begin(self, share: Share) -> None:
+        """Before a microbatch's backward. The first one notes the gradients that are not to be scaled with it."""
+        if share.part is None or (accumulation := share.part.accumulation) in self._accumulations:
+            return
+        accumulation.step = min(accumulation.step, self.state.updates)
+        if accumulation.size > 1 and self.state.completes and not share.is_declared:
+            self._accumulations.append(accumulation)
+            if self._parallelism.world.lockstep.any("the first microbatch", [self.gradients.exist()])[0]:
+                self.gradients.reduce("the first microbatch")
+                accumulation.earlier = self.gradients.copy()
+
+    def finish(self) -> None:
+        """Make the gradients of the microbatches so far those of the loss over all. All ranks must call."""
+        while self._accumulations:
+            accumulation = self._accumulations.pop()
+            with self.watcher.switched(False):
+                factor, earlier, accumulation.earlier = (
+                    accumulation.tell(accumulation.finish),
+                    accumulation.earlier,
+                    {},
+                )
+                if not is_one(factor):
+                    self.gradients.reduce("the last microbatch")
+                    self.gradients.rescale(factor, earlier)
+
+    def _use(self, share: Share) -> None:
+        share.is_used = True
+        self._unused.discard(share)
+
+    def note_training(self, share: Share) -> None:
+        share.is_used = True
+        if share.epoch is not None:
+            share.epoch.has_trained, share.epoch.position = True, share.position
+
+    def _plain_backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
+        if compat.in_backward() or not self._is_of_a_model(loss):
+            return run(loss)
+        return run(scaled(loss, self.weigh(loss, is_plain_backward=True)))
+
+    def _is_of_a_model(self, loss: Tensor) -> bool:
+        """One rank may train something of its own beside the prepared models."""
+        seen, waiting = set(), [loss.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                leaf = getattr(node, "variable", None)
+                if _GRAPH in node.metadata or (leaf is not None and self.gradients.are_of(leaf)):  # type: ignore[operator]
+                    return True
+                seen.add(node)
+                waiting += [source for source, _ in node.next_functions]
+        return False
+
+
+def scaled(loss: Tensor, factor: Number) -> Tensor:
+    if not isinstance(factor, Tensor) and factor == 1:
+        return loss
+    return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+
+
+def is_one(factor: Number) -> bool:
+    """As far as is known without waiting for a device."""
+    return not isinstance(factor, Tensor) and abs(factor - 1) < 3e-7

@@ -1,0 +1,367 @@
+"""Decides which modules are watched while they run, since watching every operation is slow.
+
+A call of a module is *open* or *closed*. Inside a closed one nothing is watched, and its results get the labels that
+they had when it last ran open. A module runs open until a step has shown that nothing in it reduces over the batch,
+and again whenever its arguments, its modes or its plain attributes are new, or its graph has another size.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines import compat
+from shardwise.engines.batch.labels import PARTIAL, UNKNOWN, Label, Site
+from shardwise.engines.batch.reductions import Reducing, targets_weight
+from shardwise.engines.batch.tape import Input, Reduction
+from shardwise.engines.compat.fsdp import next_node_number
+from shardwise.engines.modules.activation_checkpoint import Recomputed
+from shardwise.engines.modules.batches import map_leaves, tensors_in
+from shardwise.engines.modules.overrides import overrides_of
+
+if TYPE_CHECKING:
+    from shardwise.engines.batch.batches import Batches
+
+_PLAIN = (bool, int, float, str)
+_REMEMBERED_CASES = 32
+
+
+@dataclasses.dataclass(eq=False)
+class Case:
+    """What is known of a module's calls with one kind of arguments and attributes."""
+
+    #: Of each tensor among its results. None for one without samples.
+    axes: list[int | None] = dataclasses.field(default_factory=list)
+    #: The sizes of the graphs that it has made.
+    graphs: set[int] = dataclasses.field(default_factory=set)
+    is_closed: bool = False
+    stays_open: bool = False
+    #: Of compiled code whose one reduction is a mean: the position of that result, and what it counts.
+    mean: tuple[int, Literal["elements", "targets"]] | None = None
+    #: Whether it made a new graph while it was closed.
+    has_changed: bool = False
+
+
+class Scope:
+    """One call of a module, or one pipeline stage's forward."""
+
+    def __init__(
+        self, parent: "Scope | None", case: Case | None = None, hooks: "Hooks | None" = None
+    ) -> None:
+        self.parent, self.case, self.hooks = parent, case, hooks
+        self.missed_in: str | None = parent.missed_in if parent is not None else None
+        self.is_open = (
+            case is None or not case.is_closed or (self.missed_in is not None and hooks is not None)
+        )
+        self.has_ended = False
+        #: How many reductions over rows it has run, or infinity once it has done more than that.
+        self.reductions = 0.0
+        #: The elements of its first argument, and the counts that compiled code has made.
+        self.elements, self.counts = 0, list[Tensor]()
+        #: What its arguments' labels have in common.
+        self.label: Label | None = None
+        self.undo = contextlib.ExitStack()
+        self.first_node = next_node_number()
+        self._saver = compat.saved_tensor_hook()
+
+    def keep_open(self) -> None:
+        self.note_reduction(math.inf)
+
+    def note_reduction(self, count: float = 1) -> None:
+        scope: Scope | None = self
+        while scope is not None:
+            scope.reductions += count
+            if scope.case is not None:
+                scope.case.stays_open, scope.case.is_closed = True, False
+            scope = scope.parent
+
+    @property
+    def would_run_again_as_now(self) -> bool:
+        """Not so inside a checkpoint of a plain function, whose second run nothing watches."""
+        is_ours = self.hooks is None or any(
+            isinstance(one, Recomputed) for one in overrides_of(self.hooks.module)
+        )
+        return is_ours or compat.saved_tensor_hook() is self._saver
+
+
+class Hooks:
+    """Those of one module. A `root` is a prepared model, and keeps them, as do its children."""
+
+    def __init__(self, batches: "Batches", module: nn.Module, name: str, *, is_root: bool) -> None:
+        self._batches: Batches | None = batches
+        self.module, self.name, self.is_root = module, name, is_root
+        self._cases: dict[Any, Case] = {}
+        self._children: dict[nn.Module, Hooks] = {}
+        self._handles: list[Any] = []
+        #: The plain attributes of the modules in it, as tables and keys.
+        self._attributes: tuple[list[dict[str, Any]], list[str]] | None = None
+        #: For each call that is running, its scope, or None if it needs none.
+        self._calls: list[Scope | None] = []
+        #: Programs call the parts of a model too, as Lightning's steps do.
+        self._keeps_children = is_root and type(module).forward not in (
+            nn.Sequential.forward,
+            nn.Module.forward,
+        )
+
+    def install(self) -> None:
+        if not self._handles:
+            self._handles = [
+                self.module.register_forward_pre_hook(self._before, with_kwargs=True, prepend=True),
+                self.module.register_forward_hook(self._after, prepend=True, always_call=True),
+            ]
+        if self._keeps_children:
+            self._install_children()
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        for child in self._children.values():
+            if child._handles:
+                child.remove()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model is not prepared, so its hooks do nothing."""
+        return {"_batches": None}
+
+    def _install_children(self) -> None:
+        assert self._batches is not None
+        for name, child in callable_children(self.module, self.name):
+            if child not in self._children:
+                self._children[child] = self._batches.hooks_of(child, name)
+            self._children[child].install()
+
+    def _before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (batches := self._batches) is None:
+            return None
+        state = batches.state
+        if self._calls and self.is_root and not compat.in_backward():  # a KeyboardInterrupt runs no hook
+            self.unwind()
+        if (parent := state.scope) is not None and not parent.is_open:
+            return self._calls.append(None)
+        self._calls.append(None)
+        was_on = batches.watcher.switch(False)
+        try:
+            args, kwargs, scope = self._enter(batches, parent, args, kwargs)
+        except BaseException:
+            batches.watcher.switch(was_on)
+            raise
+        scope.undo.callback(batches.watcher.switch, was_on)
+        self._calls[-1] = state.scope = scope
+        batches.watcher.switch(
+            scope.is_open or bool(scope.case and scope.case.mean and scope.case.mean[1] == "targets")
+        )
+        return args, kwargs
+
+    def unwind(self) -> None:
+        assert self._batches is not None
+        while self._calls:
+            scope, inner = self._calls.pop(), self._batches.state.scope
+            while scope is not None and inner is not None and not scope.has_ended:
+                inner.has_ended, self._batches.state.scope = True, inner.parent
+                inner.undo.close()
+                if inner.hooks is not None:
+                    inner.hooks._calls.clear()
+                inner = inner.parent
+
+    def _enter(
+        self, batches: "Batches", parent: Scope | None, args: Any, kwargs: Any
+    ) -> tuple[Any, Any, Scope]:
+        state, tensors = batches.state, _tensors((args, kwargs))
+        if parent is None:
+            batches.take_for_rows(tensors, is_root=self.is_root or compat.in_backward())
+        labels = [label for one in tensors if (label := state.labels.get(one)) is not None]
+        if any(label.node is not None and label.axis != PARTIAL for label in labels):
+            args, kwargs = map_leaves(_completing(batches), (args, kwargs))
+        share = state.effective(
+            max((one.share for one in labels), key=lambda one: one.number, default=state.assumed)
+        )
+        is_divided = state.replicas.size > 1 or share.is_a_microbatch
+        is_watched = state.completes and is_divided and (self.module.training or torch.is_grad_enabled())
+        case = (
+            self._case(args, kwargs, (bool(labels), share.is_a_microbatch))
+            if is_watched
+            else Case(is_closed=True)
+        )
+        scope = Scope(parent, case, self)
+        if labels:
+            fault = next((label.fault for label in labels if label.fault), None)
+            scope.label = Label(share, labels[0].axis, parent, None, fault)
+        for label in labels:
+            if label.origin is not None and label.origin.has_ended:
+                label.origin.keep_open()
+            if label.axis == PARTIAL and is_watched:
+                scope.keep_open()
+                scope.is_open = True
+        if parent is None:
+            scope.undo.enter_context(batches.noise.apart())
+        if scope.is_open:
+            scope.missed_in = scope.missed_in or (self.name if case.has_changed else None)
+            scope.undo.callback(setattr, state.numbers, "size_read_at", state.numbers.size_read_at)
+            batches.opened.add(case)
+            if compat.uncompiled(self.module) is not self.module:
+                scope.undo.enter_context(torch.compiler.set_stance("force_eager"))
+            self._install_children()
+        elif case.mean is not None:
+            scope.elements = tensors[0].numel()
+            scope.counts = scope.undo.enter_context(batches.watcher.counting_targets())
+        if not scope.is_open and is_watched and not self._keeps_children:
+            for child in self._children.values():
+                if child._handles and not child.is_root:
+                    child.remove()
+        return args, kwargs, scope
+
+    def _case(self, args: Any, kwargs: Any, batch: object) -> Case:
+        if self._attributes is None:
+            pairs = [
+                (vars(module), key)
+                for module in self.module.modules()
+                for key, value in (vars(module).items() if _is_custom(module) else [("training", True)])
+                if type(value) in _PLAIN
+            ]
+            self._attributes = [table for table, _ in pairs], [key for _, key in pairs]
+        values = itertools.chain(args, kwargs.values())
+        key = (
+            torch.is_grad_enabled(),
+            batch,
+            tuple(kwargs),
+            tuple(one if type(one) in _PLAIN else getattr(one, "ndim", type(one)) for one in values),
+            tuple(map(dict.get, *self._attributes)),
+        )
+        try:
+            case = self._cases.get(key)
+        except TypeError:  # an attribute is no longer plain
+            self._attributes = None
+            return Case()
+        if case is None:
+            if len(self._cases) >= _REMEMBERED_CASES:
+                del self._cases[next(iter(self._cases))]
+            case = self._cases[key] = Case()
+        return case
+
+    def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if torch.compiler.is_compiling() or (batches := self._batches) is None or not self._calls:
+            return None
+        if (scope := self._calls.pop()) is None:
+            return None
+        batches.watcher.switch(False)
+        try:
+            return self._leave(batches, scope, output)
+        finally:
+            scope.has_ended, batches.state.scope = True, scope.parent
+            scope.undo.close()
+            if scope.parent is None:
+                batches.wake()
+
+    def _leave(self, batches: "Batches", scope: Scope, output: Any) -> Any:
+        labels, case = batches.state.labels, scope.case
+        assert case is not None
+        tensors, graph = _tensors(output), next_node_number() - scope.first_node
+        if scope.is_open:
+            found = [labels.get(tensor) for tensor in tensors]
+            if any(label is not None and label.node is not None and label.axis != PARTIAL for label in found):
+                tensors = _tensors(output := map_leaves(_completing(batches), output))
+                found = [labels.get(tensor) for tensor in tensors]
+            if scope.parent is None:
+                batches.watcher.complete_buffers()
+            for tensor, label in zip(tensors, found, strict=True):
+                if label is not None:
+                    if label.fault and not (scope.label and scope.label.fault):
+                        scope.keep_open()
+                    if label.origin is not None and label.origin is not scope and label.origin.has_ended:
+                        label.origin.keep_open()
+                    labels.set(tensor, label._replace(origin=scope.parent))
+            case.axes, case.has_changed = [None if label is None else label.axis for label in found], False
+            if scope.reductions == 1 and is_compiled(self.module):
+                _close_around_a_mean(case, found)
+        else:
+            if case.mean is None and case.graphs and graph not in case.graphs and output is not None:
+                case.is_closed, case.has_changed = False, True
+            if scope.label is not None:
+                is_known = len(case.axes) == len(tensors)
+                axes = case.axes if is_known else [UNKNOWN if case.axes else scope.label.axis] * len(tensors)
+                for tensor, axis in zip(tensors, axes, strict=True):
+                    if axis is not None:
+                        is_dim = axis != PARTIAL and axis < tensor.ndim
+                        labels.set(tensor, scope.label._replace(axis=axis if is_dim else UNKNOWN))
+            if case.mean is not None and scope.label is not None:
+                output = _with_mean(batches, scope, output, tensors[case.mean[0]])
+        case.graphs.add(graph)
+        if scope.parent is None and not compat.in_backward():
+            batches.await_backward(tensors)
+        return output
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return compat.uncompiled(module) is not module or any(one.compiles for one in overrides_of(module))
+
+
+def _close_around_a_mean(case: Case, found: list[Label | None]) -> None:
+    """Compiled code runs uncompiled while it is open, which the usual loss inside a model is not worth."""
+    nodes = [
+        (at, label.node) for at, label in enumerate(found) if label is not None and label.node is not None
+    ]
+    if len(nodes) != 1 or not (node := nodes[0][1]).is_linear or node.doubt or len(node.terms or ()) != 1:
+        return
+    count: Any = node.terms and node.terms[0]
+    if isinstance(count, Reduction) and count.is_dense:
+        is_by_targets = getattr(count.own, "func", None) is targets_weight
+        case.stays_open, case.mean = False, (nodes[0][0], "targets" if is_by_targets else "elements")
+        if isinstance(count.own, Input):  # a count from outside, which the host has weighed
+            case.mean = None
+
+
+def _with_mean(batches: "Batches", scope: Scope, output: Any, loss: Tensor) -> Any:
+    assert scope.label is not None
+    state, own = batches.state, Input(loss)
+    reducing = Reducing(Site.here(), state.step, not scope.label.share.is_filler, None)
+    node = reducing.mean(
+        own, loss.shape, reducing.count(Input(scope.counts[-1]) if scope.counts else scope.elements)
+    )
+    node.dtype, node.requires_grad, alias = loss.dtype, loss.requires_grad, own.take_alias()
+    state.labels.set(alias, scope.label._replace(axis=PARTIAL, node=node))
+    return map_leaves(lambda leaf: alias if leaf is loss else leaf, output)
+
+
+def callable_children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """Through containers, which nothing calls. A scripted module takes no hooks."""
+    for name, child in module.named_children():
+        yield from entry_points(child, f"{prefix}.{name}".lstrip("."))
+
+
+def entry_points(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    if type(module).forward is nn.Module.forward and compat.uncompiled(module) is module:
+        yield from callable_children(module, name)
+    elif not isinstance(module, torch.jit.ScriptModule):
+        yield name, module
+
+
+def _is_custom(module: nn.Module) -> bool:
+    return not type(module).__module__.startswith("torch.nn.")
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if type(value) in (tuple, list, dict):
+        return [one for part in (value.values() if type(value) is dict else value) for one in _tensors(part)]
+    return [] if value is None or type(value) in _PLAIN else tensors_in(value)
+
+
+def _completing(batches: "Batches") -> Callable[[Any], Any]:
+    """For rows that a statistic went into."""
+    done: dict[int, Tensor] = {}
+
+    def complete(leaf: Any) -> Any:
+        label = batches.state.labels.get(leaf) if isinstance(leaf, Tensor) else None
+        if label is None or label.axis == PARTIAL:
+            return leaf
+        if id(leaf) not in done:
+            done[id(leaf)] = batches.watcher.whole(leaf)
+        return done[id(leaf)]
+
+    return complete

@@ -1,0 +1,439 @@
+"""Sees a program's torch operations, and completes the statistics that are written into a model."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from shardwise.engines import compat
+from shardwise.engines.batch import batchnorm, completion
+from shardwise.engines.batch.algebra import DIVISIONS
+from shardwise.engines.batch.axes import ARITHMETIC, Operation, tensors_among
+from shardwise.engines.batch.completion import PER_RANK
+from shardwise.engines.batch.labels import BINS, PARTIAL, Label, Site
+from shardwise.engines.batch.noise import RANDOM, Noise
+from shardwise.engines.batch.recorder import Recorder
+from shardwise.engines.batch.reductions import Reducing, targets_weight
+from shardwise.engines.batch.state import State
+from shardwise.engines.batch.tape import Node, substitute
+from shardwise.engines.errors import ShardwiseError
+
+_SIZES = frozenset(["shape", "size", "__len__", "numel", "nelement"])
+_READS = frozenset(["item", "__int__", "__float__", "tolist"])
+#: They give no tensor that holds their tensor's values.
+_QUESTIONS = frozenset(
+    [
+        "dtype",
+        "device",
+        "ndim",
+        "dim",
+        "layout",
+        "requires_grad",
+        "grad",
+        "grad_fn",
+        "is_leaf",
+        "is_cuda",
+        "is_cpu",
+        "is_meta",
+        "is_nested",
+        "is_sparse",
+        "is_floating_point",
+        "is_complex",
+        "is_contiguous",
+        "is_inference",
+        "stride",
+        "data_ptr",
+        "untyped_storage",
+        "element_size",
+        "nbytes",
+        "_base",
+        "_version",
+        "output_nr",
+        "register_hook",
+        "retain_grad",
+        "numpy",
+        "__array__",
+        "__bool__",
+        "__index__",
+        "__repr__",
+        "__format__",
+        "__hash__",
+        "__deepcopy__",
+        "__reduce_ex__",
+        "_set_grad_enabled",
+    ]
+)
+
+
+class _Mode(TorchFunctionMode):
+    """Does not keep its engine alive, since it may stay on torch's stack after that has gone."""
+
+    def __init__(self, watcher: "Watcher") -> None:
+        super().__init__()
+        self.watcher = weakref.ref(watcher)
+        #: In compiled code, of which nothing else is seen: what each loss over classes divides by.
+        self.counts: list[Tensor] | None = None
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if self.counts is not None:
+            if func is nn.functional.cross_entropy or func is nn.functional.nll_loss:
+                self.counts.append(_count_targets(*args, **(kwargs or {})))
+            return func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling() or (watcher := self.watcher()) is None:
+            return func(*args, **(kwargs or {}))
+        return watcher.handle(func, args, kwargs or {})
+
+
+def _count_targets(
+    input: Tensor,
+    target: Tensor,
+    weight: Any = None,
+    size_average: Any = None,
+    ignore_index: int = -100,
+    *_: Any,
+    **__: Any,
+) -> Tensor:
+    return targets_weight(target, weight, ignore_index)
+
+
+def is_watching() -> bool:
+    """Whether operations are being watched, which those of compiled code cannot be."""
+    return any(
+        isinstance(mode, _Mode) and mode.watcher() and mode.counts is None for mode in compat.function_modes()
+    )
+
+
+class Watcher:
+    """`backward` runs a plain `loss.backward()`, given the loss and the function that does it."""
+
+    def __init__(
+        self, state: State, noise: Noise, backward: Callable[[Tensor, Callable[..., Any]], None]
+    ) -> None:
+        self._state, self._noise, self._backward = state, noise, backward
+        self.recorder, self._mode = Recorder(state), _Mode(self)
+        #: The lines that add the batch's size to a buffer, and the last such size with its node.
+        self._counters: set[Site] = set()
+        self._counted: tuple[object, int, Node] | None = None
+        self._special: dict[str, Callable[[Operation], Any]] = {
+            **dict.fromkeys(RANDOM, self._draw),
+            **dict.fromkeys(["all_reduce", "broadcast", "reduce"], self._leave_to_the_program),
+            **dict.fromkeys(["data", "detach"], self._alias),
+            **dict.fromkeys(["add", "radd"], self._add),
+            "backward": self._run_backward,
+            "grad": self._differentiate,
+            "data=": self._assign,
+            "batch_norm": self._batch_norm,
+            "over_all_ranks": self._batch_norm,
+            "embedding": self._embed,
+            "fused_moving_avg_obs_fake_quant": self._observe,
+        }
+
+    def switch(self, on: bool) -> bool:
+        """Returns whether it was on."""
+        modes = compat.function_modes()
+        if (was_on := self._mode in modes) != on:
+            # Below the program's own modes, each of which pops the top one when it ends.
+            others = [one for one in modes if not isinstance(one, _Mode) or one.watcher() not in (self, None)]
+            compat.set_function_modes([self._mode] * on + others)
+        return was_on
+
+    @contextlib.contextmanager
+    def switched(self, on: bool) -> Iterator[None]:
+        was_on = self.switch(on)
+        try:
+            yield
+        finally:
+            self.switch(was_on)
+
+    @contextlib.contextmanager
+    def counting_targets(self) -> Iterator[list[Tensor]]:
+        self._mode.counts = []
+        try:
+            yield self._mode.counts
+        finally:
+            self._mode.counts = None
+
+    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        state, name = self._state, getattr(func, "__name__", "")
+        is_property = name == "__get__"
+        name = getattr(func.__self__, "__name__", "") if is_property else name
+        if name in _QUESTIONS and (is_property or name != "grad"):
+            return func(*args, **kwargs)
+        if name == "__set__" and func.__self__.__name__ != "data":
+            return func(*args, **kwargs)
+        if name in _SIZES or name in _READS:
+            return self._read(name, func(*args, **kwargs), args[0])
+        operation = Operation(func, args, kwargs, state.rows)
+        self.recorder.look_up(operation)
+        self.recorder.assume_rows(operation)
+        if (special := self._special.get(operation.name)) and (
+            result := special(operation)
+        ) is not NotImplemented:
+            return result
+        return self._follow(operation, {}) if operation.labels else operation.run()
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """What one process would hold in place of `tensor`. If that is another, all replicas must call."""
+        if (label := self._state.labels.get(tensor)) is None:
+            return tensor
+        label = self.recorder.current(tensor, label)
+        if label.node is None:
+            return tensor
+        whole = completion.complete(label.node, self._state.effective(label.share), self._state.replicas)
+        self._state.labels.set(whole, None if label.axis == PARTIAL else label._replace(node=None))
+        self._state.keep_scopes_open()
+        self._state.works_outside |= self._state.scope is None
+        return whole
+
+    def complete_buffers(self) -> None:
+        """Those that the program has assigned anew. All replicas must call."""
+        labels = self._state.labels
+        for module in self._state.modules_with_buffers:
+            for buffer in compat.own_buffers(module).values():
+                label = None if buffer is None else labels.get(buffer)
+                if label is not None and any(buffer is one for one in compat.saved_buffers(module)):
+                    labels.set(buffer, self._writable(buffer, label))
+                    buffer.data.copy_(self.whole(buffer).detach())
+                    labels.set(buffer, None)
+
+    def _read(self, name: str, result: Any, tensor: Tensor) -> Any:
+        label, numbers = self._state.labels.get(tensor), self._state.numbers
+        if name in _SIZES:
+            if label is not None and label.axis != PARTIAL:
+                numbers.size_read_at = site = Site.here()
+                if isinstance(result, int) or label.axis >= 0:
+                    numbers.sizes[site] += result if isinstance(result, int) else result[label.axis]
+        elif isinstance(result, int | float) and (label is None or label.node is not None):
+            numbers.note(result, None if label is None else label.node)
+        return result
+
+    def _follow(self, operation: Operation, numbers: dict[int, Node]) -> Any:
+        state, name = self._state, operation.name
+        if not state.completes:
+            return self.recorder.run(operation)
+        is_partial = any(label.axis == PARTIAL for label in operation.labels.values())
+        for position, value in enumerate(operation.args if name in ARITHMETIC else ()):
+            if type(value) is float and not value.is_integer() and (node := state.numbers.read.get(value)):
+                numbers[position] = node
+            elif (
+                is_partial
+                and type(value) is int
+                and self._counted
+                and self._counted[:2] == (state.scope, value)
+            ):
+                numbers[position] = self._counted[2]
+        if self._are_the_batchs_bins(operation):
+            self._take_bins_for_sums(operation)
+        target = operation.args[0] if operation.writes else None
+        if id(target) not in operation.labels and state.is_model_state(target):
+            return self._write(operation, numbers)
+        return self.recorder.record(operation, numbers) if numbers else self.recorder.run(operation)
+
+    def _are_the_batchs_bins(self, operation: Operation) -> bool:
+        """They are if they meet a buffer, another statistic or the number of samples, and no rows."""
+        state, kinds = self._state, {label.axis for label in operation.labels.values()}
+        if BINS not in kinds or kinds - {BINS, PARTIAL} or operation.name not in (*ARITHMETIC, "copy", "dot"):
+            return False
+        divisor = operation.argument(1, "other") if operation.name in DIVISIONS else None
+        is_count = isinstance(divisor, int | float) and divisor in (state.rows, *state.numbers.sizes.values())
+        return is_count or PARTIAL in kinds or any(map(state.is_model_state, operation.tensors))
+
+    def _take_bins_for_sums(self, operation: Operation) -> None:
+        sums = {
+            id(one): self.recorder.as_a_sum(operation, one.clone(), operation.labels[id(one)].node)
+            for one in operation.tensors
+            if operation.axis(one) == BINS and not one.requires_grad
+        }
+        operation.args = substitute(operation.args, Tensor, lambda one: sums.get(id(one), one))
+        del operation.tensors
+        operation.labels = {}
+        self.recorder.look_up(operation)
+
+    def _write(self, operation: Operation, numbers: dict[int, Node]) -> Any:
+        """Into a weight or a buffer, which must stay the same on all ranks."""
+        state, (target, *others) = self._state, operation.args
+        state.keep_scopes_open()
+        if not state.is_divided:
+            return operation.run()
+        if operation.name in ("index_add", "scatter_add"):
+            added = operation.function(
+                torch.zeros_like(target), *map(self._whole_of, others), **operation.kwargs
+            )
+            return target.add_(self.whole(self.recorder.as_a_sum(operation, added)))
+        for tensor in operation.tensors:
+            if (label := operation.labels.get(id(tensor))) is not None:
+                self._writable(tensor, label)
+        args = [self._whole_of(one) for one in operation.args]
+        for position, node in numbers.items():
+            args[position] = completion.complete(node, state.current, state.replicas).to(target.device)
+        return operation.function(*args, **self._whole_of(operation.kwargs))
+
+    def _whole_of(self, value: Any) -> Any:
+        return substitute(value, Tensor, self.whole)
+
+    def _writable(self, tensor: Tensor, label: Label) -> Label:
+        if label.axis == BINS:
+            operation = Operation(None, (tensor,), {}, self._state.rows)
+            self.recorder.look_up(operation)
+            return (
+                self._state.labels.get(self.recorder.as_a_sum(operation, tensor.detach(), label.node))
+                or label
+            )
+        if self._state.completes and self._state.is_divided and (label.fault or label.axis != PARTIAL):
+            raise ShardwiseError(
+                label.fault
+                or f"A rank's own samples are written into a weight or a buffer ({Site.here()}), which must be the "
+                "same on all ranks. Pass them through engine.all_gather first, or register a buffer that each "
+                f"rank keeps for itself with persistent=False. {PER_RANK}"
+            )
+        return label
+
+    def _assign(self, operation: Operation) -> Any:
+        if id(value := operation.args[1]) not in operation.labels:
+            return operation.run()
+        if self._state.completes and self._state.is_model_state(operation.args[0]):
+            self._state.labels.set(value, self._writable(value, operation.labels[id(value)]))
+            return operation.function(operation.args[0], self.whole(value))
+        self._state.labels.set(operation.args[0], operation.labels[id(value)])
+        return operation.run()
+
+    def _alias(self, operation: Operation) -> Any:
+        if operation.labels or not self._state.is_model_state(operation.args[0]):
+            return NotImplemented
+        alias = operation.run()
+        self._state.aliases[id(alias)] = alias
+        return alias
+
+    def _add(self, operation: Operation) -> Any:
+        """A buffer that counts samples."""
+        state, number = self._state, operation.argument(1, "other")
+        if type(number) not in (int, float) or len(operation.args) < 2 or not state.completes:
+            return NotImplemented
+        read = state.numbers.read.get(number) if number > 1 else None
+        if (number != state.rows and read is None) or not state.is_model_state(operation.args[0]):
+            return NotImplemented
+        site = Site.here()
+        if (
+            read is None
+            and site not in self._counters
+            and (number == 1 or state.numbers.size_read_at is None)
+        ):
+            return NotImplemented
+        self._counters.add(site)
+        node = read or Reducing(site, state.step, not state.current.is_filler, state.missed_in).count(number)
+        if read is None:
+            node.dtype = torch.int64
+            self._counted = state.scope, number, node
+        state.keep_scopes_open()
+        return self._follow(operation, {1: node})
+
+    def _draw(self, operation: Operation) -> Any:
+        if not self._noise.is_shared or operation.kwargs.get("generator") is not None:
+            return NotImplemented
+        state = self._state
+        is_for_rows = self._noise.is_for_rows(operation, state)
+        if is_for_rows is None:
+            return NotImplemented
+        if not is_for_rows:
+            state.keep_scopes_open()
+        if compat.in_backward():  # where the forward has decided
+            with self._noise.together(state.scope):
+                result = self._follow(operation, {}) if operation.labels else operation.run()
+        elif not is_for_rows:
+            with self._noise.together(state.scope):
+                return operation.run()
+        else:
+            state.works_outside |= state.scope is None
+            with self._noise.apart():
+                result = self._follow(operation, {}) if operation.labels else operation.run()
+        if is_for_rows and state.labels.get(result) is None:
+            state.labels.set(result, Label(state.current, 0, state.scope))
+        return result
+
+    def _leave_to_the_program(self, operation: Operation) -> Any:
+        """It has sent the value through a collective of its own."""
+        for tensor in operation.tensors:
+            self._state.labels.set(tensor, None)
+        return operation.run()
+
+    def _run_backward(self, operation: Operation) -> None:
+        losses = tensors_among([operation.args[0]])
+        if len(losses) > 1 and not operation.kwargs.get("grad_tensors"):
+            total = losses[0]
+            for loss in losses[1:]:
+                total = self.handle(torch.add, (total, loss), {})
+            losses = [total]
+        elif len(losses) != 1:
+            return operation.run()
+        self._backward(
+            losses[0], lambda loss: operation.function(loss, *operation.args[1:], **operation.kwargs)
+        )
+
+    def _differentiate(self, operation: Operation) -> Any:
+        """`autograd.grad`. A gradient has its samples where its input has them."""
+        gradients, labels = operation.run(), self._state.labels
+        for tensor, gradient in zip(
+            tensors_among([operation.argument(1, "inputs")]), gradients, strict=False
+        ):
+            if gradient is not None and (label := labels.get(tensor)) is not None and label.axis != PARTIAL:
+                labels.set(gradient, Label(label.share, label.axis, self._state.scope))
+        return gradients
+
+    def _is_statistic(self, operation: Operation, what: str) -> bool:
+        """Whether an operation that keeps statistics of its first tensor must share them."""
+        label = operation.labels.get(id(operation.args[0]))
+        if label is None or label.axis == PARTIAL or not self._state.completes:
+            return False
+        if self._state.effective(label.share).is_a_microbatch:
+            raise ShardwiseError(completion.across_microbatches(f"{what} ({Site.here()})"))
+        return self._state.replicas.size > 1
+
+    def _batch_norm(self, operation: Operation) -> Any:
+        """That of torch's own modules arrives synchronised, so that their parents need no watching."""
+        state, is_stock = self._state, operation.name == "over_all_ranks"
+        if not is_stock and not (operation.kwargs.get("training") and state.synchronises_batchnorm):
+            return NotImplemented
+        label = operation.labels.get(id(operation.args[0]))
+        if label is None or label.axis == 1 or not self._is_statistic(operation, "BatchNorm"):
+            return NotImplemented  # with the samples as channels, it is an instance norm
+        input = self.whole(operation.args[0])
+        if is_stock:
+            result = operation.function(input, *operation.args[1:])
+        else:
+            state.keep_scopes_open()
+            others = [*operation.args[1:3], *map(operation.kwargs.get, ("weight", "bias", "momentum", "eps"))]
+            others += [state.replicas, not state.effective(label.share).is_filler]
+            result = batchnorm.over_all_ranks(input, *others)
+        state.labels.set(result, label._replace(origin=state.scope, node=None, divisor=None))
+        return result
+
+    def _embed(self, operation: Operation) -> Any:
+        """`max_norm` rescales the rows that any rank looks up."""
+        options = operation.kwargs
+        if options.get("max_norm") is not None and self._is_statistic(operation, "Embedding(max_norm=...)"):
+            state, (indices, weight) = self._state, operation.args[:2]
+            used = torch.zeros(len(weight), device=state.replicas.device)
+            used[indices.reshape(-1)] = float(not state.current.is_filler)
+            rows = state.replicas.sum_(used).nonzero().view(-1)
+            nn.functional.embedding(
+                rows, weight, max_norm=options["max_norm"], norm_type=options["norm_type"]
+            )
+            operation.kwargs = options | {"max_norm": None}
+            state.keep_scopes_open()
+        return NotImplemented
+
+    def _observe(self, operation: Operation) -> Any:
+        """A fused observer is shown the whole batch's extremes, and then quantizes without observing."""
+        if self._is_statistic(operation, "A quantization observer"):
+            input, observes, *others = operation.args
+            with torch.no_grad():
+                extremes = torch.stack(self._whole_of(list(self.handle(torch.aminmax, (input,), {}))))
+            operation.function(extremes, observes, *others, **operation.kwargs)
+            operation.args = (input, torch.zeros_like(observes), *others)
+        return NotImplemented
