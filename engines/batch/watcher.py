@@ -407,7 +407,10 @@ class Watcher:
             result = operation.function(input, *operation.args[1:])
         else:
             state.keep_scopes_open()
-            others = [*operation.args[1:3], *map(operation.kwargs.get, ("weight", "bias", "momentum", "eps"))]
+            others: list[Any] = [
+                *operation.args[1:3],
+                *map(operation.kwargs.get, ("weight", "bias", "momentum", "eps")),
+            ]
             others += [state.replicas, not state.effective(label.share).is_filler]
             result = batchnorm.over_all_ranks(input, *others)
         state.labels.set(result, label._replace(origin=state.scope, node=None, divisor=None))
