@@ -144,12 +144,15 @@ class Engine:
         pretrained.guard_own_save(model)
         return (model, *optimizers) if optimizers else model
 
-    def prepare_loader(self, loader: Iterable[Any], *, shard: bool | None = None) -> PreparedLoader:
+    def prepare_loader(
+        self, loader: Iterable[Any], *, shard: bool | None = None, to_device: bool = True
+    ) -> PreparedLoader:
         """Give each rank its share of the batches, on its device. The loader's batch size is one rank's.
 
         With `shard=False` each rank's loader is its own share already. By default the ranks compare theirs.
+        A host that moves each batch itself passes `to_device=False`.
         """
-        return PreparedLoader(loader, shard, self.parallelism, self._session.batches)
+        return PreparedLoader(loader, shard, self.parallelism, self._session.batches, to_device)
 
     def prepare_scheduler(self, scheduler: T) -> T:
         """Make the scheduler's `step` do nothing after an optimizer step that was skipped."""

@@ -35,7 +35,12 @@ class PreparedLoader:
     """
 
     def __init__(
-        self, loader: Iterable[Any], shard: bool | None, parallelism: Parallelism, batches: Batches
+        self,
+        loader: Iterable[Any],
+        shard: bool | None,
+        parallelism: Parallelism,
+        batches: Batches,
+        to_device: bool,
     ) -> None:
         if not isinstance(loader, Iterable):
             raise ShardwiseError(
@@ -44,6 +49,7 @@ class PreparedLoader:
         if isinstance(loader, PreparedLoader):  # whose batches must not be dealt out again
             loader, shard = loader._loader, loader._is_shared if shard is None else shard
         self._loader: Any = loader
+        self._to_device = to_device
         self._parallelism, self._batches = parallelism, batches
         lengths = parallelism.world.lockstep.numbers("prepare_loader", ownership.length_of(loader))
         self._longest = int(max(lengths)[0])
@@ -87,7 +93,7 @@ class PreparedLoader:
                     if (drawn := next(rounds, None)) is None:
                         break
                     batch, samples, rows = drawn
-                    batch = self._parallelism.place_batch(batch)
+                    batch = self._parallelism.place_batch(batch) if self._to_device else batch
                 iteration.batches += 1
                 iteration.position.samples += sum(samples)
                 self._current = iteration
