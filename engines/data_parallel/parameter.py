@@ -59,7 +59,7 @@ class Access:
         read = functools.partial(
             self.read, padded, self.shard.original_dtype if self.is_initialising else None
         )
-        whole = _Read.apply(self.shard.whole, self.shard, read) if differentiable else read()
+        whole = _DifferentiableGather.apply(self.shard.whole, self.shard, read) if differentiable else read()
         return Gathered(whole, functools.partial(self.write, padded), self.agree_on_edit)
 
     def read(self, padded: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -330,7 +330,7 @@ def before_loading(
             access.write(access.shard.padded, values, exactly=True)
 
 
-class _Read(torch.autograd.Function):
+class _DifferentiableGather(torch.autograd.Function):
     """Sends the gradient of a gathered copy the way that its unit's own gradients go."""
 
     @staticmethod

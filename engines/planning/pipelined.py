@@ -74,7 +74,8 @@ def estimate_pipelined(workload: Workload, options: PipelineOptions) -> Estimate
     for rank in range(ranks):
         held = {tensor: len(those) for tensor, those in holders.items() if rank in those}
         parameters = [parameter for parameter in workload.model.parameters() if parameter in held]
-        step = StepReplay(workload, scheme, lay_out_buckets(parameters, scheme, cast), held, is_stage=True)
+        buckets = lay_out_buckets(parameters, scheme, cast)
+        step = StepReplay(workload, scheme, buckets, held, reduces=scheme.replicate > 1, is_stage=True)
         step.add("activation", batch.nbytes * ranks * min(chunks, 2))  # the batch, and its pieces
         order = schedules.order(options.schedule, rank, ranks, options.rounds, chunks)
         kinds = {"B": _backward_kinds(options)}

@@ -135,7 +135,9 @@ def _estimate(name: str, options: Any, workload: Workload) -> Estimate:
         refuse_optimizer(optimizer, name, options, whole_gradients=whole_gradients)
     if options.master_weights or not whole_gradients:  # each parameter then gets memory of its own
         refuse_overlapping_parameters(workload.model, "master_weights" if options.master_weights else name)
-    return estimate_pipelined(workload, options) if scheme is None else estimate_preset(workload, scheme)
+    if scheme is None:
+        return estimate_pipelined(workload, options)
+    return estimate_preset(workload, scheme, reduces=name != "single")
 
 
 class _BareUnit(nn.ParameterList):

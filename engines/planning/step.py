@@ -32,9 +32,9 @@ class Workload:
     costs: OptimizerCosts
 
 
-def estimate_preset(workload: Workload, scheme: Scheme) -> Estimate:
+def estimate_preset(workload: Workload, scheme: Scheme, *, reduces: bool) -> Estimate:
     model, buffers = workload.model, lay_out(workload.model, workload.optimizers, scheme)
-    step = StepReplay(workload, scheme, buffers, [*model.parameters(), *model.buffers()])
+    step = StepReplay(workload, scheme, buffers, [*model.parameters(), *model.buffers()], reduces=reduces)
     dtypes = {parameter: one.compute_dtype for buffer in buffers for parameter, one in buffer.layouts.items()}
     step.replay(workload.timelines.with_dtypes(dtypes), _Units(step, model) if scheme.preset.weight else None)
     return step.estimate()
@@ -50,6 +50,7 @@ class StepReplay:
         buffers: Sequence[FlatBuffer],
         tensors: Iterable[Tensor],
         *,
+        reduces: bool,
         is_stage: bool = False,
     ) -> None:
         self.workload, self.scheme, self.buffers, self._is_stage = workload, scheme, buffers, is_stage
@@ -57,7 +58,7 @@ class StepReplay:
         self._held: collections.Counter[Kind] = collections.Counter()
         self._most: collections.Counter[Kind] = collections.Counter()
         self._peak = self._peak_beside_gradients = 0
-        self._ranks = scheme.shard * scheme.replicate
+        self._ranks, self._reduces = scheme.shard * scheme.replicate, reduces
         self._homes = {parameter: buffer for buffer in buffers for parameter in buffer.layouts}
         self._layouts = {parameter: buffer.layouts[parameter] for parameter, buffer in self._homes.items()}
         trained = [buffer for buffer in buffers if any(one.requires_grad for one in buffer.layouts)]
@@ -79,7 +80,7 @@ class StepReplay:
         self.add("parameter", sum(tensor.nbytes for tensor in tensors if tensor not in self._homes))
         self.add("parameter", sum(self._bytes(one, layout.weight) for one, layout in self._layouts.items()))
         self.add("optimizer", self._master_bytes(self._layouts))
-        if self._ranks > 1:
+        if reduces:
             self._hold_buckets([buffer for buffer in trained if buffer.unit is None])
         if over_sockets:
             self._hold_others_terms(trained)
@@ -175,7 +176,7 @@ class StepReplay:
         """It is a tensor of its own until its buffer is reduced, and for good if that never is."""
         self._used.add(parameter)
         buffer = self._homes[parameter]
-        if buffer.unit is None and self._ranks == 1:
+        if not self._reduces:
             self.add("gradient", nbytes)
             return
         self.add("buffer", nbytes)
