@@ -136,6 +136,10 @@ class StepReplay:
             gradients, layout, shard = self._waiting.pop(buffer), buffer.layout, len(buffer.sizes)
             held, numel = sum(gradients.values()), buffer.numel
             if buffer.unit is None:
+                if (
+                    buffer.cut == "segments" and layout.wire_dtype != layout.dtype
+                ):  # it gets new memory each time
+                    self.add("gradient", buffer.sizes[self._rank] * layout.dtype.itemsize)
                 self._buckets_in_transit.append(held * self._is_unpacked(buffer))
                 self.add("buffer", self._buckets_in_transit[-1] - held - self._buckets_in_transit.popleft())
                 self.send(numel * layout.dtype.itemsize, shard)  # the new weights
@@ -202,8 +206,10 @@ class StepReplay:
         for bucket in buckets:
             layout = bucket.layout
             in_place = not layout.gradient.axes and layout.wire_dtype == layout.dtype
-            kept = bucket.numel if in_place else bucket.sizes[self._rank % len(bucket.sizes)]
-            self.add("gradient", kept * layout.gradient.dtype.itemsize)
+            if in_place or bucket.cut == "whole":
+                self.add("gradient", bucket.numel * layout.dtype.itemsize)
+            elif layout.wire_dtype == layout.dtype:
+                self.add("gradient", bucket.sizes[self._rank] * layout.dtype.itemsize)
             if not (in_place or self._is_unpacked(bucket)):
                 pooled.append(bucket.numel * layout.wire_dtype.itemsize)
         self.add("buffer", sum(heapq.nlargest(self.in_flight, pooled)))
