@@ -14,8 +14,7 @@ from catalyst.utils.torch import unpack_checkpoint
 from torch import nn
 
 from shardwise.engines import Engine, compat
-from shardwise.engines.checkpoint import latest
-from shardwise.engines.checkpoint.storage import is_url, locate
+from shardwise.engines.checkpoint import is_url, latest, locate
 from shardwise.engines.errors import CheckpointError, ConfigError, suggest
 from shardwise.plugins.catalyst.components import members, stateful, whole_state
 from shardwise.plugins.catalyst.optimizer import core_of

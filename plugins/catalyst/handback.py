@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.engines import Engine, compat
-from shardwise.engines.checkpoint.storage import locate
+from shardwise.engines.checkpoint import locate
 from shardwise.plugins.catalyst.components import KINDS, members, stateful, whole_state
 from shardwise.plugins.catalyst.experiment import Experiment
 from shardwise.plugins.common.state import live_states

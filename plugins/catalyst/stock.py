@@ -17,7 +17,7 @@ from catalyst.runners import SupervisedRunner
 from torch.optim.lr_scheduler import LRScheduler
 
 from shardwise.engines import Engine
-from shardwise.engines.checkpoint.storage import is_url
+from shardwise.engines.checkpoint import is_url
 from shardwise.engines.errors import ConfigError
 from shardwise.plugins.catalyst.checkpoint import ShardwiseCheckpointCallback, save_for_stock
 from shardwise.plugins.catalyst.optimizer import ShardwiseOptimizerCallback

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import inspect
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -121,6 +122,11 @@ class Adapter(_Strategy):
     @property
     def _is_alone(self) -> bool:
         return self._device is None or self.world_size == 1
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        """Releases before 2.6 lack the last argument, `weights_only`."""
+        load = super().load_checkpoint
+        return load(*args[: len(inspect.signature(load).parameters)], **kwargs)
 
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         self._meet(f"strategy.barrier({name or ''})" if name in _OWN_BARRIERS else "strategy.barrier")

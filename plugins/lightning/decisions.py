@@ -27,8 +27,8 @@ class Decisions:
         self._logs.attach(overrides)
         self._stops, self._signals = False, trainer.strategy.signals
         for seam, wrapper in {
-            internals.FIT: self._before,
-            internals.EPOCH_START: self._before,
+            internals.FIT: self._fit,
+            internals.EPOCH_START: self._epoch_start,
             internals.AUTOMATIC_STEP: self._train_step,
             internals.MANUAL_STEP: self._train_step,
             internals.BATCH_END: self._before,
@@ -47,7 +47,7 @@ class Decisions:
                 internals.STOPPING_CHECK.around(overrides, callback, check)
         self._follow_rank_zeros_version()
         #: Whether the loop has run its last batch, and so reads the values of the epoch.
-        self._ends_epoch = False
+        self._ends_epoch = self._starts_over = False
 
     def meet(self) -> None:
         """All ranks must call, within an epoch or between two."""
@@ -62,6 +62,16 @@ class Decisions:
         if events & 1:
             self._trainer.should_stop = self._stops = not self._stops
         self._signals.hear(events >> 1)
+
+    def _fit(self, proceed: Callable[[], None]) -> None:
+        self._starts_over = internals.complete_restored_batch(self._trainer)
+        self._before(proceed)
+
+    def _epoch_start(self, proceed: Callable[..., None], *args: Any) -> None:
+        if self._starts_over:
+            self._starts_over = False
+            internals.BATCH_PROGRESS.of(self._trainer).reset_on_run()
+        self._before(proceed, *args)
 
     def _before(self, proceed: Callable[..., Any], *args: Any) -> Any:
         self.meet()

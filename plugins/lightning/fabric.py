@@ -54,13 +54,14 @@ class FabricAdapter(_Adapter):
         return optimizer
 
     def setup_module_and_optimizers(
-        self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
-    ) -> tuple[nn.Module, list[Optimizer], Any]:
+        self, module: nn.Module, optimizers: list[Optimizer], *schedulers: Any
+    ) -> Any:
+        """Older releases pass no scheduler, and take none back."""
         self.engine.prepare(module, *optimizers)
         self._modules.append(module)
-        if scheduler is not None and self.engine.scaler is not None:
+        for scheduler in filter(None, schedulers) if self.engine.scaler is not None else ():
             self.engine.prepare_scheduler(scheduler)
-        return module, optimizers, scheduler
+        return module, optimizers, *schedulers
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
         return self.engine.no_sync() if enabled else contextlib.nullcontext()

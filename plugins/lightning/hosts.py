@@ -10,6 +10,9 @@ from typing import Any
 from shardwise.engines.errors import ConfigError
 from shardwise.plugins.lightning import internals
 
+#: Those on which the tests of `internals` have run.
+RELEASES = ("2.4", "2.5", "2.6")
+
 
 @dataclasses.dataclass(frozen=True)
 class Host:
@@ -43,6 +46,12 @@ def installed_hosts() -> list[Host]:
     if not hosts:
         raise ImportError(
             "shardwise.plugins.lightning needs Lightning. Run: pip install 'shardwise[lightning]'"
+        )
+    found = {host: importlib.import_module(host.package.partition(".")[0]).__version__ for host in hosts}
+    if not (hosts := [host for host in hosts if ".".join(found[host].split(".")[:2]) in RELEASES]):
+        raise ImportError(
+            f"shardwise.plugins.lightning works with Lightning {RELEASES[0]} to {RELEASES[-1]}, not "
+            f"{max(found.values())}. Run: pip install 'shardwise[lightning]'"
         )
     return hosts
 

@@ -21,13 +21,11 @@ class Seam:
 
     root: str
     path: str
-
-    @property
-    def name(self) -> str:
-        return self.path.rpartition(".")[2]
+    #: Releases before 2.6 may lack it, and then do not do what the adapter would have to undo.
+    is_recent: bool = False
 
     def of(self, root: Any) -> Any:
-        return operator.attrgetter(self.path)(root)
+        return getattr(*self._owner(root), *[None] * self.is_recent)
 
     def put(self, root: Any, value: Any) -> None:
         setattr(*self._owner(root), value)
@@ -36,7 +34,8 @@ class Seam:
         overrides.set(*self._owner(root), value)
 
     def around(self, overrides: Overrides, root: Any, wrapper: Callable[..., Any]) -> None:
-        overrides.around(*self._owner(root), wrapper)
+        if not self.is_recent or self.of(root) is not None:
+            overrides.around(*self._owner(root), wrapper)
 
     def _owner(self, root: Any) -> tuple[Any, str]:
         path, _, name = self.path.rpartition(".")
@@ -56,7 +55,7 @@ EPOCH_END = Seam("trainer", "_logger_connector.on_epoch_end")
 
 # What Lightning decides on each rank alone.
 VALIDATION_IS_DUE = Seam("trainer", f"{_EPOCH}._should_check_val_fx")
-VALIDATION_PERIOD = Seam("trainer", "_val_check_time_interval")
+VALIDATION_PERIOD = Seam("trainer", "_val_check_time_interval", is_recent=True)
 PLATEAU_METRIC = Seam("trainer", f"{_EPOCH}._get_monitor_value")
 SELECT_CHECKPOINT = Seam("trainer", "_checkpoint_connector._select_ckpt_path")
 RESTORE_CHECKPOINT = Seam("trainer", "_checkpoint_connector._restore_modules_and_callbacks")
@@ -66,7 +65,7 @@ STOPPING_CHECK = Seam("stopping", "_run_early_stopping_check")
 LOGGER_VERSION = Seam("logger", "_version")
 
 # Signals, whose handlers communicate from wherever they interrupt.
-SIGTERM_BROADCAST = Seam("trainer", f"{_EPOCH}._broadcast_sigterm_tensor")
+SIGTERM_BROADCAST = Seam("trainer", f"{_EPOCH}._broadcast_sigterm_tensor", is_recent=True)
 SIGNAL_HANDLERS = Seam("trainer", "_signal_connector.register_signal_handlers")
 SIGTERM_RECEIVED = Seam("trainer", "_signal_connector.received_sigterm")
 REQUEUE_HANDLER = Seam("trainer", "_signal_connector._slurm_sigusr_handler_fn")
@@ -112,6 +111,23 @@ RATE_RECORDER = Seam("tuner.lr_finder", "_LRCallback")
 RATE_ATTRIBUTE = Seam("tuner.lr_finder", "_determine_lr_attr_name")
 TRAINER_IS_INTERACTIVE = Seam("trainer.connectors.accelerator_connector", "_IS_INTERACTIVE")
 FABRIC_IS_INTERACTIVE = Seam("connector", "_IS_INTERACTIVE")
+
+
+def complete_restored_batch(trainer: Any) -> bool:
+    """2.4 numbers anew the batch after which it saved, though a loader with a state goes on with the next.
+
+    Returns whether that was the epoch's last, so that the count of batches must start over, as in later releases.
+    """
+    progress, loop = BATCH_PROGRESS.of(trainer), trainer.fit_loop
+    if hasattr(progress, "increment_by") or progress.current.processed == progress.current.completed:
+        return False
+    if not (loop.restarting and SAVED_POSITIONS.of(trainer)):
+        return False
+    progress.increment_completed()
+    if progress.is_last_batch:
+        loop.epoch_progress.increment_processed()
+        loop.epoch_progress.increment_completed()
+    return bool(progress.is_last_batch)
 
 
 def fetched_ahead(fetcher: Any) -> list[tuple[Any, int, int]]:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shardwise.engines.checkpoint.storage import locate
+from shardwise.engines.checkpoint import locate
 from shardwise.engines.ranks.preemption import Preempted, Preemption, handling
 from shardwise.plugins.common.overrides import Overrides
 from shardwise.plugins.lightning import internals
@@ -37,8 +37,7 @@ class Signals(Preemption):
             internals.SIGTERM_RECEIVED.put(trainer, False)
             internals.SIGNAL_HANDLERS.around(overrides, trainer, lambda _: self._listen(overrides))
             internals.AFTER_BATCH.around(overrides, trainer, self._after_batch)
-            if hasattr(trainer.fit_loop.epoch_loop, internals.SIGTERM_BROADCAST.name):
-                internals.SIGTERM_BROADCAST.around(overrides, trainer, lambda _: None)
+            internals.SIGTERM_BROADCAST.around(overrides, trainer, lambda _: None)
             try:
                 yield
             except stop:

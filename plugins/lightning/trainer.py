@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.engines.checkpoint.storage import locate
+from shardwise.engines.checkpoint import locate
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.sharding.shards import is_dtensor
 from shardwise.plugins.common.failures import Failures
@@ -167,7 +167,9 @@ class TrainerAdapter(EvenSteps, Checkpointing):
 
     def _refuse_unfit_callback(self, callback: object) -> None:
         stock, name = self._host.module("callbacks"), type(callback).__name__
-        averages = isinstance(callback, stock.WeightAveraging | stock.StochasticWeightAveraging)
+        averages = isinstance(
+            callback, (getattr(stock, "WeightAveraging", ()), stock.StochasticWeightAveraging)
+        )
         if averages and (self._shards_weights or self.checkpoint_format != "full"):
             raise ShardwiseError(
                 f"{name} needs whole weights on each rank and in checkpoints, but they are sharded. "

@@ -11,8 +11,7 @@ from shardwise.cli import pretrained
 from shardwise.cli.output import Output
 from shardwise.cli.recipe import read_recipe
 from shardwise.engines import create_engine
-from shardwise.engines.checkpoint import export, latest
-from shardwise.engines.checkpoint.storage import Location, locate
+from shardwise.engines.checkpoint import Location, export, latest, locate
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.precision import DTYPES
 

@@ -18,8 +18,7 @@ import yaml
 from shardwise.cli import settings
 from shardwise.cli.recipe import Recipe
 from shardwise.configs import secrets
-from shardwise.engines.checkpoint.folder import is_checkpoint
-from shardwise.engines.checkpoint.storage import locate
+from shardwise.engines.checkpoint import is_checkpoint, locate
 from shardwise.engines.errors import ConfigError, ShardwiseError
 
 _HEADER = "# The settings of a run of `shardwise train`.\n"

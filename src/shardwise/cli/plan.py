@@ -253,6 +253,7 @@ def _changed_options(block: dict[str, Any]) -> dict[str, Any]:
     defaults = {
         key: value for name in PLANNED_ENGINES for key, value in plain(registry.options_class(name)()).items()
     }
+    del defaults["optimizer"]  # which `plan` takes as the object itself
     return {key: value for key, value in block.items() if defaults.get(key, value) != value}
 
 
