@@ -155,8 +155,11 @@ class Engine:
         return PreparedLoader(loader, shard, self.parallelism, self._session.batches, to_device)
 
     def prepare_scheduler(self, scheduler: T) -> T:
-        """Make the scheduler's `step` do nothing after an optimizer step that was skipped."""
-        follow_steps(scheduler, self._session.prepared.bind)
+        """Make the scheduler's `step` do nothing after an optimizer step that was skipped.
+
+        A `ReduceLROnPlateau` judges the combined batch's value of its metric, so all ranks must step it.
+        """
+        follow_steps(scheduler, self._session.prepared.bind, self._session.batches.whole_number)
         return scheduler
 
     def release(self, model: nn.Module, device: torch.device | str | None = None) -> None:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.batch import batchnorm
-from shardwise.engines.batch.completion import Replicas
+from shardwise.engines.batch.completion import Replicas, complete, keys_of
 from shardwise.engines.batch.labels import PARTIAL, UNKNOWN, Epoch, Label, Share
-from shardwise.engines.batch.losses import Form, Loss
+from shardwise.engines.batch.losses import DECIDE_TOGETHER, Form, Loss
 from shardwise.engines.batch.microbatches import Accumulation, Number
 from shardwise.engines.batch.noise import Noise
 from shardwise.engines.batch.scopes import Case, Hooks, Scope, entry_points
@@ -23,7 +23,7 @@ from shardwise.engines.batch.watcher import Watcher
 from shardwise.engines.modules.batches import count_samples, tensors_in
 from shardwise.engines.parallelism import Parallelism
 
-_GRAPH = "shardwise.graph"
+_GRAPH, _WEIGHING = "shardwise.graph", "weighing a loss for backward"
 #: For so many updates, a loop is also watched between a backward and the next forward.
 _WATCHED_THROUGHOUT = 3
 
@@ -118,7 +118,7 @@ class Batches:
 
     def drawn(self, share: Share, batch: Any) -> None:
         state = self.state
-        share.is_for_evaluation = not torch.is_grad_enabled()
+        share.is_for_evaluation, share.updates = not torch.is_grad_enabled(), state.updates
         state.drawn = [*(one for one in state.drawn if one.epoch is not share.epoch), share]
         state.focus, state.rows, share.first_dimension = None, share.rows, count_samples(batch)
         state.numbers.size_read_at = None
@@ -239,6 +239,8 @@ class Batches:
         if not compat.in_backward():
             share = state.effective(share or state.plain)
             state.rows = share.rows or (rows if is_root or not self._graphs else state.rows)
+            if state.has_decided and is_root and is_a_use and torch.is_grad_enabled():
+                state.skipped, state.has_decided = state.skipped + 1, False
             state.begin()
             if share is not state.held:
                 state.focus = share
@@ -259,10 +261,14 @@ class Batches:
                 and not rows % one.rows
                 and not (one.is_for_evaluation and torch.is_grad_enabled())
             ]
-            if len({one.is_filler for one in likely}) > 1:
+            is_spent = (
+                likely == [last] and last.is_filler and last.is_used and last.updates < self.state.updates
+            )
+            if is_spent or len({one.is_filler for one in likely}) > 1:
                 return likely[0], (
-                    "Several batches were drawn, of which one only keeps this rank in step, and the model was given "
-                    "a copy that may be of either. Say which, with `with engine.use_batch(batch):`."
+                    "A loader has given this rank a filler, which only keeps it in step, and the model got tensors "
+                    "that may be a copy of that or other data. Say which, with `with engine.use_batch(batch):`, or "
+                    "`use_batch(None)` for data of your own."
                 )
             if likely:
                 return likely[0], None
@@ -320,7 +326,9 @@ class Batches:
             weighed = Loss(
                 loss, label, share, state.replicas, rows=state.rows, is_plain_backward=is_plain_backward
             )
-            factor = weighed.weigh(self.agree(weighed.form))
+            place = state.skipped, share.index if label is not None or share is state.held else None
+            state.skipped, state.has_decided = 0, False
+            factor = weighed.weigh(self.agree(weighed.form._replace(place=place)))
             self.watcher.complete_buffers()
         self._last_loss = weighed.whole, factor
         state.works_outside |= weighed.oldest < (state.began or 0)
@@ -339,7 +347,8 @@ class Batches:
         lockstep = (
             world.lockstep_of(parallelism.replica_groups()) if parallelism.splits_forward else world.lockstep
         )
-        return lockstep.reduce("weighing a loss for backward", form, Form.merge)
+        lockstep.log.remedies[_WEIGHING] = DECIDE_TOGETHER
+        return lockstep.reduce(_WEIGHING, form, Form.merge)
 
     def as_weighed(self, loss: Any) -> Any:
         """A closure's loss, such that its mean over the ranks is the combined batch's."""
@@ -356,6 +365,22 @@ class Batches:
         label = self.state.labels.get(tensor) if isinstance(tensor, Tensor) else None
         with self.watcher.switched(False):
             return tensor if label is None or label.axis == PARTIAL else self.watcher.whole(tensor)
+
+    def whole_number(self, value: Tensor | float) -> float:
+        """The combined batch's, if it is known how the value was reduced, or else the ranks' mean. All must call."""
+        lockstep, state = self._parallelism.world.lockstep, self.state
+        label = self.label_of(value) if isinstance(value, Tensor) else None
+        node = state.numbers.read.get(value) if isinstance(value, float) else label and label.node
+        keys = None if node is None else sorted(keys_of(node.history()).values())
+        with self.watcher.switched(False):
+            if lockstep.same("a scheduler's metric", keys) and node is not None:
+                return float(complete(node, state.plain, state.replicas).detach())
+            own = float(value.detach() if isinstance(value, Tensor) else value)
+            return (
+                own
+                if lockstep.same("a scheduler's metric", own)
+                else lockstep.sum("a scheduler's metric", own)[0] / lockstep.size
+            )
 
     def accumulation(self, size: int) -> Accumulation:
         if size > 1 and not self._has_hooks:

@@ -52,6 +52,9 @@ class Share:
     #: The length of its first tensor.
     first_dimension: int = 0
     epoch: Epoch | None = None
+    #: Its number in the epoch, and how many updates had been made when it was drawn.
+    index: int | None = None
+    updates: int = 0
     #: Its place in a step of several microbatches.
     part: "Part | None" = None
     #: Whether `weight` is the program's own word on what the loss is a mean over.

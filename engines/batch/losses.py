@@ -21,6 +21,12 @@ from shardwise.engines.batch.microbatches import SUM
 from shardwise.engines.batch.tape import Call, Input, Node, Reduction
 from shardwise.engines.errors import ShardwiseError
 
+DECIDE_TOGETHER = (
+    "If a rank skips a batch or stops by its own loss, decide on all ranks' instead, as in "
+    "`if not engine.mean(loss).isfinite(): continue`."
+)
+_PARTED = f"The ranks are at different batches, since one has skipped a batch that others train on. {DECIDE_TOGETHER}"
+
 
 class Form(NamedTuple):
     """Of one rank's loss, or of several ranks' together."""
@@ -42,17 +48,21 @@ class Form(NamedTuple):
     ranks: int
     rows: int
     has_unlike_shapes: bool = False
+    #: How many losses the rank has passed over since its last backward, and the number of its batch in an epoch.
+    place: tuple[int, int | None] = (0, None)
 
     def merge(self, other: "Form") -> "Form":
         def differ(ours: dict[Any, Any], theirs: dict[Any, Any]) -> bool:
             return any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys())
 
+        indices = {self.place[1], other.place[1]} - {None}
+        has_parted = len(indices) > 1 or (not indices and self.place[0] != other.place[0])
         return Form(
             self.sizes | other.sizes,
             self.shared & other.shared,
             self.counts | other.counts,
             self.scales | other.scales,
-            self.fault or other.fault,
+            self.fault or other.fault or (_PARTED if has_parted else None),
             self.is_linear and other.is_linear,
             self.has_sum or other.has_sum,
             self.is_plain and other.is_plain and self.counts == other.counts,
@@ -60,6 +70,7 @@ class Form(NamedTuple):
             self.ranks + other.ranks,
             self.rows + other.rows,
             self.has_unlike_shapes or other.has_unlike_shapes or differ(self.sizes, other.sizes),
+            other.place if self.place[1] is None else self.place,
         )
 
 

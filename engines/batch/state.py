@@ -29,6 +29,8 @@ class State:
         self.updates = 0
         #: When a batch was drawn or entered a model, until its backward.
         self.began: int | None = None
+        #: Whether a loss was found not to be finite, and how often a forward followed that without a backward.
+        self.has_decided, self.skipped = False, 0
         #: The size of the batch that was last drawn or run.
         self.rows = 0
         #: The innermost call of a watched module.

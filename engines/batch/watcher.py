@@ -19,7 +19,7 @@ from shardwise.engines.batch.noise import RANDOM, Noise
 from shardwise.engines.batch.recorder import Recorder
 from shardwise.engines.batch.reductions import Reducing, targets_weight
 from shardwise.engines.batch.state import State
-from shardwise.engines.batch.tape import Node, substitute
+from shardwise.engines.batch.tape import Input, Node, substitute
 from shardwise.engines.errors import ShardwiseError
 
 _SIZES = frozenset(["shape", "size", "__len__", "numel", "nelement"])
@@ -163,6 +163,8 @@ class Watcher:
         state, name = self._state, getattr(func, "__name__", "")
         is_property = name == "__get__"
         name = getattr(func.__self__, "__name__", "") if is_property else name
+        if name in ("__bool__", *_READS):
+            self._note_decision(args[0])
         if name in _QUESTIONS and (is_property or name != "grad"):
             return func(*args, **kwargs)
         if name == "__set__" and func.__self__.__name__ != "data":
@@ -201,6 +203,13 @@ class Watcher:
                     labels.set(buffer, self._writable(buffer, label))
                     buffer.data.copy_(self.whole(buffer).detach())
                     labels.set(buffer, None)
+
+    def _note_decision(self, tensor: Tensor) -> None:
+        """The program reads a value from the device anyway, so this costs no wait."""
+        node = label.node if (label := self._state.labels.get(tensor)) is not None else None
+        if node is not None and self._state.is_in_step and self._state.scope is None:
+            losses = [one.value for one in node.history() if isinstance(one, Input) and one.requires_grad]
+            self._state.has_decided |= not all(one.isfinite().all() for one in losses if one.numel() == 1)
 
     def _read(self, name: str, result: Any, tensor: Tensor) -> Any:
         label, numbers = self._state.labels.get(tensor), self._state.numbers

@@ -98,7 +98,9 @@ class PreparedLoader:
                 iteration.position.samples += sum(samples)
                 self._current = iteration
                 weight = samples[rank] * len(samples) / sum(samples) if any(samples) else 1.0
-                share = Share(weight, samples[rank] < rows[rank], rows[rank], epoch=epoch)
+                share = Share(
+                    weight, samples[rank] < rows[rank], rows[rank], epoch=epoch, index=iteration.batches
+                )
                 batches.drawn(share, batch)
                 yield batch
                 if self._resumed is iteration:

@@ -27,6 +27,7 @@ from torch.utils.data import (
 from shardwise.engines.data import samplers
 from shardwise.engines.data.fingerprints import fingerprint, fingerprints
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.batches import tensors_in
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.ranks import randomness
 
@@ -35,6 +36,8 @@ T = TypeVar("T")
 _ACTIVITY = "prepare_loader"
 _COMPARED_INDICES = 1_000_000
 _COMPARED_SAMPLES = 6
+#: Of data that differs between the ranks, to see whether it does so only in its order.
+_COMPARED_BATCHES, _COMPARED_ROWS = 32, 256
 
 
 def by_data_rank(parallelism: Parallelism, activity: str, value: T) -> list[T]:
@@ -43,11 +46,18 @@ def by_data_rank(parallelism: Parallelism, activity: str, value: T) -> list[T]:
     return [told[rank] for rank in sorted(told)]
 
 
-def warn_of_own_shares(evidence: str) -> None:
+def note_own_shares(evidence: str) -> None:
     warnings.warn(
-        f"The ranks' loaders have different {evidence}, so each rank keeps all of its own batches. If each "
-        "reads its own data, pass shard=False. If all read the same, pass shard=True, or it is seen once per rank.",
+        f"The ranks' loaders have different {evidence}, so each rank keeps all of its own batches. Pass "
+        "shard=False to prepare_loader to say so, and to save the comparison.",
         stacklevel=2,
+    )
+
+
+def _ask(finding: str) -> ShardwiseError:
+    return ShardwiseError(
+        f"{finding} Pass shard=True to prepare_loader if all ranks hold the same data, or shard=False if each "
+        "holds its own share."
     )
 
 
@@ -73,25 +83,52 @@ def needs_sharding(loader: Any, parallelism: Parallelism) -> bool | None:
     if len(set(all_ranks)) > 1:
         return False
     if len(set(all_lengths)) == 1 and not samplers.is_indexed(loader):
-        # Without batching, a map-style loader is read as a stream, whose order may differ only by the seeds.
-        is_unbatched = samplers.iterates_as_stock(loader) and not isinstance(loader.dataset, IterableDataset)
-        return True if is_unbatched and begin_alike(loader, parallelism, seeded=True) else None
+        return _compare_streams(loader, parallelism)
     evidence = "lengths" if len(set(all_lengths)) > 1 else _difference(loader, parallelism)
     if evidence:
-        warn_of_own_shares(evidence)
+        note_own_shares(evidence)
     return not evidence
 
 
-def begin_alike(loader: Any, parallelism: Parallelism, *, seeded: bool = False) -> bool:
+def begin_alike(loader: Any, parallelism: Parallelism) -> bool:
     """Whether copies of the ranks' streams begin with one batch, as far as that can be tried."""
+    return len(set(_beginnings(loader, parallelism, seeded=False))) == 1
 
-    def first_batch() -> Any:
-        tried = loader if isinstance(loader, list | tuple) else _copy_without_data(loader)
-        if seeded:
-            _seed(tried)
-        return fingerprint(list(itertools.islice(tried, 1)))
 
-    return len(set(by_data_rank(parallelism, _ACTIVITY, _tried(first_batch)))) == 1
+def _beginnings(loader: Any, parallelism: Parallelism, *, seeded: bool) -> list[bytes | None]:
+    return by_data_rank(parallelism, _ACTIVITY, _tried(lambda: fingerprint(_first(loader, 1, seeded=seeded))))
+
+
+def _first(loader: Any, count: int, *, seeded: bool) -> list[Any]:
+    tried = loader if isinstance(loader, list | tuple) else _copy_without_data(loader)
+    if seeded:
+        _seed(tried)
+    return list(itertools.islice(tried, count))
+
+
+def _compare_streams(loader: Any, parallelism: Parallelism) -> bool | None:
+    """Streams that begin alike may still part later, so the reader goes on comparing those."""
+    if begin_alike(loader, parallelism):
+        return None
+    seeded = _beginnings(loader, parallelism, seeded=True)
+    if None not in seeded and len(set(seeded)) == 1:  # it shuffles or draws, and the ranks were seeded apart
+        return True
+    _refuse_reordered(_tried(lambda: _first(loader, _COMPARED_BATCHES, seeded=True)) or [], parallelism)
+    return None
+
+
+def _refuse_reordered(batches: list[Any], parallelism: Parallelism) -> None:
+    """Data that differs only in its order looks like a share, and each sample would count once for each rank."""
+    own = {
+        fingerprint([one[row] for one in tensors if len(one) == len(tensors[0])])
+        for batch in batches
+        if (tensors := [one for one in tensors_in(batch) if one.ndim and not one.is_nested])
+        for row in range(min(len(tensors[0]), _COMPARED_ROWS))
+    }
+    first = parallelism.world.lockstep.broadcast(_ACTIVITY, own)
+    is_mostly_common = parallelism.data_rank > 0 and len(own & first) > max(len(own) / 2, 1)
+    if parallelism.world.lockstep.any(_ACTIVITY, [is_mostly_common])[0]:
+        raise _ask("The ranks' loaders hold many of the same samples, in different orders.")
 
 
 def _difference(loader: DataLoader[Any], parallelism: Parallelism) -> str | None:
@@ -102,12 +139,10 @@ def _difference(loader: DataLoader[Any], parallelism: Parallelism) -> str | None
         relation, keys = _relation(keys, parallelism)
         if relation == "disjoint":
             return "indices"
-        if relation == "overlapping":
-            warnings.warn(
-                "The ranks' samplers draw different samples, some of them in common, so all follow rank 0's. "
-                "Pass shard=True to prepare_loader if that is meant, or shard=False to keep each rank's own.",
-                stacklevel=5,
-            )
+        # A sampler that draws other samples in each epoch does so on each rank too, and rank 0's serves all.
+        is_fixed = relation == "overlapping" and _tried(lambda: _repeats_itself(loader)) is not False
+        if any(by_data_rank(parallelism, _ACTIVITY, is_fixed)):
+            raise _ask("The ranks' samplers draw different samples, some of them in common.")
     if type(loader.dataset) is Subset:
         relation, _ = _relation(_plain(loader.dataset.indices), parallelism)
         if relation in ("overlapping", "reordered"):
@@ -120,7 +155,36 @@ def _difference(loader: DataLoader[Any], parallelism: Parallelism) -> str | None
             return "subsets"
     step = max(1, len(keys) // _COMPARED_SAMPLES)
     compared = list(keys[::step][: _COMPARED_SAMPLES - 1]) + list(keys[-1:])
-    return "samples" if _samples_differ(loader, compared, parallelism) else None
+    if not _samples_differ(loader, compared, parallelism):
+        return None
+    batches = _loader_of(loader, [[key] for key in keys[:_COMPARED_ROWS]], _as_one_row)
+    _refuse_reordered(_tried(lambda: list(batches)) or [], parallelism)
+    return "samples"
+
+
+def _repeats_itself(loader: Any) -> bool:
+    source = _copy_without_data(DataLoader(loader.dataset, batch_sampler=loader.batch_sampler)).batch_sampler
+    first, second = (set(map(repr, _plain(itertools.chain.from_iterable(source)))) for _ in range(2))
+    return first == second
+
+
+def _loader_of(
+    loader: DataLoader[Any], keys: list[list[Any]], collate: Callable[[Any], Any]
+) -> DataLoader[Any]:
+    """With a worker if `loader` has some, because a dataset may open files that must not be inherited."""
+    return DataLoader(
+        loader.dataset,
+        batch_sampler=keys,
+        collate_fn=collate,
+        num_workers=min(loader.num_workers, 1),
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+    )
+
+
+def _as_one_row(samples: Any) -> Tensor:
+    _seed(None)
+    return torch.tensor([list(fingerprint(samples) or b"")], device="cpu")
 
 
 def _draws_from_all(loader: Any) -> bool:
@@ -166,16 +230,7 @@ def _samples_differ(loader: DataLoader[Any], keys: list[Any], parallelism: Paral
     """Each sample is loaded twice, and a field that does not repeat itself is an augmentation's noise."""
 
     def load() -> list[Any]:
-        # In a worker if the loader has some, because a dataset may open files that must not be inherited.
-        batches = DataLoader(
-            loader.dataset,
-            batch_sampler=[keys[:1], keys, keys],
-            collate_fn=_fingerprint_and_reseed,
-            num_workers=min(loader.num_workers, 1),
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-        )
-        return list(batches)[1:]
+        return list(_loader_of(loader, [keys[:1], keys, keys], _fingerprint_and_reseed))[1:]
 
     loads = by_data_rank(parallelism, _ACTIVITY, _tried(load) if keys else None)
     if None in loads:
@@ -192,11 +247,7 @@ def _samples_differ(loader: DataLoader[Any], keys: list[Any], parallelism: Paral
         for first, _ in filter(None, loads)
     }
     if steady == {()} and noisy:
-        warnings.warn(
-            "This dataset gives other values each time, so the ranks cannot compare theirs, and take it for the "
-            "same. Pass shard=True to prepare_loader if it is, or shard=False if each rank has its own share.",
-            stacklevel=6,
-        )
+        raise _ask("This dataset gives other values each time, so the ranks cannot compare theirs.")
     return len(steady) > 1
 
 

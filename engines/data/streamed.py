@@ -11,7 +11,7 @@ import torch
 from shardwise.engines.batch.noise import Noise
 from shardwise.engines.data import samplers
 from shardwise.engines.data.fingerprints import fingerprint
-from shardwise.engines.data.ownership import by_data_rank, warn_of_own_shares
+from shardwise.engines.data.ownership import by_data_rank, note_own_shares
 from shardwise.engines.data.position import Position, Round
 from shardwise.engines.errors import CheckpointError, ShardwiseError
 from shardwise.engines.modules.batches import aliased, count_samples, to_device
@@ -173,7 +173,7 @@ class StreamReader:
                 "shard=True to prepare_loader if all ranks read the same, or shard=False if each reads its own."
             )
         if len(set(marks)) > 1:
-            warn_of_own_shares("first batches")
+            note_own_shares("first batches")
         return len(set(marks)) == 1
 
     def _compare(self, drawn: list[_Counted]) -> list[bytes | None]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.training.binding import Binding
@@ -12,8 +13,11 @@ from shardwise.engines.training.binding import Binding
 _PATCHED = ("step", "state_dict", "__getstate__")
 
 
-def follow_steps(scheduler: Any, bind: Callable[[Optimizer], Binding]) -> None:
-    """The scheduler keeps its class. Neither its state_dict nor a copy of it holds anything of ours."""
+def follow_steps(scheduler: Any, bind: Callable[[Optimizer], Binding], whole: Callable[[Any], float]) -> None:
+    """The scheduler keeps its class. Neither its state_dict nor a copy of it holds anything of ours.
+
+    `whole` gives the combined batch's value of a metric.
+    """
     if not isinstance(getattr(scheduler, "optimizer", None), Optimizer):
         raise ShardwiseError(
             f"prepare_scheduler takes a scheduler with an `optimizer`, not {type(scheduler).__name__}."
@@ -28,7 +32,9 @@ def follow_steps(scheduler: Any, bind: Callable[[Optimizer], Binding]) -> None:
             attributes.pop(name, None)
         attributes.update(replaced)
 
-    attributes["step"] = _Step(scheduler.step, binding)
+    attributes["step"] = _Step(
+        scheduler.step, binding, whole if isinstance(scheduler, ReduceLROnPlateau) else None
+    )
     for name in ("state_dict", "__getstate__"):
         if hasattr(scheduler, name):
             attributes[name] = _State(getattr(scheduler, name))
@@ -36,11 +42,13 @@ def follow_steps(scheduler: Any, bind: Callable[[Optimizer], Binding]) -> None:
 
 
 class _Step:
-    def __init__(self, method: Any, binding: Binding) -> None:
-        self.__wrapped__, self._binding = method, weakref.ref(binding)
+    def __init__(self, method: Any, binding: Binding, whole: Callable[[Any], float] | None) -> None:
+        self.__wrapped__, self._binding, self._whole = method, weakref.ref(binding), whole
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         binding = self._binding()
+        if self._whole is not None and binding is not None:
+            args = (self._whole(args[0] if args else kwargs.pop("metrics")), *args[1:])
         return None if binding is not None and binding.skipped else self.__wrapped__(*args, **kwargs)
 
 

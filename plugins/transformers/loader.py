@@ -6,6 +6,7 @@ accelerate's own pads an epoch's end with samples from its start, which are then
 import contextlib
 import copy
 import itertools
+import sys
 from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
@@ -47,10 +48,22 @@ class AcceleratedLoader:
         self.share = Share()
 
     def __getattr__(self, name: str) -> Any:
+        if sys._getframe(1).f_globals.get("__name__") == "accelerate.data_loader":
+            # Its skip_first_batches builds a new loader from these attributes, and gets one over our batches.
+            stream = {
+                "dataset": _Batches(self),
+                "batch_size": None,
+                "drop_last": False,
+                "prefetch_factor": None,
+                "collate_fn": _as_it_is,
+            }
+            if name in stream:
+                return stream[name]
+            raise AttributeError(name)
         if name in ("batch_sampler", "drop_last"):
             raise AttributeError(
                 f"A prepared loader has no {name}: one that is rebuilt from it would give every rank all the "
-                "data. To skip batches, call the method accelerator.skip_first_batches(loader, count)."
+                "data. To skip batches, use skip_first_batches(loader, count)."
             )
         if name.startswith("_"):
             raise AttributeError(name)
@@ -142,6 +155,21 @@ class AcceleratedLoader:
         with contextlib.suppress(TypeError, ValueError):  # a batch without tensors
             return Share(weight, find_batch_size(batch), full)
         return Share(weight)
+
+
+class _Batches(IterableDataset[Any]):
+    def __init__(self, loader: AcceleratedLoader) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
 
 
 def _configured(loader: DataLoader[Any], config: DataLoaderConfiguration, ranks: int) -> DataLoader[Any]:

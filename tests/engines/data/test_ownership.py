@@ -50,6 +50,17 @@ class Shuffling(Sampler):
         return iter(self._random.sample(self.indices, len(self.indices)))
 
 
+class OnlyNoise:
+    def __init__(self):
+        self._random = random.Random()
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self._random.random()
+
+
 class Subclassed(DistributedSampler):
     pass
 
@@ -135,7 +146,8 @@ def test_an_endless_sampler_that_deals_out_is_recognised(two):
     assert two.run(script) == [list(ALL)] * 2
 
 
-def test_a_stream_that_shuffles_is_dealt_out_in_one_order_on_ranks_seeded_apart(three):
+@pytest.mark.parametrize("shard", [True, None])
+def test_a_stream_that_shuffles_is_dealt_out_in_one_order_on_ranks_seeded_apart(three, shard):
     class Shuffled(IterableDataset):
         def __iter__(self):
             left = list(ALL)
@@ -144,7 +156,7 @@ def test_a_stream_that_shuffles_is_dealt_out_in_one_order_on_ranks_seeded_apart(
 
     def script(run):
         def new_loader():
-            return run.engine.prepare_loader(DataLoader(Shuffled(), 2), shard=True)
+            return run.engine.prepare_loader(DataLoader(Shuffled(), 2), shard=shard)
 
         random.seed(run.engine.rank)
         epochs = [seen(run.engine, new_loader()) for _ in range(2)]
@@ -191,8 +203,20 @@ def test_augmentation_is_not_taken_for_other_data_and_comparing_draws_no_random_
         (lambda rank: DataLoader(random_split(range(40), [30, 10])[0], 2), "one seed on all ranks"),
         (lambda rank: (torch.tensor([step * rank]) for step in range(6)), "began with the same batch"),
         (lambda rank: (Opaque(one for one in ()) for _ in range(2)), "cannot be compared"),
+        (lambda rank: DataLoader(Numbers(random.Random(rank).sample(ALL, COUNT)), 2), "different orders"),
+        (lambda rank: DataLoader(random.Random(rank).sample(ALL, COUNT), 2), "different orders"),
+        (lambda rank: DataLoader(ALL, 2, sampler=range(4 * rank, 4 * rank + 12)), "some of them in common"),
+        (lambda rank: DataLoader(OnlyNoise(), 2), "other values each time"),
     ],
-    ids=["split apart", "alike at first", "unreadable"],
+    ids=[
+        "split apart",
+        "alike at first",
+        "unreadable",
+        "a stream reordered",
+        "reordered",
+        "overlapping",
+        "noise",
+    ],
 )
 def test_where_it_cannot_be_told_shard_is_asked_for(two, loader, remedy):
     texts = two.errors(lambda run: list(run.engine.prepare_loader(loader(run.engine.rank))), ShardwiseError)

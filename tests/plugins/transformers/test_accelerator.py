@@ -192,8 +192,10 @@ def test_master_weights_follow_fp32(ranks):
 
 def test_what_would_go_wrong_in_silence_is_refused(monkeypatch):
     accelerator = start("single")
-    with pytest.raises(AttributeError, match=r"accelerator\.skip_first_batches"):
-        accelerate.skip_first_batches(accelerator.prepare(parts(accelerator)[2]), 1)
+    loader = accelerator.prepare(parts(accelerator)[2])
+    with pytest.raises(AttributeError, match="skip_first_batches"):
+        DataLoader(loader.dataset, batch_sampler=loader.batch_sampler)
+    assert len(list(accelerate.skip_first_batches(loader, 1))) == len(loader) - 1
     with pytest.raises(ConfigError, match="no rank runs the whole forward"):
         start("pipeline")
     with pytest.raises(ConfigError, match=r"fsdp_plugin= is set as well.*engine='fsdp'"):
