@@ -122,6 +122,11 @@ class Engine:
         return share.told_weight
 
     @property
+    def combined_loss(self) -> Tensor | None:
+        """The combined batch's value of the last loss, if weighing it has computed that. Needs no other rank."""
+        return self._session.batches.last_loss
+
+    @property
     def parallelism(self) -> Parallelism:
         return self._session.parallelism
 
@@ -188,16 +193,24 @@ class Engine:
         return accumulate(microbatches, weight, self._session.batches, self.parallelism)
 
     def use_batch(
-        self, batch: Any, *, weight: float | Tensor | None = None, is_exact: bool = False
+        self,
+        batch: Any,
+        *,
+        weight: float | Tensor | None = None,
+        is_exact: bool = False,
+        count: tuple[Tensor, Tensor] | None = None,
     ) -> AbstractContextManager[None]:
         """Inside, losses and results belong to `batch`, as a prepared loader gave it. None is an even share.
 
         A host that deals out data itself passes `weight`, as `batch_weight` would be. It weighs a loss that cannot
-        be seen into or, if it `is_exact`, any mean.
+        be seen into or, if it `is_exact`, any mean. `count` is a divisor that it gives the loss, and the one that
+        one process would have.
         """
         changes: dict[str, Any] = {} if weight is None else {"weight": weight, "is_declared": is_exact}
         if weight is not None and not isinstance(weight, Tensor):
             changes |= {"weight": float(weight), "is_filler": not weight}
+        if count is not None:
+            self._session.batches.declare_count(*count)
         return self._session.batches.using(batch, **changes)
 
     def per_rank(self) -> AbstractContextManager[None]:

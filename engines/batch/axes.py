@@ -72,6 +72,21 @@ def follow(operation: Operation, result: Tensor) -> int:
     return UNKNOWN if axis >= result.ndim else axis
 
 
+def interleaves(operation: Operation, result: Tensor, axis: int) -> bool:
+    """Whether the result's axis runs through the samples several times."""
+    tensor, own = operation.source
+    if axis < 0 or own < 0 or result.shape[axis] == operation.rows:
+        return False
+    if _RULES.get(operation.name) is _reshaped and math.prod(result.shape[:axis]) < math.prod(
+        tensor.shape[:own]
+    ):
+        return True
+    is_repeated = operation.name in ("cat", "concat", "concatenate", "repeat", "tile")
+    return operation.labels[id(tensor)].is_interleaved or (
+        is_repeated and result.shape[axis] > tensor.shape[own]
+    )
+
+
 def _broadcast(operation: Operation, result: Tensor) -> int:
     """An elementwise operation aligns its tensors at their ends. Most others keep the leading dimensions."""
     shape, places = result.shape, set()
@@ -103,13 +118,15 @@ def _reshaped(operation: Operation, result: Tensor) -> int:
         return _kept(operation, result) if axis is not None and axis >= 0 else UNKNOWN
     before, size = math.prod(tensor.shape[:axis]), tensor.shape[axis]
     stops = [math.prod(result.shape[:dim]) for dim in range(result.ndim + 1)]
-    if size == 1:
+    if size == 1:  # it has stayed, or has joined a neighbour, of which only the first dimension has just one
         dim = stops.index(before) if before in stops[:-1] else UNKNOWN
-        return UNKNOWN if operation.name == "squeeze" and result.shape[dim : dim + 1] != (1,) else dim
+        has_stayed = dim >= 0 and result.shape[dim] == 1
+        return dim if has_stayed or (dim == 0 and operation.name != "squeeze") else UNKNOWN
     spanned = [dim for dim in range(result.ndim) if stops[dim] < before * size and stops[dim + 1] > before]
-    return next(
-        (dim for dim in spanned if result.shape[dim] == operation.rows), spanned[0] if spanned else UNKNOWN
-    )
+    if operation.labels[id(tensor)].is_interleaved:
+        fitting = [dim for dim in reversed(spanned) if result.shape[dim] == operation.rows]
+        spanned = fitting or (spanned if operation.rows > 1 else [])
+    return spanned[0] if spanned else UNKNOWN
 
 
 def _unsqueezed(operation: Operation, result: Tensor) -> int:

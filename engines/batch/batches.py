@@ -12,18 +12,23 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.batch import batchnorm
-from shardwise.engines.batch.completion import Replicas, complete, keys_of
+from shardwise.engines.batch.completion import PER_RANK, Replicas, complete, keys_of
 from shardwise.engines.batch.labels import PARTIAL, UNKNOWN, Epoch, Label, Share
 from shardwise.engines.batch.losses import DECIDE_TOGETHER, Form, Loss
 from shardwise.engines.batch.microbatches import Accumulation, Number
 from shardwise.engines.batch.noise import Noise
 from shardwise.engines.batch.scopes import Case, Hooks, Scope, entry_points
 from shardwise.engines.batch.state import State
+from shardwise.engines.batch.tape import Input
 from shardwise.engines.batch.watcher import Watcher
+from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.modules.batches import count_samples, tensors_in
 from shardwise.engines.parallelism import Parallelism
 
 _GRAPH, _WEIGHING = "shardwise.graph", "weighing a loss for backward"
+_COMPLETE_TOGETHER = (
+    f"All ranks must take the same statistics of their batches, in the same shapes. {PER_RANK}"
+)
 #: For so many updates, a loop is also watched between a backward and the next forward.
 _WATCHED_THROUGHOUT = 3
 
@@ -52,6 +57,7 @@ class Batches:
             parallelism.device,
             functools.partial(world.collectives, groups, lane="batch"),
             parallelism.before_own_collective,
+            lambda activity: self._lockstep(activity, _COMPLETE_TOGETHER).barrier(activity),
         )
         self.state = State(parallelism.options, replicas)
         self.noise = Noise(parallelism.data_rank, parallelism.device, is_shared=replicas.size > 1)
@@ -59,7 +65,8 @@ class Batches:
         #: The cases that have run open in this step.
         self.opened: set[Case] = set()
         self._models: list[nn.Module] = []
-        self._hooks: dict[nn.Module, Hooks] = {}
+        #: By `id`, since a torchmetric's hash follows its state.
+        self._hooks: dict[int, Hooks] = {}
         self._has_hooks = replicas.size > 1
         self._is_time_first = False
         #: While any of these lives, the program is watched: batches still to be run, fillers, and graphs.
@@ -98,20 +105,20 @@ class Batches:
         self._models += [model] * (model not in self._models)
         if self._has_hooks and not self._parallelism.splits_forward:
             for name, module in entry_points(model, ""):
-                if module not in self._hooks:
-                    self._hooks[module] = Hooks(self, module, name or type(module).__name__, is_root=True)
-                self._hooks[module].install()
+                if id(module) not in self._hooks:
+                    self._hooks[id(module)] = Hooks(self, module, name or type(module).__name__, is_root=True)
+                self._hooks[id(module)].install()
 
     def hooks_of(self, module: nn.Module, name: str) -> Hooks:
-        if module not in self._hooks:
-            self._hooks[module] = Hooks(self, module, name, is_root=False)
-        return self._hooks[module]
+        if id(module) not in self._hooks:
+            self._hooks[id(module)] = Hooks(self, module, name, is_root=False)
+        return self._hooks[id(module)]
 
     def release(self, model: nn.Module) -> None:
         gone = set(model.modules())
         gone |= {one for one in self._models if compat.uncompiled(one) in gone}
-        for module in gone & self._hooks.keys():
-            self._hooks.pop(module).remove()
+        for key in set(map(id, gone)) & self._hooks.keys():
+            self._hooks.pop(key).remove()
         self._models = [one for one in self._models if one not in gone]
         self.state.modules_with_buffers = [one for one in self.state.modules_with_buffers if one not in gone]
         self.watcher.switch(False)
@@ -147,7 +154,8 @@ class Batches:
     def axis_of(self, tensor: Tensor, rows: int) -> int:
         """Where a tensor of a batch has its samples. A model with layers that take time first leaves a doubt."""
         shape = () if tensor.is_nested else tensor.shape
-        axis = shape.index(rows) if rows in shape[:2] else UNKNOWN
+        is_a_table = len(shape) == 2 and tensor.is_floating_point()  # such as the features of a graph's nodes
+        axis = shape.index(rows) if rows in shape[: 1 if is_a_table else 2] else UNKNOWN
         return UNKNOWN if axis == 0 and self._is_time_first and len(shape) > 1 else axis
 
     def share_of(self, batch: Any) -> Share | None:
@@ -341,14 +349,29 @@ class Batches:
         return None if label is None else self.watcher.recorder.current(tensor, label)
 
     def agree(self, form: Form) -> Form:
-        parallelism, world = self._parallelism, self._parallelism.world
-        if parallelism.data_size == 1 or not self.state.completes:
+        if self.state.replicas.size == 1 or not self.state.completes:
             return form
+        return self._lockstep(_WEIGHING, DECIDE_TOGETHER).reduce(_WEIGHING, form, Form.merge)
+
+    def _lockstep(self, activity: str, remedy: str) -> Lockstep:
+        """That of the ranks which run this rank's layers."""
+        parallelism, world = self._parallelism, self._parallelism.world
         lockstep = (
             world.lockstep_of(parallelism.replica_groups()) if parallelism.splits_forward else world.lockstep
         )
-        lockstep.log.remedies[_WEIGHING] = DECIDE_TOGETHER
-        return lockstep.reduce(_WEIGHING, form, Form.merge)
+        lockstep.log.remedies[activity.partition(" (")[0]] = remedy
+        return lockstep
+
+    def declare_count(self, shown: Tensor, total: Tensor) -> None:
+        """A host gives the program `shown`, where one process would be given `total`."""
+        node = Input(total)
+        node.is_completed = True
+        if self.state.completes:
+            self.state.labels.set(shown, Label(self.state.assumed, PARTIAL, node=node))
+
+    @property
+    def last_loss(self) -> Tensor | None:
+        return self._last_loss[0]
 
     def as_weighed(self, loss: Any) -> Any:
         """A closure's loss, such that its mean over the ranks is the combined batch's."""

@@ -33,6 +33,8 @@ class Replicas:
     connect: Callable[[], Collectives]
     #: Called before each collective.
     meet: Callable[[], None]
+    #: Raises unless all are doing what it is told.
+    agree: Callable[[str], None]
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -163,5 +165,10 @@ def complete(node: Node, share: Share, replicas: Replicas) -> Tensor:
     values: dict[Node, Any] = {one: one.value for one in history if isinstance(one, Input)}
     with torch.enable_grad():
         sizes = {key: size_of(one, replicas) for one, key in keys.items()}
+        if keys and replicas.size > 1 and not compat.in_backward():
+            places = ", ".join(
+                f"{file}, line {line}: {size} values" for (_, (file, line), _), size in sizes.items()
+            )
+            replicas.agree(f"completing a statistic ({places})")
         replay(history, values, replicas, sizes, feeds_rows=True)
         return values[node].to(node.dtype)

@@ -116,6 +116,8 @@ class Label(NamedTuple):
     fault: str | None = None
     #: Whether its samples were chosen by their values, so that a rank may have none.
     is_selection: bool = False
+    #: Whether its axis runs through the samples several times, as after time and batch were flattened.
+    is_interleaved: bool = False
     #: The count of samples that it has just been divided by, so that its sum is a mean.
     divisor: float | None = None
     #: Of one number that could not be seen into: what the program has scaled it by. NaN for a tensor.

@@ -100,6 +100,10 @@ class Recorder:
         args = [numbers.get(position, one) for position, one in enumerate(args)]
         result = self._run_on_aliases(operation, nodes)
 
+        if operation.name in DIVISIONS and _is_a_hidden_sum(*args[:2]):
+            args[0] = self._reducing(operation, site).total(args[0])
+            args[0].own.share = None
+
         def node_for(index: int | None, tensor: Tensor) -> Node:
             call = Call(operation.function, args, kwargs, site=site, output=index, writes=operation.writes)
             call.has_rows = has_rows
@@ -342,7 +346,10 @@ class Recorder:
         if name in axes.ELEMENTWISE:
             self.label_alike(operation)
         return label._replace(
-            axis=axis, is_selection=label.is_selection or selects, divisor=self._divisor(operation)
+            axis=axis,
+            is_selection=label.is_selection or selects,
+            is_interleaved=axes.interleaves(operation, tensor, axis),
+            divisor=self._divisor(operation),
         )
 
     def label_alike(self, operation: Operation) -> None:
@@ -374,6 +381,12 @@ class Recorder:
         if node is not None:
             node.dtype, node.requires_grad = tensor.dtype, tensor.requires_grad
         self._state.labels.set(tensor, label._replace(node=node))
+
+
+def _is_a_hidden_sum(value: Any, divisor: Any = None) -> bool:
+    """A kernel's result is, if it is divided by its host's count."""
+    is_count = isinstance(divisor, Node) and divisor.is_completed and not divisor.depth
+    return is_count and isinstance(value, Input) and value.share is not None and bool(value.requires_grad)
 
 
 def _scale(operation: Operation, label: Label) -> float:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from shardwise.engines import compat
 from shardwise.engines.batch.labels import PARTIAL, UNKNOWN, Label, Site
 from shardwise.engines.batch.reductions import Reducing, targets_weight
-from shardwise.engines.batch.tape import Input, Reduction
+from shardwise.engines.batch.tape import Input, Node, Reduction
 from shardwise.engines.compat.fsdp import next_node_number
 from shardwise.engines.modules.activation_checkpoint import Recomputed
 from shardwise.engines.modules.batches import map_leaves, tensors_in
@@ -37,6 +37,7 @@ class Case:
 
     #: Of each tensor among its results. None for one without samples.
     axes: list[int | None] = dataclasses.field(default_factory=list)
+    is_interleaved: bool = False
     #: The sizes of the graphs that it has made.
     graphs: set[int] = dataclasses.field(default_factory=set)
     is_closed: bool = False
@@ -96,7 +97,7 @@ class Hooks:
         self._batches: Batches | None = batches
         self.module, self.name, self.is_root = module, name, is_root
         self._cases: dict[Any, Case] = {}
-        self._children: dict[nn.Module, Hooks] = {}
+        self._children: dict[int, Hooks] = {}
         self._handles: list[Any] = []
         #: The plain attributes of the modules in it, as tables and keys.
         self._attributes: tuple[list[dict[str, Any]], list[str]] | None = None
@@ -131,9 +132,8 @@ class Hooks:
     def _install_children(self) -> None:
         assert self._batches is not None
         for name, child in callable_children(self.module, self.name):
-            if child not in self._children:
-                self._children[child] = self._batches.hooks_of(child, name)
-            self._children[child].install()
+            self._children[id(child)] = self._batches.hooks_of(child, name)
+            self._children[id(child)].install()
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (batches := self._batches) is None:
@@ -175,6 +175,7 @@ class Hooks:
         if parent is None:
             batches.take_for_rows(tensors, is_root=self.is_root or compat.in_backward())
         labels = [label for one in tensors if (label := state.labels.get(one)) is not None]
+        labels.sort(key=lambda label: label.axis == PARTIAL)
         if any(label.node is not None and label.axis != PARTIAL for label in labels):
             args, kwargs = map_leaves(_completing(batches), (args, kwargs))
         share = state.effective(
@@ -194,7 +195,7 @@ class Hooks:
         for label in labels:
             if label.origin is not None and label.origin.has_ended:
                 label.origin.keep_open()
-            if label.axis == PARTIAL and is_watched:
+            if label.node is not None and label.axis == PARTIAL and label.node.depth and is_watched:
                 scope.keep_open()
                 scope.is_open = True
         if parent is None:
@@ -276,10 +277,16 @@ class Hooks:
                         label.origin.keep_open()
                     labels.set(tensor, label._replace(origin=scope.parent))
             case.axes, case.has_changed = [None if label is None else label.axis for label in found], False
+            case.is_interleaved = any(label is not None and label.is_interleaved for label in found)
             if scope.reductions == 1 and is_compiled(self.module):
                 _close_around_a_mean(case, found)
         else:
-            if case.mean is None and case.graphs and graph not in case.graphs and output is not None:
+            if (
+                not is_compiled(self.module)
+                and case.graphs
+                and graph not in case.graphs
+                and output is not None
+            ):
                 case.is_closed, case.has_changed = False, True
             if scope.label is not None:
                 is_known = len(case.axes) == len(tensors)
@@ -287,7 +294,12 @@ class Hooks:
                 for tensor, axis in zip(tensors, axes, strict=True):
                     if axis is not None:
                         is_dim = axis != PARTIAL and axis < tensor.ndim
-                        labels.set(tensor, scope.label._replace(axis=axis if is_dim else UNKNOWN))
+                        labels.set(
+                            tensor,
+                            scope.label._replace(
+                                axis=axis if is_dim else UNKNOWN, is_interleaved=case.is_interleaved
+                            ),
+                        )
             if case.mean is not None and scope.label is not None:
                 output = _with_mean(batches, scope, output, tensors[case.mean[0]])
         case.graphs.add(graph)
@@ -308,11 +320,12 @@ def _close_around_a_mean(case: Case, found: list[Label | None]) -> None:
     if len(nodes) != 1 or not (node := nodes[0][1]).is_linear or node.doubt or len(node.terms or ()) != 1:
         return
     count: Any = node.terms and node.terms[0]
-    if isinstance(count, Reduction) and count.is_dense:
+    if count is None and node.is_completed:  # over a count from its host, whose weight then fits
+        case.stays_open = False
+    elif isinstance(count, Reduction) and count.is_dense:
         is_by_targets = getattr(count.own, "func", None) is targets_weight
-        case.stays_open, case.mean = False, (nodes[0][0], "targets" if is_by_targets else "elements")
-        if isinstance(count.own, Input):  # a count from outside, which the host has weighed
-            case.mean = None
+        if is_by_targets or not isinstance(count.own, Node):
+            case.stays_open, case.mean = False, (nodes[0][0], "targets" if is_by_targets else "elements")
 
 
 def _with_mean(batches: "Batches", scope: Scope, output: Any, loss: Tensor) -> Any:

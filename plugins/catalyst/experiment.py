@@ -35,7 +35,7 @@ class Experiment:
     def __init__(self, runner: Any, core: Engine, overrides: Overrides) -> None:
         self.runner, self._core, self._overrides = runner, core, overrides
         self.metrics = CombinedMetrics(core)
-        self.forward_backward = ForwardBackward(runner, core, self.metrics)
+        self.forward_backward = ForwardBackward(runner, core)
         #: What the engine has prepared, and must release.
         self.models: list[nn.Module] = []
         #: Until this is set, the runner's own calls of `prepare` wait, so that all is prepared together.

@@ -61,11 +61,6 @@ class CombinedMetrics:
         }
         return {**metrics, **changed}
 
-    def gradient_factor(self, criterion: Any, targets: Any) -> Tensor:
-        """What to multiply this rank's loss by, so that the gradients are those of the combined batch."""
-        count = self._count(criterion, targets)
-        return self._factor(criterion, count, self._total(count, "weighing the loss"))
-
     def adapt(self, callback: Any, overrides: Overrides) -> None:
         """Make a stock metric callback see what it would see in one process."""
         classes = {base.__name__ for base in type(callback).__mro__}
@@ -101,12 +96,14 @@ class CombinedMetrics:
         """The combined batch's loss, with the gradient of this rank's part in it."""
         loss = compute(*args, **kwargs)
         targets = args[1] if len(args) > 1 else kwargs.get("target")
-        count = self._count(criterion, targets)
-        own = torch.where(count > 0, loss, loss.nan_to_num())
-        part = torch.where(count > 0, loss.detach() * count, 0)
-        value, total = self._total(torch.stack([part.reshape(()), count]), "combining the loss")
-        own = own * self._factor(criterion, count, total).to(loss.dtype)
-        return own - own.detach() + (value if _is_sum(criterion) else value / total).to(loss.dtype)
+        with self._core.per_rank():
+            count = self._count(criterion, targets)
+            part = torch.where(count > 0, loss.detach() * count, 0)
+            value, total = self._total(torch.stack([part.reshape(()), count]), "combining the loss")
+            shift = (value if _is_sum(criterion) else value / total).to(
+                loss.dtype
+            ) - loss.detach().nan_to_num()
+        return loss.nan_to_num() + shift
 
     def _count(self, criterion: Any, targets: Any) -> Tensor:
         """What this rank's loss was divided by. On the device, where nothing waits for it."""
@@ -126,11 +123,6 @@ class CombinedMetrics:
     def _total(self, own: Tensor, label: str) -> Tensor:
         ranks = self._core.data_world_size
         return own if ranks == 1 else self._core.mean(own * ranks, label=label)
-
-    def _factor(self, criterion: Any, count: Tensor, total: Tensor) -> Tensor:
-        """`backward` weighs this rank by its samples, where the loss weighs it by what it counts."""
-        share = count if _is_sum(criterion) else torch.where(count > 0, count / total, 0)
-        return share * (self.batch_size / max(self.own_batch_size, 1))
 
     def _run_on_combined_batch(self, on_batch_end: Callable[[Any], None], runner: Any) -> None:
         with Overrides() as overrides:

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from shardwise.engines import Engine, compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.batches import to_device
-from shardwise.plugins.catalyst.metrics import CombinedMetrics, in_fp32, needs_combined_batch
+from shardwise.plugins.catalyst.metrics import in_fp32, needs_combined_batch
 from shardwise.plugins.catalyst.optimizer import ShardwiseOptimizerCallback
 from shardwise.plugins.common.overrides import Overrides
 
@@ -47,8 +47,8 @@ def refusal(core: Engine, cause: str) -> ShardwiseError:
 class ForwardBackward:
     """Runs `forward_backward` for the current batch, and knows which losses need no backward after it."""
 
-    def __init__(self, runner: Any, core: Engine, metrics: CombinedMetrics) -> None:
-        self._runner, self._core, self._metrics = runner, core, metrics
+    def __init__(self, runner: Any, core: Engine) -> None:
+        self._runner, self._core = runner, core
         self._loss: Tensor | None = None
         self._criterion_callback: Any = None
         self._criterion_arguments: tuple[Any, Any] = (None, None)
@@ -56,7 +56,7 @@ class ForwardBackward:
     def __call__(
         self, model: nn.Module, inputs: Any, targets: Any, loss_fn: Any, outputs: list[Any] | None = None
     ) -> Tensor:
-        factor = self._metrics.gradient_factor(loss_fn, targets) / self._batches_in_step()
+        factor = 1 / self._batches_in_step()
         self._loss = self._core.forward_backward(model, inputs, targets, _Loss(loss_fn, factor, outputs))
         return self._loss
 
@@ -141,21 +141,18 @@ class ForwardBackward:
 
 
 class _Loss:
-    """A loss function whose gradient is scaled. Its attributes say how the engine weighs microbatches."""
+    """A loss function whose gradient is scaled, and whose value is not."""
 
-    def __init__(self, loss_fn: Any, factor: Tensor, outputs: list[Any] | None) -> None:
+    def __init__(self, loss_fn: Any, factor: float, outputs: list[Any] | None) -> None:
         self._loss_fn, self._factor, self._outputs = loss_fn, factor, outputs
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loss_fn, name)
 
     def __call__(self, output: Any, targets: Any) -> Tensor:
         output = in_fp32(output)
         if self._outputs is not None:
             self._outputs.append(compat.tree_map(Tensor.detach, output))
         loss = self._loss_fn(output, targets)
-        if getattr(loss, "requires_grad", False):
-            loss.register_hook(functools.partial(torch.mul, other=self._factor.to(loss.dtype)))
+        if getattr(loss, "requires_grad", False) and self._factor != 1:
+            loss.register_hook(functools.partial(torch.mul, other=self._factor))
         return loss
 
 

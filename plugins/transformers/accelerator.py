@@ -39,6 +39,7 @@ class ShardwiseAccelerator(Accelerator):
         self.native_amp, self.scaler = self.mixed_precision != "no", self.engine.scaler
         #: In place of the share of the last batch drawn.
         self._held: Share | None = None
+        self._last_loss: Tensor | None = None
 
     @property
     def mixed_precision(self) -> str:
@@ -115,6 +116,13 @@ class ShardwiseAccelerator(Accelerator):
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         self.engine.backward(loss / self.gradient_accumulation_steps, **kwargs)
+        self._last_loss = loss.detach()
+
+    def combined(self, loss: Tensor) -> Tensor | None:
+        """The combined batch's value of `loss`, if it is the one that was last backpropagated, and that is known."""
+        whole, last = self.engine.combined_loss, self._last_loss
+        is_known = whole is not None and last is not None and last.data_ptr() == loss.data_ptr()
+        return (whole * self.gradient_accumulation_steps).to(loss) if whole is not None and is_known else None
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         chosen = self._optimizers if optimizer is None else optimizer

@@ -22,9 +22,6 @@ if TYPE_CHECKING:
 else:
     _Trainer = object
 
-#: In place of a weight of zero, by which no loss can be divided.
-_NOTHING = 1e-9
-
 
 class _Microbatch(NamedTuple):
     batch: Any
@@ -89,17 +86,21 @@ class Weighting(_Trainer):
             return step(model, inputs, num_items_in_batch)
         batch, share, weight = self._microbatches.pop(0)
         self._trained_share = share
-        if num_items_in_batch is not None:
-            num_items_in_batch = num_items_in_batch * weight.clamp(min=_NOTHING)
-
+        count = None
+        if (mean := num_items_in_batch) is not None:
+            num_items_in_batch = mean * torch.where(weight > 0, weight, 1.0)
+            count = num_items_in_batch, mean * self.engine.data_world_size
         is_exact = type(self).loss_weight is not Weighting.loss_weight
         with (
             self._counting_alone(),
-            self.engine.use_batch(batch, weight=weight, is_exact=is_exact),
+            self.engine.use_batch(batch, weight=weight, is_exact=is_exact, count=count),
             self.accelerator.working_on(share),
         ):
             loss = step(model, inputs, num_items_in_batch)
-        return torch.where(weight > 0, loss * weight, 0.0)  # a mean over nothing is NaN
+        with self.engine.per_rank():
+            if (combined := self.accelerator.combined(loss)) is not None:
+                return combined
+            return torch.where(weight > 0, loss * weight, 0.0)  # a mean over nothing is NaN
 
     def _predict_on(
         self, step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any

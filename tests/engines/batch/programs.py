@@ -216,7 +216,17 @@ class Context(nn.Linear):
         return x + super().forward(x.mean(0))
 
 
+class Regrouped(nn.Module):
+    """Takes no statistic, though its other sizes may equal the batch's."""
+
+    def forward(self, x):
+        slots = x.repeat_interleave(3, 0).tanh().view(-1, 3, 13).sum(1)
+        steps = torch.stack([x, x.sin(), x.cos()]).flatten(0, 1).square().view(3, -1, 13).mean(0)
+        return slots + steps + torch.cat([x, -x.cos()]).relu().view(2, -1, 13).sum(0)
+
+
 LAYERS = {
+    "regrouped": Regrouped,
     "BatchNorm": lambda: nn.BatchNorm1d(13, eps=0.1),
     "a cumulative BatchNorm": lambda: nn.BatchNorm1d(13, eps=0.1, momentum=None, affine=False),
     "a subclass of BatchNorm": lambda: OwnBatchNorm(13, eps=0.1),
