@@ -446,7 +446,7 @@ class Batches:
         if share.epoch is not None:
             share.epoch.has_trained, share.epoch.position = True, share.position
 
-    def _plain_backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
+    def _plain_backward(self, loss: Tensor, run: Callable[[Tensor], Any]) -> Any:
         if compat.in_backward() or not self._is_of_a_model(loss):
             return run(loss)
         return run(scaled(loss, self.weigh(loss, is_plain_backward=True)))

@@ -113,7 +113,7 @@ class Watcher:
     """`backward` runs a plain `loss.backward()`, given the loss and the function that does it."""
 
     def __init__(
-        self, state: State, noise: Noise, backward: Callable[[Tensor, Callable[..., Any]], None]
+        self, state: State, noise: Noise, backward: Callable[[Tensor, Callable[..., Any]], Any]
     ) -> None:
         self._state, self._noise, self._backward = state, noise, backward
         self.recorder, self._mode = Recorder(state), _Mode(self)
@@ -385,11 +385,17 @@ class Watcher:
         )
 
     def _differentiate(self, operation: Operation) -> Any:
-        """`autograd.grad`. A gradient has its samples where its input has them."""
+        """`autograd.grad`. For weights it is a backward, and otherwise a gradient has its input's samples."""
+        losses, inputs = (tensors_among([one]) for one in operation.args[:2])
+        is_of_a_loss = (
+            len(losses) == 1 and losses[0].numel() == 1 and not operation.kwargs.get("create_graph")
+        )
+        if is_of_a_loss and any(isinstance(one, nn.Parameter) for one in inputs):
+            return self._backward(
+                losses[0], lambda loss: operation.function(loss, *operation.args[1:], **operation.kwargs)
+            )
         gradients, labels = operation.run(), self._state.labels
-        for tensor, gradient in zip(
-            tensors_among([operation.argument(1, "inputs")]), gradients, strict=False
-        ):
+        for tensor, gradient in zip(inputs, gradients, strict=False):
             if gradient is not None and (label := labels.get(tensor)) is not None and label.axis != PARTIAL:
                 labels.set(gradient, Label(label.share, label.axis, self._state.scope))
         return gradients

@@ -141,6 +141,19 @@ def test_masked_means_under_no_sync_are_each_the_combined_batchs(two):
     two.assert_parity(script, 1e-5)
 
 
+def test_gradients_that_are_computed_apart_and_assigned(two):
+    def script(run):
+        model, optimizer = run.prepared(network())
+        for x, y in own_batches(run):
+            gradients = torch.autograd.grad(LINEAR["class weights"](model(x), y), list(model.parameters()))
+            for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+                parameter.grad = gradient
+            run.step(optimizer)
+        return state_of(run, model)
+
+    two.assert_parity(script, 1e-5)
+
+
 def test_two_losses_of_one_forward_and_a_learnt_weight(two):
     def script(run):
         model = network()
