@@ -198,7 +198,7 @@ def guarded_backward(parallelism: Parallelism) -> Iterator[None]:
 def stored_gradient(parallelism: Parallelism, parameter: Tensor) -> Tensor | None:
     """`gradient` in the dtype of the shard. It is a copy where a master's whole gradient has 16 bits."""
     gradient, masters = parallelism.gradient(parameter), parallelism.masters
-    return masters.gradient(parameter, gradient) if gradient is not None and masters else gradient
+    return masters.gradient(parameter, gradient) if gradient is not None and masters.narrowed else gradient
 
 
 def assemble(

@@ -25,6 +25,9 @@ tree_map: Callable[..., Any] = _pytree.tree_map
 tree_flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 tree_unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
 
+#: The references to a tensor from C++, of which its Python object is one.
+use_count: Callable[[Tensor], int] = torch._C.TensorBase._use_count  # type: ignore[attr-defined]
+
 foreach_copy_ = torch._foreach_copy_
 foreach_add_ = torch._foreach_add_
 foreach_mul_ = torch._foreach_mul_

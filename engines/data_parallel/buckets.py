@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
-import weakref
+import operator
+import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +20,10 @@ from shardwise.engines.modules.masters import MasterGradients
 from shardwise.engines.sharding.gradient import GradientPieces, ShardedGradient
 from shardwise.engines.sharding.on_demand import Gathered
 from shardwise.engines.sharding.shards import is_dtensor, local
+
+_GRAD, _IS_SPARSE = operator.attrgetter("grad"), operator.attrgetter("is_sparse")
+#: For up to this many slots, views are quickly made anew.
+_FEW = 64
 
 
 class Slot:
@@ -36,10 +42,6 @@ class Slot:
 
     def within(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.start)
-
-    def is_unreduced(self) -> bool:
-        gradient = self.parameter.grad
-        return gradient is not None and (self.dirty or gradient is not self.attached)
 
     def poison(self) -> None:
         """Give it a gradient of NaN, which shows later whether the user has zeroed it."""
@@ -63,8 +65,6 @@ class ShardedSlot(Slot):
     """For a gradient of which each rank keeps a shard. A plain tensor in `parameter.grad` is not reduced yet."""
 
     gather_gradient: Callable[[GradientPieces], Gathered]
-    #: The pieces of the gradient that the last reduction gave it, while anyone has them.
-    last: Callable[[], GradientPieces | None] = type(None)
 
     def pieces(self) -> GradientPieces:
         """What the gradient consists of, after making a `ShardedGradient` of a missing or plain one."""
@@ -88,33 +88,9 @@ class ShardedSlot(Slot):
         return full
 
     @override
-    def is_unreduced(self) -> bool:
-        gradient = self.parameter.grad
-        return (
-            self.pieces().unreduced is not None if type(gradient) is ShardedGradient else gradient is not None
-        )
-
-    @override
     def poison(self) -> None:
-        like = local(self.parameter)
+        like, self.dirty = local(self.parameter), True
         self.pieces().unreduced = like.new_full(self.shape, torch.nan, dtype=self.layout.sum_dtype)
-
-    def carried(self) -> GradientPieces | None:
-        """Its pieces, if some of the gradient was reduced before."""
-        gradient = self.parameter.grad
-        return (
-            gradient.pieces
-            if type(gradient) is ShardedGradient and gradient.pieces.reduced is not None
-            else None
-        )
-
-    def take_unreduced(self) -> Tensor | None:
-        gradient = self.parameter.grad
-        if type(gradient) is ShardedGradient:
-            gradient, self.pieces().unreduced = gradient.pieces.unreduced, None
-        else:
-            self.parameter.grad = None
-        return gradient
 
 
 @dataclasses.dataclass
@@ -155,6 +131,7 @@ class Bucket:
 
     def __init__(self, buffer: FlatBuffer, slots: Sequence[Any], route: Route) -> None:
         self.buffer, self.slots, self.route = buffer, slots, route
+        self.parameters = [slot.parameter for slot in slots]
         self.numel, self.dtype, self.wire_dtype = buffer.numel, buffer.layout.dtype, buffer.layout.wire_dtype
         #: Slots that the running backward has yet to reach.
         self.awaited = 0
@@ -164,21 +141,26 @@ class Bucket:
         self._flat: Tensor | None = None
         self._views: list[Tensor] = []
 
+    def unreduced(self) -> list[bool]:
+        """For each slot, whether this rank has a new gradient."""
+        return [
+            gradient is not None
+            and (slot.dirty or gradient is not slot.attached)
+            and (type(gradient) is not ShardedGradient or slot.pieces().unreduced is not None)
+            for slot, gradient in zip(self.slots, map(_GRAD, self.parameters), strict=True)
+        ]
+
     def start(self) -> list[bool]:
-        """Returns, for each slot, whether this rank had a new gradient."""
-        fresh = [slot.is_unreduced() for slot in self.slots]
-        self._stages = self._reduce(fresh)
-        self.advance()
+        """Returns what `unreduced` would have."""
+        fresh = self.unreduced()
+        stages = self._reduce(fresh)
+        next(stages)
+        self._stages = stages
         return fresh
 
     def advance(self) -> bool:
         """Wait for the running collective, and start the next if there is one. Returns whether it did."""
-        stages, self._stages = (
-            self._stages,
-            iter(()),
-        )  # as it starts, it may be asked to finish its last reduction
-        has_started, self._stages = next(stages, False), stages
-        return has_started
+        return next(self._stages, False)
 
     def finish(self) -> None:
         while self.advance():
@@ -218,16 +200,13 @@ class Bucket:
             return None
         return gradient.detach().as_strided((self.numel,), (1,))
 
-    def _pack(self, views: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
-        targets, sources = [], []
-        for slot, view, gradient in zip(self.slots, views, gradients, strict=True):
-            if gradient is None:
-                view.zero_()
-            elif gradient is not slot.attached:
-                targets.append(view)
-                sources.append(slot.dense(gradient))
-        if targets:
-            compat.foreach_copy_(targets, sources)
+    def _pack(self, views: list[Tensor], gradients: list[Any]) -> None:
+        if set(map(type, gradients)) != {Tensor} or any(map(_IS_SPARSE, gradients)):
+            gradients = [
+                view.zero_() if gradient is None else slot.dense(gradient)
+                for slot, view, gradient in zip(self.slots, views, gradients, strict=True)
+            ]
+        compat.foreach_copy_(views, gradients)  # which passes over one that lies there already
 
 
 class WholeBucket(Bucket):
@@ -266,28 +245,28 @@ class WholeBucket(Bucket):
     def _reduce(self, fresh: list[bool]) -> Iterator[bool]:
         flat, exact = self._resident(), self._exact
         # A gradient that was reduced before is the same on all ranks, so it is its own mean.
-        gradients = [slot.parameter.grad for slot in self.slots]
+        gradients = list(map(_GRAD, self.parameters))
         self._carries = [one is not None and not new for one, new in zip(gradients, fresh, strict=True)]
         for slot, view in zip(self.slots, self._views, strict=True):
-            slot.gradient_in(view)
+            if type(slot.attached) is not Tensor or not slot.attached.is_set_to(view):
+                slot.gradient_in(view)
             slot.dirty, slot.parameter.grad = False, None
         # In fp32: what the ranks share from earlier microbatches and need not round again, and this rank's sum.
-        known = {
-            slot: exact.take(slot.parameter, one)
-            for slot, one in zip(self.slots, gradients, strict=True)
-            if exact
-        }
+        pairs = zip(self.slots, gradients, strict=True) if exact else ()
+        known = {slot: exact.take(slot.parameter, gradient) for slot, gradient in pairs}
         common = {slot: shared for slot, (shared, _) in known.items() if shared is not None}
         source = None if common else self._as_flat(gradients[0])
         if source is None:
             self._pack(self._views, gradients)
         is_direct = self.wire_dtype == self.dtype
         wire = flat if is_direct else self.route.borrow(self.numel, self.wire_dtype, self.finish).copy_(flat)
-        for slot, (shared, total) in known.items():
-            if total is not None and (shared is not None or not is_direct):
-                slot.within(wire).copy_(total if shared is None else total.sub_(shared))
+        for slot in [
+            slot for slot in known if known[slot][1] is not None and (slot in common or not is_direct)
+        ]:
+            slot.within(wire).copy_(known.pop(slot)[1].sub_(common.get(slot, 0)))  # type: ignore[union-attr]
         finish = self.route.ranks.start_all_reduce(wire, source)
-        gradients, known, source, total = [], {}, None, None
+        known.clear()
+        del gradients, pairs, source
         yield True
         finish()
         if not is_direct:
@@ -310,8 +289,11 @@ class ShardedBucket(Bucket):
     def attach(self, used: Sequence[bool]) -> None:
         means, self._means = self._means, ()
         for slot, is_used, mean in zip(self.slots, used, means, strict=False):
-            if is_used and (pieces := slot.pieces()).reduced is None:
+            if is_used and slot.attached is not None and slot.parameter.grad is None:
+                slot.attached.pieces.reduced, slot.parameter.grad = mean, slot.attached
+            elif is_used and (pieces := slot.pieces()).reduced is None:
                 pieces.reduced = mean
+                slot.attached = slot.parameter.grad if self.buffer.unit is None else None
 
     @override
     def _reduce(self, fresh: list[bool]) -> Iterator[bool]:
@@ -325,8 +307,8 @@ class ShardedBucket(Bucket):
             yield True
             finish()
         means, sums, terms = self._split(mean), [], []
-        for slot, term in zip(self.slots, means, strict=True):
-            if (pieces := slot.carried()) and pieces.reduced is not None:
+        for slot, gradient, term in zip(self.slots, map(_GRAD, self.parameters), means, strict=True):
+            if type(gradient) is ShardedGradient and (pieces := gradient.pieces).reduced is not None:
                 total = pieces.reduced.to(slot.layout.sum_dtype)
                 if self._keeps(mean) and total.dtype == term.dtype:
                     total, term = term, total
@@ -380,24 +362,26 @@ class SegmentBucket(ShardedBucket):
                 slot.parameter.grad = view.copy_(gradient).data
 
     @override
-    def attach(self, used: Sequence[bool]) -> None:
-        super().attach(used)
-        for slot in self.slots:
-            if type(gradient := slot.parameter.grad) is ShardedGradient:
-                slot.last = weakref.ref(gradient.pieces)
-
-    @override
     def _prepare(self) -> tuple[Tensor, Sequence[int], Tensor]:
         route, sizes = self.route, self.buffer.sizes
-        gradients, carried = [slot.take_unreduced() for slot in self.slots], False
-        for slot in self.slots:
-            pieces = slot.carried()
-            if (last := slot.last()) is not None and last is not getattr(slot.parameter.grad, "pieces", None):
-                last.expire()  # the user has kept it
-            if pieces and (earlier := pieces.reduced) is not None:
-                carried = True
-                if self._in_place:  # where it is about to be overwritten
+        gradients, carried = [], False
+        for slot, gradient in zip(self.slots, map(_GRAD, self.parameters), strict=True):
+            if slot.attached is not None and slot.attached is not gradient:
+                if _references(slot) == _UNSHARED:  # making another costs more than all the rest
+                    slot.attached.pieces.reduced = slot.attached.pieces.unreduced = None
+                else:  # the user has kept it
+                    slot.attached.pieces.expire()
+                    slot.attached = None
+            if type(gradient) is ShardedGradient:
+                pieces, slot.attached = slot.pieces(), gradient
+                gradient, pieces.unreduced, earlier = pieces.unreduced, None, pieces.reduced
+                carried |= earlier is not None
+                if earlier is not None and self._in_place:  # where it is about to be overwritten
                     pieces.reduced = earlier.to(slot.layout.sum_dtype, copy=earlier.dtype == self.dtype)
+            else:
+                slot.parameter.grad = None
+            slot.dirty = False
+            gradients.append(gradient)
         # Only the CPU transports leave what they send as it was.
         wire = self._as_flat(gradients[0]) if route.ranks.device.type == "cpu" else None
         if wire is not None or self._in_place:
@@ -406,7 +390,11 @@ class SegmentBucket(ShardedBucket):
             wire = (
                 self._resident() if self._in_place else route.borrow(self.numel, self.wire_dtype, self.finish)
             )
-            self._pack(self._views or [slot.within(wire) for slot in self.slots], gradients)
+            views = self._views
+            if not views or views[0].data_ptr() != wire.data_ptr():
+                views = [slot.within(wire) for slot in self.slots]
+                self._views = views if len(views) > _FEW else []  # which keep a borrowed buffer alive
+            self._pack(views, gradients)
         if not self._in_place and (carried or self.wire_dtype != self.dtype):
             return wire, sizes, self._new_mean(sizes[route.ranks.rank])
         if self._mean is None:
@@ -466,3 +454,21 @@ class RowBucket(ShardedBucket):
             parts.append(slot.unpadded(mean, start))
             start += slot.length
         return parts
+
+
+def _references(slot: Any) -> tuple[int, int, int]:
+    """To the slot's last gradient, from Python and from C++, and to its pieces, which aliases share."""
+    return (
+        sys.getrefcount(slot.attached),
+        compat.use_count(slot.attached),
+        sys.getrefcount(slot.attached.pieces),
+    )
+
+
+def _unshared() -> tuple[int, int, int]:
+    slot = types.SimpleNamespace(attached=torch.empty(0, device="cpu"))
+    slot.attached.pieces = object()
+    return _references(slot)
+
+
+_UNSHARED = _unshared()

@@ -129,8 +129,9 @@ class Gatherer:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        #: In the order of the models' parameters, which is that in which forward needs them.
         self.whole: dict[Tensor, tuple[WholeWeights, Slot]] = {}
+        #: In the order of the models' parameters, which is that in which forward needs them.
+        self._buffers: dict[WholeWeights, None] = {}
         self.units: dict[int, Unit] = {}
         #: Whether the backward that the pins were for has come.
         self.pins_are_spent = False
@@ -139,9 +140,19 @@ class Gatherer:
         self._stale: list[Unit] = []
         world.on_close.append(self._wait)
 
+    def add(self, places: dict[Tensor, tuple[WholeWeights, Slot]]) -> None:
+        self.whole |= places
+        self._buffers |= dict.fromkeys(weights for weights, _ in places.values())
+
+    def remove(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Returns those that lay in a flat buffer."""
+        gone = [parameter for parameter in parameters if self.whole.pop(parameter, None)]
+        self._buffers = dict.fromkeys(weights for weights, _ in self.whole.values())
+        return gone
+
     def buffers_of(self, parameters: Iterable[Tensor]) -> list[WholeWeights]:
-        wanted = {place[0] for place in map(self.whole.get, parameters) if place}
-        return [one for one in dict.fromkeys([place[0] for place in self.whole.values()]) if one in wanted]
+        ids = set(map(id, parameters))
+        return [weights for weights in self._buffers if not ids.isdisjoint(weights.shards)]
 
     @contextlib.contextmanager
     def changing(self, buffers: Sequence[WholeWeights], cut_by: type[BaseException]) -> Iterator[None]:
@@ -155,10 +166,12 @@ class Gatherer:
                 one.hide_until(functools.partial(self._world.lockstep.require_usable, "reading a weight"))
             raise
 
-    def gather_whole(self, buffers: Sequence[WholeWeights], *, overlap: bool) -> None:
+    def gather_whole(
+        self, buffers: Sequence[WholeWeights], *, overlap: bool = False, unmoved: bool = False
+    ) -> None:
         """With `overlap` the all-gathers may run on into the next forward."""
         with self.changing(buffers, BaseException):
-            for weights, finish in [(one, one.start_gather()) for one in buffers]:
+            for weights, finish in [(one, one.start_gather(unmoved=unmoved)) for one in buffers]:
                 if overlap and weights.may_arrive_late():
                     weights.hide_until(finish)
                 else:
@@ -219,7 +232,7 @@ class Gatherer:
                 unit.free()
 
     def _wait(self) -> None:
-        for weights, _ in self.whole.values():
+        for weights in self._buffers:
             weights.wait()
 
     def _fetch(self, unit: Unit) -> None:

@@ -91,6 +91,8 @@ class DataParallel(Parallelism):
         is_alone = preset == "single" or (self.splits_forward and self.grid.stages == self.world.size)
         self.reduces_in_backward, self.masters.gradients.alone = not is_alone, is_alone
         self._loads = [0] * self.scheme.shard
+        if is_alone and "reducer" in vars(self):  # with what `auto` has adopted before it chose
+            self.reducer.remove([slot.parameter for _, slot in self.reducer.places.values()])
 
     def count_stages(self, ranks: int) -> int:
         """Into how many pipeline stages `ranks` tensor groups are divided."""
@@ -173,18 +175,15 @@ class DataParallel(Parallelism):
                 slot.gather_gradient = gatherer(self.gather_gradient, slot.parameter)
                 places[slot.parameter] = weights, slot
             self._split.update(buffer.layouts if buffer.layout.owner is None else ())
-        self.gatherer.whole |= {
-            parameter: places[parameter] for parameter in parameters if parameter in places
-        }
+        self.gatherer.add({parameter: places[parameter] for parameter in parameters if parameter in places})
         self.masters.with_sharded_gradients.update(places)
         self.reducer.add(buckets)
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
         parameters = [*model.parameters(), *self._parameters.pop(model)]
-        for parameter in parameters:
-            if self.gatherer.whole.pop(parameter, None):
-                parameter.data = parameter.data.to(device, copy=True)
+        for parameter in self.gatherer.remove(parameters):
+            parameter.data = parameter.data.to(device, copy=True)
         if self.units is not None:
             self.units.unshard(model, device)
         self._split.difference_update(parameters)
@@ -292,18 +291,25 @@ class DataParallel(Parallelism):
         buffers = self.gatherer.buffers_of(parameters)
         if self.tensor_parallel is not None:
             self.tensor_parallel.equalise_gradients(parameters, self)
-        for weights in buffers:
-            weights.extend_history()
         with self.gatherer.changing(buffers, KeyboardInterrupt):
             if self.units is not None:
                 self.units.step(optimizer, step_on_what_is_shown)
-            else:
-                with ShardView(optimizer, self.shard, functools.partial(stored_gradient, self)):
-                    step_on_what_is_shown()
-                if is_torchs_own(optimizer):  # which leave a parameter without a gradient alone
-                    parameters = [parameter for parameter in parameters if parameter.grad is not None]
+                return self.publish(parameters)
+            shards = {key: shard for weights in buffers for key, shard in weights.before_update().items()}
+            gradient_of = functools.partial(stored_gradient, self)
+            with ShardView(optimizer, self.shard, gradient_of, None if self.masters else shards):
+                step_on_what_is_shown()
+            for _, slot in filter(None, map(self.gatherer.whole.get, parameters)) if self.masters else ():
+                if (
+                    slot.attached is slot.parameter.grad
+                ):  # now in fp32, which `zero_grad` must be able to free
+                    slot.attached = None
             self.masters.publish(parameters)
-            return self._distribute(parameters, overlap=self._overlaps_gather)
+            if is_known := is_torchs_own(
+                optimizer
+            ):  # which move no weight, and pass over one without a gradient
+                buffers = [weights for weights in buffers if weights.has_gradients()]
+            return self.gatherer.gather_whole(buffers, overlap=self._overlaps_gather, unmoved=is_known)
 
     def leads_tensor_group(self, tensor: Tensor) -> bool:
         return self.tensor_parallel is None or self.tensor_parallel.is_primary(tensor)
@@ -334,8 +340,8 @@ class DataParallel(Parallelism):
         )
 
     @override
-    def _distribute(self, parameters: Sequence[Tensor], *, overlap: bool = False) -> None:
-        self.gatherer.gather_whole(self.gatherer.buffers_of(parameters), overlap=overlap)
+    def _distribute(self, parameters: Sequence[Tensor]) -> None:
+        self.gatherer.gather_whole(self.gatherer.buffers_of(parameters))
         if self.units is not None:
             self.units.forget_gathered(parameters)
 

@@ -22,7 +22,7 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -54,7 +54,8 @@ class Reducer:
         self.modules_with_buffers: list[nn.Module] = []
         #: Whether a backward may have ended without giving the buffers the first replica's values.
         self.buffers_lag = False
-        self.places: dict[Tensor, tuple[Bucket, Slot]] = {}
+        #: By the parameter's id, since hashing a tensor runs Python.
+        self.places: dict[int, tuple[Bucket, Slot]] = {}
         #: Slots whose gradients the last backward has taken, one of which is marked if it fails.
         self.touched: list[Sequence[Slot]] = []
         #: Whether the running backward makes gradients of parameters.
@@ -65,6 +66,8 @@ class Reducer:
         #: The ids of the running backwards: more than one inside a reentrant checkpoint.
         self._backwards: set[int] = set()
         self._is_engines = self._has_plan = False
+        #: Whether a gradient has come for a bucket that may have left, as reentrant checkpointing makes them.
+        self._has_late = False
         self._pass = 0
         self._plan_key = b""
         self._trainable: list[Bucket] = []
@@ -84,8 +87,8 @@ class Reducer:
             undo = self._undo[bucket] = contextlib.ExitStack()
             for slot in bucket.slots:
                 parameter = slot.parameter
-                self.places[parameter], vars(parameter)[_ANCHOR] = (bucket, slot), anchor
-                undo.callback(self.places.pop, parameter)
+                self.places[id(parameter)], vars(parameter)[_ANCHOR] = (bucket, slot), anchor
+                undo.callback(self.places.pop, id(parameter))
                 undo.callback(vars(parameter).pop, _ANCHOR)
                 if not self._parallelism.splits_forward:
                     hooks.watch(parameter, always=True)
@@ -94,7 +97,7 @@ class Reducer:
 
     def remove(self, parameters: Collection[Tensor]) -> list[Tensor]:
         """Forget these. Returns the others in their buckets, which only adopted parameters can have."""
-        buckets = dict.fromkeys(self.places[one][0] for one in parameters if one in self.places)
+        buckets = dict.fromkeys(self.places[one][0] for one in map(id, parameters) if one in self.places)
         self._buckets = [bucket for bucket in self._buckets if bucket not in buckets]
         self._orders.clear()
         for bucket in buckets:
@@ -163,9 +166,7 @@ class Reducer:
             self.schedule.flush()
         self._pass += 1
         # The message also shows that all ranks have reduced the same units.
-        unreduced = self._agree(
-            activity, [slot.is_unreduced() for one in self._buckets for slot in one.slots]
-        )
+        unreduced = self._agree(activity, self._unreduced())
         if any(unreduced):
             self._send_now(self._by_bucket(iter(unreduced)))
             self.follow_first_replica()
@@ -241,6 +242,10 @@ class Reducer:
         if self._marked:
             self._marked = [one for one in self._marked if any(piece.isnan().any() for piece in held_by(one))]
 
+    def _unreduced(self, known: Container[Bucket] = ()) -> list[bool]:
+        each = ([False] * len(one.slots) if one in known else one.unreduced() for one in self._buckets)
+        return list(itertools.chain.from_iterable(each))
+
     def _agree(self, activity: str, flags: list[bool]) -> Sequence[bool]:
         *agreed, lacks = self._lockstep.any(activity, [*flags, bool(self._marked)])
         self._marked = []
@@ -252,8 +257,9 @@ class Reducer:
         return agreed
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        parallelism, (bucket, slot) = self._parallelism, self.places[parameter]
-        parallelism.masters.gradients.commit(parameter)
+        parallelism, (bucket, slot) = self._parallelism, self.places[id(parameter)]
+        if parallelism.masters.narrowed:
+            parallelism.masters.gradients.commit(parameter)
         slot.dirty = True
         if not self._has_plan:
             if not self._backwards and not self._is_engines:  # a plain `loss.backward()`
@@ -264,7 +270,9 @@ class Reducer:
                 parallelism.hooks.add([parameter])
                 return
             self._make_plan()
-        if slot.seen_in != self._pass:
+        if bucket.awaited <= 0:
+            self._has_late = True
+        elif slot.seen_in != self._pass:
             slot.seen_in = self._pass
             bucket.awaited -= 1
             if not bucket.awaited:
@@ -273,8 +281,10 @@ class Reducer:
 
     def _make_plan(self) -> None:
         self._pass += 1
-        self._has_plan, self._filled, self._sent = True, [], {}
-        trainable = [bytes([slot.parameter.requires_grad for slot in one.slots]) for one in self._buckets]
+        self._has_plan, self._has_late, self._filled, self._sent = True, False, [], {}
+        trainable = [
+            bytes([parameter.requires_grad for parameter in one.parameters]) for one in self._buckets
+        ]
         for bucket, flags in zip(self._buckets, trainable, strict=True):
             bucket.awaited = sum(flags)
         self._trainable = [bucket for bucket in self._buckets if bucket.awaited]
@@ -301,7 +311,7 @@ class Reducer:
         flags: list[bool] = []
         for bucket in self._buckets:
             flags += self._sent.get(bucket) or [False] * len(bucket.slots)
-        flags += [slot.is_unreduced() for bucket in self._buckets for slot in bucket.slots]
+        flags += self._unreduced(() if self._has_late else self._sent)
         agreed = iter(self._agree("the end of backward", flags))
         sent, unreduced = self._by_bucket(agreed), self._by_bucket(agreed)
         # At once, so that the ranks' plans stay equal whatever fails on one of them.

@@ -126,9 +126,10 @@ class RowShard(ShardedSlot):
         whole = rows.view(-1)[: self.shape.numel()].view(self.shape)
         return whole.clone() if self.padding else whole.data
 
-    @override
-    def is_unreduced(self) -> bool:
-        return self.whole.grad is not None or (self.gradient is not None and super().is_unreduced())
+    @property
+    def has_deferred(self) -> bool:
+        """Whether `no_sync` or the user has left it a gradient that is not reduced."""
+        return self.gradient is not None and self.pieces().unreduced is not None
 
     def defer(self) -> None:
         """Move the gradient that backward left to `parameter`, where `zero_grad` finds it."""
@@ -139,7 +140,6 @@ class RowShard(ShardedSlot):
             else:
                 pieces.unreduced += gradient.to(pieces.unreduced.device)
 
-    @override
     def take_unreduced(self) -> Tensor | None:
         fresh = self._take_fresh()
         if self.gradient is None or (deferred := (pieces := self.pieces()).unreduced) is None:

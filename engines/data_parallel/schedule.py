@@ -149,7 +149,7 @@ class Schedule:
         self._recover()
         waiting = dict(self._parallelism.hooks.due)  # no hook waits for these gradients
         for unit in reversed(self._gatherer.units.values()):
-            if any(shard.gradient is not None and shard.is_unreduced() for shard in unit.shards):
+            if any(shard.has_deferred for shard in unit.shards):
                 self._reduce(unit)
         self._reducer.finish()
         self._parallelism.hooks.due = waiting
@@ -201,7 +201,11 @@ class Schedule:
 
     def _refuse_unprepared(self, unit: Unit) -> None:
         for name, tensor in unit.replaced.items():
-            if type(tensor) is nn.Parameter and tensor.requires_grad and tensor not in self._reducer.places:
+            if (
+                type(tensor) is nn.Parameter
+                and tensor.requires_grad
+                and id(tensor) not in self._reducer.places
+            ):
                 raise ShardwiseError(
                     f"'{name}' was replaced after prepare, and each rank would train its own copy of the new "
                     "parameter. Replace it before, or prepare an optimizer that holds it: prepare(model, optimizer)."
@@ -323,7 +327,11 @@ class Schedule:
             shard.defer()
 
     def _reduce(self, unit: Unit) -> None:
-        own = sum(1 << at for at, shard in enumerate(unit.shards) if shard.is_unreduced())
+        own = sum(
+            1 << at
+            for at, shard in enumerate(unit.shards)
+            if shard.whole.grad is not None or shard.has_deferred
+        )
         if unit.shards and (bits := self.order.reduce(unit, own)):
             self._start_reductions(unit, bits, contributes=True)
 

@@ -32,13 +32,10 @@ class WholeWeights:
     """
 
     def __init__(self, buffer: FlatBuffer, slots: Sequence[Slot], ranks: Collectives) -> None:
-        self._slots, self._sizes, self._ranks, self._own = (
-            slots,
-            buffer.sizes,
-            ranks,
-            buffer.segment(ranks.rank),
-        )
+        self._slots, self._sizes, self._ranks = slots, buffer.sizes, ranks
+        self._parameters, self._own = list(buffer.layouts), buffer.segment(ranks.rank)
         self._arrival: Finish | None = None
+        self._were_outside: list[Slot] = []
         flat = torch.zeros(buffer.numel, dtype=buffer.layout.dtype, device=ranks.device)
         # No tensor stays on the whole, or tools that add up the storages of tensors would count it twice.
         self._memory, self._like = flat.untyped_storage(), flat.new_empty(0)
@@ -46,10 +43,11 @@ class WholeWeights:
         self._storages = {
             slot: memory[slot.start * size : (slot.start + slot.shape.numel()) * size] for slot in slots
         }
-        self._addresses = {slot: storage.data_ptr() for slot, storage in self._storages.items()}
-        self._shards = {slot: self._cut(slot, self._view(slot)) for slot in slots}
+        #: By the parameter's id, this rank's part of it while it lies inside.
+        self.shards = {id(slot.parameter): self._cut(slot, self._view(slot)) for slot in slots}
         for slot in slots:
             self._move_in(slot)
+        self._inside = _whereabouts(self._parameters)
         words = max(size // 4, 1)
         self._stride = len(flat) * words // _SAMPLES | 1
         spans = [(slot.start * words, (slot.start + slot.shape.numel()) * words) for slot in slots]
@@ -63,11 +61,16 @@ class WholeWeights:
 
     def shard(self, slot: Slot) -> Shard | None:
         self.wait()
-        return self._shards[slot] if self._is_inside(slot) else self._cut(slot, slot.parameter.data)
+        return (
+            self.shards[id(slot.parameter)] if self._is_inside(slot) else self._cut(slot, slot.parameter.data)
+        )
 
-    def start_gather(self) -> Finish:
-        """Bring every rank's segment to all, in place."""
-        flat = self._current()
+    def has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self._parameters)
+
+    def start_gather(self, *, unmoved: bool) -> Finish:
+        """Bring every rank's segment to all, in place. The parameters may be `unmoved` since `before_update`."""
+        flat = self._current(self._were_outside if unmoved else self._outside())
         arrive = self._ranks.start_all_gather(flat, self._sizes)
         if flat.data_ptr() == self._memory.data_ptr():
             return arrive
@@ -81,12 +84,8 @@ class WholeWeights:
 
     def may_arrive_late(self) -> bool:
         """Whether only plain parameters show the weights. A kept `state_dict` would not wait for them."""
-        return all(
-            type(one := slot.parameter) is nn.Parameter
-            and one.data_ptr() == self._addresses[slot]
-            and self._holders(slot) <= 1
-            for slot in self._slots
-        )
+        is_plain = all(type(parameter) is nn.Parameter for parameter in self._parameters)
+        return is_plain and not self._outside() and all(self._holders(slot) <= 1 for slot in self._slots)
 
     def hide_until(self, arrival: Finish) -> None:
         """Give the parameters a class whose every use first calls `arrival`."""
@@ -105,22 +104,28 @@ class WholeWeights:
                 vars(slot.parameter).pop(_ARRIVAL, None)
             self._arrival = None
 
-    def extend_history(self) -> None:
-        """Before an update, whose all-gather would hide that the ranks' weights had differed."""
-        words, (first, before, last) = self._current().view(self._history.dtype), self._places
+    def before_update(self) -> dict[int, Shard | None]:
+        """Extends the history, since the all-gather hides that the ranks' weights had differed. Returns `shards`."""
+        outside = self._were_outside = self._outside()
+        words, (first, before, last) = self._current(outside).view(self._history.dtype), self._places
         running = words[:: self._stride].cumsum(0, dtype=words.dtype)
         # Indexing costs far more than `take`, and this runs for every bucket in every step.
         self._history.add_(running.take(last)).sub_(running.take(before)).add_(words.take(first))
+        return {} if outside else self.shards
 
     def take_history(self, slot: Slot) -> Tensor:
         history = self._histories[slot].clone()
         self._histories[slot].zero_()
         return history
 
-    def _current(self) -> Tensor:
-        """The flat tensor, or a copy that has the weights of the parameters that are outside."""
+    def _outside(self) -> list[Slot]:
         self.wait()
-        outside = [slot for slot in self._slots if not self._is_inside(slot)]
+        if _whereabouts(self._parameters) == self._inside:
+            return []
+        return [slot for slot in self._slots if not self._is_inside(slot)]
+
+    def _current(self, outside: list[Slot]) -> Tensor:
+        """The flat tensor, or a copy that has the weights of the parameters that are `outside`."""
         flat = self._like.new_empty(0).set_(self._memory)
         flat = flat.clone() if outside else flat
         for slot in outside:
@@ -129,11 +134,8 @@ class WholeWeights:
 
     def _is_inside(self, slot: Slot) -> bool:
         parameter, flat = slot.parameter, self._like
-        if (parameter.data_ptr(), parameter.shape, parameter.stride()) == (
-            self._addresses[slot],
-            slot.shape,
-            slot.strides,
-        ):
+        is_at_home = parameter.data_ptr() == self._storages[slot].data_ptr()
+        if is_at_home and (parameter.shape, parameter.stride()) == (slot.shape, slot.strides):
             return True
         if (parameter.shape, parameter.dtype, parameter.device) != (slot.shape, flat.dtype, flat.device):
             raise ShardwiseError(
@@ -150,7 +152,7 @@ class WholeWeights:
 
     def _holders(self, slot: Slot) -> int:
         """The tensors on the slot's memory, but for this rank's shard."""
-        return compat.tensors_on(self._storages[slot]) - (self._shards[slot] is not None)
+        return compat.tensors_on(self._storages[slot]) - (self.shards[id(slot.parameter)] is not None)
 
     def _move_in(self, slot: Slot) -> None:
         slot.parameter.data = self._view(slot).copy_(slot.parameter.data)
@@ -168,6 +170,10 @@ class WholeWeights:
             return Shard(weights, primary=True)
         boxes = functools.partial(flat_boxes, shape=slot.shape, strides=slot.strides, start=start)
         return Shard(weights.as_strided((weights.numel(),), (1,))[start:stop].data, True, boxes)
+
+
+def _whereabouts(parameters: list[Tensor]) -> list[tuple[int, torch.Size, tuple[int, ...]]]:
+    return [(parameter.data_ptr(), parameter.shape, parameter.stride()) for parameter in parameters]
 
 
 class _Arriving(ForwardingParameter):

@@ -22,7 +22,7 @@ from shardwise.engines.sharding.proxy import Operation
 from shardwise.engines.sharding.shards import local
 
 
-@dataclasses.dataclass(slots=True, weakref_slot=True)
+@dataclasses.dataclass(slots=True)
 class GradientPieces:
     """The gradient is the sum of what was reduced and the ranks' mean of what was not."""
 

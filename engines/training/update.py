@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -65,7 +65,10 @@ class ShardView:
         optimizer: Optimizer,
         shard_of: Callable[[Tensor], Shard | None],
         gradient_of: Callable[[Tensor], Tensor | None],
+        shards: Mapping[int, Shard | None] | None = None,
     ) -> None:
+        """`shards` has what `shard_of` would give just now, by the parameter's id, to save asking."""
+        self._shards = shards or {}
         self._optimizer, self._shard_of, self._gradient_of = optimizer, shard_of, gradient_of
         self._undo = contextlib.ExitStack()
 
@@ -77,22 +80,25 @@ class ShardView:
     def __enter__(self) -> None:
         optimizer, known = self._optimizer, is_torchs_own(self._optimizer)
         with contextlib.ExitStack() as undo:
-            stand_ins: dict[Tensor, Tensor] = {}
+            shards, self._shards = self._shards, {}
+            others: dict[Tensor, Tensor] = {}
             earlier: list[tuple[Tensor, Tensor | None]] = []
             undo.callback(_set_gradients, earlier)
             for group in optimizer.param_groups:
                 # In place, because the optimizer may hold on to the list while it calls the closure.
                 shown, parameters = group["params"], list(group["params"])
                 undo.callback(shown.__setitem__, slice(None), parameters)
+                shown.clear()
                 for parameter in parameters:
-                    gradient = self._gradient_of(parameter)
-                    if (gradient is not None or not known) and (shard := self._shard_of(parameter)):
-                        held = parameter.grad if shard.whole else None
-                        one = stand_ins[parameter] = _stand_in(parameter, shard, undo, known=known)
-                        earlier.append((one, held if one is parameter else None))
-                        one.grad = gradient
-                shown[:] = [stand_ins[parameter] for parameter in parameters if parameter in stand_ins]
-            others = {parameter: one for parameter, one in stand_ins.items() if one is not parameter}
+                    shard = shards[id(parameter)] if id(parameter) in shards else self._shard_of(parameter)
+                    if shard is None or ((gradient := self._gradient_of(parameter)) is None and known):
+                        continue
+                    held = parameter.grad if shard.whole else None
+                    shown.append(one := _stand_in(parameter, shard, undo, known=known))
+                    earlier.append((one, held if one is parameter else None))
+                    one.grad = gradient
+                    if one is not parameter:
+                        others[parameter] = one
             if others:
                 tables = [optimizer.state] if known else _tables(optimizer)
                 _rekey(tables, others)
@@ -137,7 +143,7 @@ _views: dict[int, ShardView] = {}
 def _stand_in(parameter: Tensor, shard: Shard, undo: contextlib.ExitStack, *, known: bool) -> Tensor:
     """The parameter itself where that is possible, since an optimizer may know it by identity."""
     values = shard.values
-    if shard.whole and not is_dtensor(parameter):
+    if shard.whole and (type(parameter) is nn.Parameter or not is_dtensor(parameter)):
         if values.dtype == parameter.dtype:
             return parameter
         if not known:
