@@ -101,9 +101,10 @@ def test_after_ctrl_c_the_weights_are_those_of_a_whole_step_or_refused(ranks, tm
         count += count and lag * torch.distributed.get_rank()
         return interrupted(name, options, count, tmp_path / "saved")
 
-    total = len(ranks(2).run(script, 0)[0][0])
+    lines = ranks(2).run(script, 0)[0][0]
+    counts = sorted({line: at for at, line in reversed(list(enumerate(lines, 1)))}.values())
     saves = 0
-    for count in range(1 + lag % 7, total, STRIDE or total // 6):
+    for count in counts[lag % 7 :: STRIDE or len(counts) // 6]:
         outcomes = ranks(2).run(script, count)
         places = [lines[-1] for lines, _, _ in outcomes]
         for _, results, (before, after) in outcomes:
