@@ -24,14 +24,14 @@ class Message(NamedTuple):
     failure: str | None = None
 
 
-class Round(NamedTuple):
+class Swap(NamedTuple):
     #: Two, where the other half has one rank more. That extra rank sends to nobody.
     targets: tuple[int, ...]
     source: int
     in_upper_half: bool
 
 
-def rounds_of(rank: int, size: int) -> list[Round]:
+def rounds_of(rank: int, size: int) -> list[Swap]:
     rounds = []
     start, stop = 0, size
     while stop - start > 1:
@@ -39,12 +39,12 @@ def rounds_of(rank: int, size: int) -> list[Round]:
         distance, uneven = middle - start, (stop - start) % 2 == 1
         if rank >= middle:
             extra = (middle - 1,) if uneven and rank == stop - 1 else ()
-            rounds.append(Round((rank - distance, *extra), rank - distance, in_upper_half=True))
+            rounds.append(Swap((rank - distance, *extra), rank - distance, in_upper_half=True))
             start = middle
         else:
             partner = rank + distance
             targets = (partner,) if partner < stop else ()
-            rounds.append(Round(targets, min(partner, stop - 1), in_upper_half=False))
+            rounds.append(Swap(targets, min(partner, stop - 1), in_upper_half=False))
             stop = middle
     return rounds[::-1]
 
@@ -56,10 +56,10 @@ class Channel:
 
     def combine(self, message: Message, merge: Merge) -> Message:
         """All ranks must call."""
-        for turn in self._rounds:
-            outgoing = dict.fromkeys(turn.targets, pickle.dumps(tuple(message)) if turn.targets else b"")
-            other = Message(*pickle.loads(self.transfer(outgoing, turn.source, yields=turn.in_upper_half)))
-            message = _join(other, message, merge) if turn.in_upper_half else _join(message, other, merge)
+        for swap in self._rounds:
+            outgoing = dict.fromkeys(swap.targets, pickle.dumps(tuple(message)) if swap.targets else b"")
+            other = Message(*pickle.loads(self.transfer(outgoing, swap.source, yields=swap.in_upper_half)))
+            message = _join(other, message, merge) if swap.in_upper_half else _join(message, other, merge)
         return message
 
     def transfer(self, outgoing: dict[int, bytes], source: int | None, yields: bool = False) -> bytes:

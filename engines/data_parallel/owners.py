@@ -77,7 +77,7 @@ class Owners:
         for number, tensors in enumerate(self._rounds(owned)):
             if number:
                 counters.rewind()
-            view = _Round(self, optimizer, tensors, None if number else counters)
+            view = _WholeTensorView(self, optimizer, tensors, None if number else counters)
             with view:
                 step()
             view.send_back()
@@ -135,7 +135,7 @@ def _beside(flat: Tensor, rows: list[list[Tensor]]) -> list[tuple[Tensor, Tensor
     return list(zip(flat.split([len(one) for one in tensors]) if tensors else (), tensors, strict=True))
 
 
-class _Round(ShardView):
+class _WholeTensorView(ShardView):
     """Receives on each entry, since a closure may have made new gradients in between."""
 
     is_partial = True

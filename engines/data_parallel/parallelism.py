@@ -299,11 +299,6 @@ class DataParallel(Parallelism):
             gradient_of = functools.partial(stored_gradient, self)
             with ShardView(optimizer, self.shard, gradient_of, None if self.masters else shards):
                 step_on_what_is_shown()
-            for _, slot in filter(None, map(self.gatherer.whole.get, parameters)) if self.masters else ():
-                if (
-                    slot.attached is slot.parameter.grad
-                ):  # now in fp32, which `zero_grad` must be able to free
-                    slot.attached = None
             self.masters.publish(parameters)
             if is_known := is_torchs_own(
                 optimizer

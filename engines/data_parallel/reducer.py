@@ -30,7 +30,7 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.collectives.lockstep import Lockstep, digest
-from shardwise.engines.data_parallel.buckets import Bucket, Route, Slot
+from shardwise.engines.data_parallel.buckets import Bucket, Route, SegmentBucket, Slot
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules import heap
 from shardwise.engines.modules.gradient_hooks import after_accumulation
@@ -171,6 +171,9 @@ class Reducer:
             self._send_now(self._by_bucket(iter(unreduced)))
             self.follow_first_replica()
         self.touched = []
+        for bucket in self._buckets:
+            if isinstance(bucket, SegmentBucket):
+                bucket.widen()
 
     def forget_failed(self) -> None:
         """In case autograd's own thread has yet to report the failure."""

@@ -67,7 +67,7 @@ class Stepper:
         before, after = compat.step_hooks(optimizer)
         # A hook costs a message, and only some ranks may have this one.
         before = [hook for hook in before if hook is not refuse_plain_step]
-        call, loss = _Call(optimizer, args, kwargs), None
+        call, loss = _StepArguments(optimizer, args, kwargs), None
         # As under torch's GradScaler, hooks follow an fp16 backward, and see no step that is skipped.
         if self._precision.scaler is not None and call.closure_comes_first:
             loss = call.take_closure()()
@@ -108,7 +108,7 @@ class Stepper:
             self._parallelism.masters.gradients.forget(parameters)
         return binding.skipped
 
-    def _update(self, binding: Binding, call: "_Call") -> Any:
+    def _update(self, binding: Binding, call: "_StepArguments") -> Any:
         parallelism, optimizer = self._parallelism, binding.optimizer
         check = self._agreement.announce(binding)
         if call.closure is not None:
@@ -149,7 +149,7 @@ class _Skipped(Exception):
         self.loss = loss
 
 
-class _Call:
+class _StepArguments:
     """The arguments of `step`, among which the closure may stand by position or by name."""
 
     def __init__(self, optimizer: Optimizer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -174,7 +174,7 @@ class _Call:
             self.args, self.kwargs = [], {}
         return torch.enable_grad()(lambda: closure())
 
-    def with_closure(self, closure: Callable[[], Any] | None) -> "_Call":
+    def with_closure(self, closure: Callable[[], Any] | None) -> "_StepArguments":
         if closure is not None:
             self._put(closure)
         return self
