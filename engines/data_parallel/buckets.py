@@ -365,8 +365,8 @@ class SegmentBucket(ShardedBucket):
         """Beside master weights, move the reduced gradients to fp32 memory that `zero_grad` frees."""
         wide: list[Tensor] = []
         for at, slot in enumerate(self.slots if self.buffer.layout.sum_dtype != self.dtype else ()):
-            if slot.attached is not None and slot.attached is slot.parameter.grad:
-                pieces, slot.attached = slot.attached.pieces, None
+            if type(gradient := slot.attached) is ShardedGradient and gradient is slot.parameter.grad:
+                pieces, slot.attached = gradient.pieces, None
                 if self._mean is not None and pieces.reduced is self._parts[at]:
                     wide = wide or self._split(self._mean.float())
                     pieces.reduced = wide[at]

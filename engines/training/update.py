@@ -68,7 +68,7 @@ class ShardView:
         shards: Mapping[int, Shard | None] | None = None,
     ) -> None:
         """`shards` has what `shard_of` would give just now, by the parameter's id, to save asking."""
-        self._shards = shards or {}
+        self._shards_by_id = shards or {}
         self._optimizer, self._shard_of, self._gradient_of = optimizer, shard_of, gradient_of
         self._undo = contextlib.ExitStack()
 
@@ -80,7 +80,7 @@ class ShardView:
     def __enter__(self) -> None:
         optimizer, known = self._optimizer, is_torchs_own(self._optimizer)
         with contextlib.ExitStack() as undo:
-            shards, self._shards = self._shards, {}
+            shards, self._shards_by_id = self._shards_by_id, {}
             others: dict[Tensor, Tensor] = {}
             earlier: list[tuple[Tensor, Tensor | None]] = []
             undo.callback(_set_gradients, earlier)
