@@ -65,7 +65,8 @@ class OwnedGradients:
             raise ShardwiseError(
                 f"clip_grad_norm needs max_norm >= 0 and norm_type > 0, not {max_norm!r} and {norm_type!r}."
             )
-        is_wide = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in parameters)
+        with compat.without_subclass_overrides():
+            is_wide = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in parameters)
         with self._editing(parameters) as owned:
             norm = self._norm(owned, norm_type, torch.float64 if is_wide else torch.float32)
             factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)  # as torch.nn.utils.clip_grad_norm_ does
