@@ -70,6 +70,8 @@ class DataParallel(Parallelism):
         self._split: set[Tensor] = set()
         self._parameters: dict[nn.Module, list[nn.Parameter]] = {}
         self._hook_ids: dict[nn.Module, range] = {}
+        #: The optimizer whose step is being published.
+        self._stepped: Optimizer | None = None
         self.use_preset(self.preset, options)
 
     def use_preset(self, preset: str, options: Options) -> None:
@@ -104,10 +106,10 @@ class DataParallel(Parallelism):
 
     @functools.cached_property
     def reducer(self) -> Reducer:
-        world = self.world
-        return Reducer(
-            self, world.lockstep_of(self.replica_groups()) if self.splits_forward else world.lockstep
+        lockstep = (
+            self.world.lockstep_of(self.replica_groups()) if self.splits_forward else self.world.lockstep
         )
+        return Reducer(self, lockstep)
 
     @override
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
@@ -126,7 +128,7 @@ class DataParallel(Parallelism):
 
     @override
     def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        self._stop_reducing(list(model.parameters()))  # adopted, if an optimizer came before its model
+        self.reducer.remove(list(model.parameters()))  # adopted, if an optimizer came before its model
         first_hook = compat.next_hook_id()
         if self.scheme.preset.weight and self.units is None:
             from shardwise.engines.data_parallel.units import Units  # which takes a second, for DTensor
@@ -187,7 +189,7 @@ class DataParallel(Parallelism):
         if self.units is not None:
             self.units.unshard(model, device)
         self._split.difference_update(parameters)
-        self._stop_reducing(parameters)
+        self.reducer.remove(parameters)
         places = Places(model)
         for parameter in filter(is_dtensor, list(model.parameters())):
             places.substitute(parameter, assemble(self, parameter, local(parameter).detach(), "release"))
@@ -299,12 +301,11 @@ class DataParallel(Parallelism):
             gradient_of = functools.partial(stored_gradient, self)
             with ShardView(optimizer, self.shard, gradient_of, None if self.masters else shards):
                 step_on_what_is_shown()
-            self.masters.publish(parameters)
-            if is_known := is_torchs_own(
-                optimizer
-            ):  # which move no weight, and pass over one without a gradient
-                buffers = [weights for weights in buffers if weights.has_gradients()]
-            return self.gatherer.gather_whole(buffers, overlap=self._overlaps_gather, unmoved=is_known)
+            self._stepped = optimizer
+            try:
+                return self.publish(parameters)
+            finally:
+                self._stepped = None
 
     def leads_tensor_group(self, tensor: Tensor) -> bool:
         return self.tensor_parallel is None or self.tensor_parallel.is_primary(tensor)
@@ -336,7 +337,13 @@ class DataParallel(Parallelism):
 
     @override
     def _distribute(self, parameters: Sequence[Tensor]) -> None:
-        self.gatherer.gather_whole(self.gatherer.buffers_of(parameters))
+        buffers, stepped = self.gatherer.buffers_of(parameters), self._stepped
+        # torch's own optimizers move no weight, and pass over one without a gradient.
+        if is_known := stepped is not None and is_torchs_own(stepped):
+            buffers = [weights for weights in buffers if weights.has_gradients()]
+        self.gatherer.gather_whole(
+            buffers, overlap=stepped is not None and self._overlaps_gather, unmoved=is_known
+        )
         if self.units is not None:
             self.units.forget_gathered(parameters)
 
@@ -347,10 +354,6 @@ class DataParallel(Parallelism):
     @functools.cached_property
     def _same_batch(self) -> SameBatch:
         return SameBatch(self.world.lockstep, self.data_rank)
-
-    def _stop_reducing(self, parameters: Sequence[Tensor]) -> None:
-        if staying := self.reducer.remove(parameters):
-            self.reduce_in_buckets(staying)
 
     def _make_tensor_mesh(self) -> Any:
         from torch.distributed.device_mesh import DeviceMesh

@@ -34,10 +34,10 @@ from shardwise.engines.data_parallel.buckets import Bucket, Route, SegmentBucket
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules import heap
 from shardwise.engines.modules.gradient_hooks import after_accumulation
-from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.gradient import held_by
 
 if TYPE_CHECKING:
+    from shardwise.engines.data_parallel.parallelism import DataParallel
     from shardwise.engines.data_parallel.schedule import Schedule
 
 _ANCHOR = "_shardwise_anchor"
@@ -46,7 +46,7 @@ _ANCHOR = "_shardwise_anchor"
 class Reducer:
     """`lockstep` joins the replicas of `parallelism`."""
 
-    def __init__(self, parallelism: Parallelism, lockstep: Lockstep) -> None:
+    def __init__(self, parallelism: "DataParallel", lockstep: Lockstep) -> None:
         self._parallelism, self._lockstep = parallelism, lockstep
         #: For gradients that stay whole, and for shards where there is one copy of each.
         self.route = Route(parallelism.replicas)
@@ -95,17 +95,16 @@ class Reducer:
                     undo.callback(hooks.unwatch, parameter)
                     undo.enter_context(after_accumulation(parameter, self._on_gradient))
 
-    def remove(self, parameters: Collection[Tensor]) -> list[Tensor]:
-        """Forget these. Returns the others in their buckets, which only adopted parameters can have."""
+    def remove(self, parameters: Collection[Tensor]) -> None:
+        """Forget these. Others in their buckets, which only whole ones can have, get new buckets."""
         buckets = dict.fromkeys(self.places[one][0] for one in map(id, parameters) if one in self.places)
         self._buckets = [bucket for bucket in self._buckets if bucket not in buckets]
         self._orders.clear()
         for bucket in buckets:
             self._undo.pop(bucket).close()
         gone = set(parameters)
-        return [slot.parameter for bucket in buckets for slot in bucket.slots if slot.parameter not in gone][
-            ::-1
-        ]
+        if staying := [one for bucket in buckets for one in bucket.parameters if one not in gone]:
+            self._parallelism.reduce_in_buckets(staying[::-1])
 
     def mark_unreduced(self) -> None:
         """Stands in for the hooks, where there are none."""

@@ -97,7 +97,7 @@ class Pipeline(DataParallel):
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
-        self._stop_reducing(list(model.parameters()))
+        self.reducer.remove(list(model.parameters()))
         self._ties.remove(list(model.parameters()))
         places = Places(model)
         for tensor in tensors_of(model):
