@@ -206,7 +206,7 @@ class Recorder:
         label, mine = self._merged(operation), own or Input(tensor)
         node = self._reducing(operation, Site.here()).total(mine, tensor.shape)
         node.is_nested = bool(mine.depth)
-        node.own_counts = frozenset([operation.rows, operation.tensors[-1].shape[0]])
+        node.own_counts = frozenset([operation.rows, *operation.tensors[-1].shape[:1]])
         tensor = mine.take_alias() if isinstance(mine, Input) else tensor
         self._hold(tensor, label._replace(axis=PARTIAL), node)
         self._state.keep_scopes_open()

@@ -46,7 +46,7 @@ class Weighting(_Trainer):
             return items
         if not isinstance(inputs, Mapping) or not isinstance(labels := inputs.get("labels"), Tensor):
             return None
-        return (labels[..., 1:] if self._loss_shifts_labels else labels).ne(-100).sum()
+        return (labels[..., 1:] if getattr(self, "_loss_shifts_labels", False) else labels).ne(-100).sum()
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
