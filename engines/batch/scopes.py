@@ -171,7 +171,7 @@ class Hooks:
     def _enter(
         self, batches: "Batches", parent: Scope | None, args: Any, kwargs: Any
     ) -> tuple[Any, Any, Scope]:
-        state, tensors = batches.state, _tensors((args, kwargs))
+        state, tensors = batches.state, tensors_in((args, kwargs))
         if parent is None:
             batches.take_for_rows(tensors, is_root=self.is_root or compat.in_backward())
         labels = [label for one in tensors if (label := state.labels.get(one)) is not None]
@@ -261,11 +261,11 @@ class Hooks:
     def _leave(self, batches: "Batches", scope: Scope, output: Any) -> Any:
         labels, case = batches.state.labels, scope.case
         assert case is not None
-        tensors, graph = _tensors(output), next_node_number() - scope.first_node
+        tensors, graph = tensors_in(output), next_node_number() - scope.first_node
         if scope.is_open:
             found = [labels.get(tensor) for tensor in tensors]
             if any(label is not None and label.node is not None and label.axis != PARTIAL for label in found):
-                tensors = _tensors(output := map_leaves(_completing(batches), output))
+                tensors = tensors_in(output := map_leaves(_completing(batches), output))
                 found = [labels.get(tensor) for tensor in tensors]
             if scope.parent is None:
                 batches.watcher.complete_buffers()
@@ -355,14 +355,6 @@ def entry_points(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]
 
 def _is_custom(module: nn.Module) -> bool:
     return not type(module).__module__.startswith("torch.nn.")
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if type(value) in (tuple, list, dict):
-        return [one for part in (value.values() if type(value) is dict else value) for one in _tensors(part)]
-    return [] if value is None or type(value) in _PLAIN else tensors_in(value)
 
 
 def _completing(batches: "Batches") -> Callable[[Any], Any]:

@@ -53,6 +53,12 @@ def leaves(batch: Any) -> list[Any]:
 
 
 def tensors_in(batch: Any) -> list[Tensor]:
+    if isinstance(batch, Tensor | int | float | str | None):
+        return [batch] if isinstance(batch, Tensor) else []
+    if type(batch) in (tuple, list, dict):  # as most are, and torch's walk takes microseconds for each leaf
+        return [
+            one for part in (batch.values() if type(batch) is dict else batch) for one in tensors_in(part)
+        ]
     found = (leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves(batch))
     return [leaf for leaf in found if isinstance(leaf, Tensor)]
 
