@@ -68,7 +68,7 @@ _LINEAR = CASTS | frozenset(
 #: What programs do to a count so as not to divide by zero.
 _GUARDS = ("clamp", "clamp_min", "clip", "maximum", "max")
 #: A host divides each loss by the number of its microbatches.
-_HOSTS = ("shardwise.plugins", "shardwise.cli", "lightning", "pytorch_lightning", "transformers.trainer")
+_HOSTS = ("shardwise.plugins.", "shardwise.cli.", "lightning.", "pytorch_lightning.", "transformers.trainer.")
 _REMEMBERED_READS = 256
 
 
@@ -138,27 +138,36 @@ class Numbers:
             self.read.clear()
         self.read[value] = node
 
+    def keep_only_counts(self) -> None:
+        """Before a forward. A loss that was read would keep its graph alive, if no backward has followed."""
+        self.read = {value: node for value, node in self.read.items() if node is None or is_a_count(node)}
+
     def forget(self) -> None:
         self.read.clear()
         self.sizes.clear()
         self.size_read_at = None
 
     def count(
-        self, name: str, number: float, own: frozenset[int], site: Site
+        self, name: str, number: float, own: frozenset[int], site: Site, rows: int
     ) -> tuple[float, bool] | str | None:
         """The count that `number` divides by, and whether it is one of this rank's samples. Or the doubt, if any."""
-        if self._declared == "sum" or site.module.startswith(_HOSTS) or number <= 0:
+        if self._declared == "sum" or f"{site.module}.".startswith(_HOSTS) or number <= 0:
             return None
-        divides = name in DIVISIONS
-        divisor = number if divides else 1 / number
+        divides, is_literal = name in DIVISIONS, number in site.code.co_consts and not self._was_read_in(site)
+        divisor, is_from_a_size = number if divides else 1 / number, self._was_read_in(site)
         is_own = any(math.isclose(divisor, count) for count in own)
-        is_own |= divides and number in self.sizes.values() and number not in site.code.co_consts
-        read = self._read_as(divisor) if divides else None
-        if not divides and (number in site.code.co_consts or not (is_own or self._lines.get(site))):
+        if divides and is_literal:  # which may well be the combined batch's size
+            is_own = number == rows
+        elif divides:
+            is_own |= number in self.sizes.values() or (
+                is_from_a_size and any(n and not number % n for n in own)
+            )
+        elif (number in site.code.co_consts and number != 1) or not (is_own or self._lines.get(site)):
             self._lines.setdefault(site, False)
         if not self._lines.get(site, True):
             return None
-        if read is not None or (is_own and (divides or self.size_read_at == site)) or self._lines.get(site):
+        read = self._read_as(divisor) if divides and not (is_literal and number != 1) else None
+        if read is not None or (is_own and (divides or is_from_a_size)) or self._lines.get(site):
             self._lines[site] = True
             return read or (divisor, is_own and self.size_read_at is not None)
         if number == 1:
@@ -174,8 +183,11 @@ class Numbers:
     def count_before_a_sum(self, number: float, own: frozenset[int], site: Site) -> float | None:
         """For rows that are divided by `number`, of which most are no count at all."""
         is_count = number in own or self._read_as(number) is not None
-        is_literal = number in site.code.co_consts and self.size_read_at != site
+        is_literal = number in site.code.co_consts and not self._was_read_in(site)
         return number if is_count and not is_literal and self._declared != "sum" else None
+
+    def _was_read_in(self, site: Site) -> bool:
+        return self.size_read_at is not None and self.size_read_at.key == site.key
 
     def _read_as(self, divisor: float) -> tuple[float, bool] | None:
         """As in `max(count, 1)`, `count + 1e-6`, or the ranks' total count over their number."""

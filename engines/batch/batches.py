@@ -250,6 +250,8 @@ class Batches:
             if state.has_decided and is_root and is_a_use and torch.is_grad_enabled():
                 state.skipped, state.has_decided = state.skipped + 1, False
             state.begin()
+            if is_root:
+                state.numbers.keep_only_counts()
             if share is not state.held:
                 state.focus = share
             if is_a_use:

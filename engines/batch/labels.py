@@ -80,10 +80,11 @@ class Share:
 
 
 class Site(NamedTuple):
-    """A line of the program."""
+    """An instruction of the program."""
 
     code: types.CodeType
     line: int
+    offset: int
     module: str
 
     @classmethod
@@ -91,7 +92,7 @@ class Site(NamedTuple):
         frame = sys._getframe(1)
         while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS):
             frame = frame.f_back
-        return cls(frame.f_code, frame.f_lineno, frame.f_globals.get("__name__", ""))
+        return cls(frame.f_code, frame.f_lineno, frame.f_lasti, frame.f_globals.get("__name__", ""))
 
     @property
     def key(self) -> tuple[str, int]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import torch
@@ -119,13 +120,17 @@ class Recorder:
         """`call`, or the mean that it is if it divides a sum by a count that the tape does not know."""
         scaled, factor = call.args if getattr(call.args[0], "depth", 0) else reversed(call.args)
         is_sum, reducing = algebra.is_a_sum(scaled), self._reducing(operation, site)
-        if isinstance(factor, int | float):
+        if isinstance(factor, Real):
+            factor = float(factor)
             own = algebra.candidates_of(scaled) if is_sum else frozenset()
-            found = self._state.numbers.count(operation.name, factor, own, site) if is_sum else None
+            found = (
+                self._state.numbers.count(operation.name, factor, own, site, operation.rows)
+                if is_sum
+                else None
+            )
             if isinstance(found, str) and factor + 1 == operation.rows and factor not in site.code.co_consts:
-                less_one = Call(
-                    lambda count: count - 1, [reducing.count(operation.rows)]
-                )  # as in a covariance
+                # As in a covariance.
+                less_one = Call(lambda count: count - 1, [reducing.count(operation.rows)])
                 return Call(algebra.over, (scaled, less_one), site=site)
             if not isinstance(found, tuple):
                 call.scale, call.doubt = factor, call.doubt or found
@@ -141,7 +146,8 @@ class Recorder:
             return call
         elif is_sum and operation.name in DIVISIONS and not self._state.is_model_state(operation.args[1]):
             # If the program has reduced it, it is the same on all ranks, and the loss stays as it is.
-            count = reducing.count(factor, shape=factor.value.shape, counts=True)
+            is_own = self._state.own_counts.get(id(operation.args[1])) is not None
+            count = reducing.count(factor, shape=factor.value.shape, counts=reducing.counts or not is_own)
         else:
             call.probe = reducing.total(
                 factor, counts=True, fold=(lambda all: all.amax(0) != all.amin(0), 0.0)
@@ -369,9 +375,9 @@ class Recorder:
 
     def _divisor(self, operation: Operation) -> float | None:
         name, (tensor, axis) = operation.name, operation.source
-        if name in DIVISIONS and isinstance(number := operation.argument(1, "other"), int | float):
+        if name in DIVISIONS and isinstance(number := operation.argument(1, "other"), Real):
             own = reductions.own_counts(tensor, axis, operation.rows)
-            if count := self._state.numbers.count_before_a_sum(number, own, Site.here()):
+            if count := self._state.numbers.count_before_a_sum(float(number), own, Site.here()):
                 return count
         if name in (*MULTIPLICATIONS, "neg", "sum", "mean", *algebra.CASTS, *DIVISIONS):
             return next((label.divisor for label in operation.labels.values() if label.divisor), None)

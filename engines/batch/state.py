@@ -38,6 +38,8 @@ class State:
         self.modules_with_buffers: list[nn.Module] = []
         #: Other tensors on the memory of weights and buffers, such as their `data`.
         self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        #: Tensors that the program has made of the number of its samples.
+        self.own_counts: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         #: The batch that was last drawn or run, and the last one of each open loader, oldest first.
         self.focus: Share | None = None
         self.drawn: list[Share] = []

@@ -125,6 +125,8 @@ class Watcher:
             **dict.fromkeys(["all_reduce", "broadcast", "reduce"], self._leave_to_the_program),
             **dict.fromkeys(["data", "detach"], self._alias),
             **dict.fromkeys(["add", "radd"], self._add),
+            **dict.fromkeys(["tensor", "as_tensor"], self._make_count),
+            "instance_norm": self._instance_norm,
             "backward": self._run_backward,
             "grad": self._differentiate,
             "data=": self._assign,
@@ -369,6 +371,7 @@ class Watcher:
         """It has sent the value through a collective of its own."""
         for tensor in operation.tensors:
             self._state.labels.set(tensor, None)
+            self._state.own_counts.pop(id(tensor), None)
         return operation.run()
 
     def _run_backward(self, operation: Operation) -> None:
@@ -430,6 +433,30 @@ class Watcher:
             result = batchnorm.over_all_ranks(input, *others)
         state.labels.set(result, label._replace(origin=state.scope, node=None, divisor=None))
         return result
+
+    def _instance_norm(self, operation: Operation) -> Any:
+        """Its running statistics are means over the samples."""
+        running: Any = [operation.kwargs.get(name) for name in ("running_mean", "running_var")]
+        is_updated = running[0] is not None and operation.kwargs.get("use_input_stats")
+        if not is_updated or not self._is_statistic(operation, "InstanceNorm's running statistics"):
+            return NotImplemented
+        state, result = self._state, self.recorder.run(operation)
+        own = torch.stack([torch.ones_like(running[0]), *running]).double()
+        count, *totals = state.replicas.sum_(own * len(operation.args[0]) * (not state.current.is_filler))
+        for buffer, total in zip(running, totals, strict=True):
+            buffer.data.copy_(total / count)
+        state.keep_scopes_open()
+        return result
+
+    def _make_count(self, operation: Operation) -> Any:
+        """As in `torch.tensor(len(x))`."""
+        state, value = self._state, operation.argument(0, "data")
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
+        if not isinstance(value, int | float) or value not in state.numbers.sizes.values():
+            return NotImplemented
+        count = operation.run()
+        state.own_counts[id(count)] = count
+        return count
 
     def _embed(self, operation: Operation) -> Any:
         """`max_norm` rescales the rows that any rank looks up."""

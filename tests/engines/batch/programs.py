@@ -1,5 +1,6 @@
 """Data, losses and layers that reduce over the batch in other ways than by a plain mean."""
 
+import numpy
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -103,6 +104,10 @@ LINEAR = {
     "sum over rows": lambda out, y: (out - y).square().sum() / y.shape[0],
     "rows over their number": lambda out, y: ((out - y).square() / len(y)).sum(),
     "times the inverse": lambda out, y: (out - y).square().sum() * (1 / len(y)),
+    "half of a sum over rows": lambda out, y: 0.5 * (out - y).square().sum() / len(y),
+    "a multiple of the rows": lambda out, y: (out - y).square().sum() / (7 * len(y)),
+    "a NumPy count": lambda out, y: (out - y).square().sum() / numpy.prod(y.shape),
+    "a tensor of the count": lambda out, y: (out - y).square().sum() / torch.tensor(len(y)),
     "by dimension": lambda out, y: (out - y).square().mean(0).sum(),
     "transposed": lambda out, y: (out - y).T.square().sum(1).mean() * 0.05,
     "batchmean": lambda out, y: F.kl_div(out.log_softmax(1), y.softmax(1), reduction="batchmean"),
@@ -225,7 +230,16 @@ class Regrouped(nn.Module):
         return slots + steps + torch.cat([x, -x.cos()]).relu().view(2, -1, 13).sum(0)
 
 
+class Instances(nn.InstanceNorm1d):
+    def __init__(self):
+        super().__init__(1, track_running_stats=True)
+
+    def forward(self, x):
+        return super().forward(x[:, None])[:, 0]
+
+
 LAYERS = {
+    "InstanceNorm": Instances,
     "regrouped": Regrouped,
     "BatchNorm": lambda: nn.BatchNorm1d(13, eps=0.1),
     "a cumulative BatchNorm": lambda: nn.BatchNorm1d(13, eps=0.1, momentum=None, affine=False),

@@ -270,13 +270,14 @@ def test_a_kernel_that_cannot_be_seen_into_is_a_mean(three):
 def test_a_sum_over_another_number_must_say_what_it_is(three, reduction):
     def script(run):
         def loss(out, y):
-            return (out - y).square().sum() / (11 * len(y) if reduction == "mean" else 33)
+            number = 11 * len(y) if reduction == "mean" else 25  # which are one rank's elements
+            return (out - y).square().sum() / number
 
         return train(run, network(), own_batches(run), loss)
 
     three.assert_parity(script, 1e-5, loss_reduction=reduction)
     for text in three.errors(script, ShardwiseError):
-        assert f", line {script.__code__.co_firstlineno + 2})" in text
+        assert f", line {script.__code__.co_firstlineno + 3})" in text
         assert "loss_reduction='mean'" in text
 
 

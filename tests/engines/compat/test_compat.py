@@ -145,3 +145,22 @@ def test_ordinary_tensors_under_inference_mode():
     with torch.inference_mode(), compat.outside_inference_mode():
         assert not torch.zeros(1).is_inference()
         assert not torch.is_grad_enabled()
+
+
+def test_a_mode_goes_below_others_and_above_the_default_device():
+    ours, theirs = (type("Mode", (torch.overrides.BaseTorchFunctionMode,), {})() for _ in range(2))
+    with torch.device("meta"), theirs:
+        before = compat.function_modes()
+        compat.set_function_modes([ours, *before])
+        assert compat.function_modes()[-2:] == [ours, theirs]
+        compat.set_function_modes(before)
+    assert compat.function_modes() == []
+
+
+def test_a_checkpoint_shows_in_the_hook_on_saved_tensors():
+    from torch.utils.checkpoint import checkpoint
+
+    seen = []
+    checkpoint(lambda x: seen.append(compat.saved_tensor_hook()) or x, torch.ones(1), use_reentrant=False)
+    assert seen[0] is not None
+    assert compat.saved_tensor_hook() is None
