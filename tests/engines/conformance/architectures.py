@@ -54,6 +54,17 @@ class Recurrence(Block):
         return self.gru(self.linear(x).view(-1, 2, 4))[0].flatten(1)
 
 
+class Normalised(Block):
+    """It takes statistics over the batch, through torch's layer and by hand."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(8, eps=0.5)
+
+    def mix(self, x):
+        return self.norm(x) + 0.5 * x.mean(0)
+
+
 class Tokens(nn.Embedding):
     def __init__(self):
         super().__init__(5, 8)
@@ -99,6 +110,7 @@ ARCHITECTURES = {
     "language": language,
     "convolutional": lambda: stack(Convolution),
     "recurrent": lambda: stack(Recurrence),
+    "normalised": lambda: stack(Normalised),
     "routed": lambda: stack(stem=Routed),
 }
 

@@ -4,7 +4,8 @@ import itertools
 import random
 
 from tests.engines.conformance.architectures import ARCHITECTURES, editable
-from tests.engines.conformance.operations import EDITS, OPTIMIZERS
+from tests.engines.conformance.operations import EDITS, LOSSES, OPTIMIZERS
+from tests.engines.conformance.sequences import couples_samples
 
 #: Stand for a parameter's name and for the rank that fails, which are drawn for each step.
 NAME, RANK = object(), object()
@@ -40,7 +41,12 @@ SEQUELS = {"hook": "unhook", "save": "load", "keep": "use_kept"}
 NEED_GRADIENTS = ("step", "zero_grad", "clip", "edit_gradient")
 ONE_RANK_MAY_DO = ("edit_weight", "edit_optimizer", "swap", "freeze", "load")
 
-SETTING = {"architecture": [*ARCHITECTURES], "optimizer": [*OPTIMIZERS], "remainder": [None, None, 1, 3]}
+SETTING = {
+    "architecture": [*ARCHITECTURES],
+    "optimizer": [*OPTIMIZERS],
+    "data": ["even", "uneven", 1, 3],
+    "loss": [*LOSSES],
+}
 OPTIONS = {
     "precision": ["fp32", "fp32", "fp32", "fp16", "bf16"],
     "activation_checkpointing": [False, True],
@@ -81,6 +87,9 @@ def sequences(name, seed=None):
         options["find_unused_parameters"] |= setting["architecture"] == "routed"
         if setting["architecture"] in ("routed", "language"):  # the stem is no plain `Linear`
             options.pop("tensor_parallel", None)
+        if couples_samples(setting):
+            setting["data"] = 3 if setting["data"] == 1 else setting["data"]  # one sample has no variance
+            options |= {"chunks": 1} if name == "pipeline" else {}
         size = 1 if name == "single" else 2 if options.get("tensor_parallel") else chance.choice([2, 2, 3])
         hand = [card for card in itertools.islice(cards, 6) if _applies(card, name, options)]
         yield size, options, setting, _steps(hand, name, options, editable(setting["architecture"]), chance)

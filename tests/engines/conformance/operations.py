@@ -13,6 +13,7 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
 from shardwise import PeerError
+from tests.engines.batch.programs import LINEAR, OTHERS, samples
 from tests.engines.conformance.architectures import ARCHITECTURES
 from tests.engines.conformance.harness import ROWS, mse
 
@@ -21,6 +22,16 @@ OPTIMIZERS = {
     "foreach": lambda groups: torch.optim.SGD(groups, 0.05, momentum=0.9, weight_decay=0.05, foreach=True),
     # A large eps keeps the gradient's scale in the update, and rounding noise out of it.
     "fused": lambda groups: torch.optim.AdamW(groups, 0.02, eps=0.1, fused=True),
+}
+
+#: Smooth, so that rounding decides nothing, and finite on every batch. Microbatches cannot add up those of `OTHERS`.
+LOSSES = {
+    **{
+        name: LINEAR[name]
+        for name in ("mean", "sum", "sum over rows", "class weights", "mask", "mask counted in python")
+    },
+    "padded": lambda out, y: nn.functional.cross_entropy(out, y.argmax(1).where(y[:, 0] > -0.8, -100)),
+    **{name: OTHERS[name] for name in ("root", "variance", "advantages")},
 }
 
 #: Each is linear, so that it means the same for a gradient that is not yet reduced.
@@ -55,14 +66,12 @@ def damp(_, __, output):
 
 
 class Batches:
-    """Batches without end: made by hand, or from a loader whose third and last has only `remainder` samples."""
+    """Without end. `data` is "even" or "uneven" for batches by hand, or the size of a loader's third and last."""
 
-    def __init__(self, run, remainder):
-        self.run, self.drawn, self.loader = run, 0, None
-        if remainder is not None:
-            values = torch.randn(
-                2 * ROWS * run.size + remainder, 12, generator=torch.Generator().manual_seed(0)
-            )
+    def __init__(self, run, data):
+        self.run, self.data, self.drawn, self.loader = run, data, 0, None
+        if isinstance(data, int):
+            values = torch.randn(2 * ROWS * run.size + data, 12, generator=torch.Generator().manual_seed(0))
             loader = DataLoader(TensorDataset(*values.split([7, 5], 1)), batch_size=ROWS * len(run.ranks))
             self.loader = loader if run.is_reference else run.engine.prepare_loader(loader)
             self.resume(0)
@@ -73,19 +82,20 @@ class Batches:
         epochs = itertools.chain.from_iterable(itertools.repeat(self.loader))
         self._stream = itertools.islice(epochs, drawn if self.run.is_reference else 0, None)
 
-    def draw(self, even=False):
-        """With `even` it skips a batch that the ranks do not share equally."""
+    def draw(self):
         self.drawn += 1
-        if self.loader is None:
+        if self.loader is not None:
+            return next(self._stream)
+        if self.data == "even":
             return self.run.batch(self.drawn)
-        batch = next(self._stream)
-        return self.draw() if even and self.drawn % 3 == 0 else batch
+        parts = [samples(3 + (self.drawn + 2 * rank) % 5, 10 * self.drawn + rank) for rank in self.run.ranks]
+        return [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
 
 
 class Script:
     """Each public method is one operation. `seen` gathers what they read. Without `learns` no step moves a weight."""
 
-    def __init__(self, run, folder, architecture, optimizer, remainder, learns=True):
+    def __init__(self, run, folder, architecture, optimizer, data, loss, learns=True):
         self.run, self.engine, self.folder, self.kind, self.learns = (
             run,
             run.engine,
@@ -95,7 +105,8 @@ class Script:
         )
         self.model = ARCHITECTURES[architecture]()
         self.model, self.optimizer = self.engine.prepare(self.model, self._new_optimizer())
-        self.seen, self.handles, self.batches = [], [], Batches(run, remainder)
+        self.seen, self.handles, self.batches = [], [], Batches(run, data)
+        self.loss = lambda output, y: LOSSES[loss](output.float(), y)
         self.saved = self.saved_position = self.shadow = self.kept = self.teacher = None
 
     def train(self):
@@ -107,23 +118,24 @@ class Script:
         if how == "accumulate":
             microbatches = [self.batches.draw(), self.batches.draw()]
             for x, y in self.engine.accumulate(microbatches):
-                self.engine.forward_backward(self.model, x, y, mse)
+                self.engine.forward_backward(self.model, x, y, self.loss)
             return
-        x, y = self.batches.draw(even=how in ("plain", "autograd.grad"))
+        x, y = self.batches.draw()
         if how in ("forward_backward", "no_sync"):
             with self.engine.no_sync() if how == "no_sync" else contextlib.nullcontext():
-                self.engine.forward_backward(self.model, x, y, mse)
+                self.engine.forward_backward(self.model, x, y, self.loss)
             return
         model, trainable = self.model, [one for one in self.model.parameters() if one.requires_grad]
         if how == "functional_call":
             values = {name: 0.9 * parameter for name, parameter in model.named_parameters()}
             model = functools.partial(torch.func.functional_call, model, values)
-        loss = self._loss(model[::3] if how == "some layers" else model, x, y)
-        if how == "autograd.grad":
+        if how == "autograd.grad":  # which gives each rank's own gradient, so that only an even mean is right
+            loss = self.run.loss(model, 0)
             gradients = torch.autograd.grad(loss, trainable, allow_unused=True)
             for parameter, gradient in zip(trainable, gradients, strict=True):
                 parameter.grad = gradient
             return
+        loss = self._loss(model[::3] if how == "some layers" else model, x, y)
         if how == "inputs":
             self.engine.backward(loss, inputs=trainable[::2], retain_graph=True)
         elif how == "two forwards":
@@ -140,7 +152,7 @@ class Script:
         elif how == "GradScaler":
             scaler = torch.amp.GradScaler(self.engine.device.type, init_scale=8.0)
             self.optimizer.zero_grad()
-            scaler.scale(self._loss(self.model, *self.batches.draw(even=True))).backward()
+            scaler.scale(self._loss(self.model, *self.batches.draw())).backward()
             scaler.step(self.optimizer)
         elif how in ("by hand", "sharpness"):
             self.engine.unscale(self.optimizer)
@@ -376,7 +388,7 @@ class Script:
 
     def _loss(self, model, x, y):
         with self.engine.autocast():
-            return mse(model(x), y)
+            return self.loss(model(x), y)
 
     def _checkpointed(self):
         loader = {"loader": self.batches.loader} if self.batches.loader else {}

@@ -11,6 +11,7 @@ import typing
 import torch
 
 import shardwise
+from tests.engines.batch.programs import OTHERS
 from tests.engines.conformance.harness import assert_close, on_rank, reference
 from tests.engines.conformance.operations import Script
 from tests.strict_nccl import strict_nccl
@@ -36,13 +37,19 @@ class Refusal(typing.NamedTuple):
     message: str
 
 
-def refusable(name, options, step):
+def couples_samples(setting):
+    return setting["architecture"] == "normalised" or setting["loss"] in OTHERS
+
+
+def refusable(name, options, setting, step):
     """`AT_ONCE` or `LATER` for a step that the docs let an engine refuse. Any other has to work."""
     rank, operation, *arguments = step
     words = {operation, *(argument for argument in arguments if isinstance(argument, str))}
     is_unprepared = operation == "replace" and not arguments[-1]
     if rank is not None or is_unprepared or (words == {"fail", "forward"} and arguments[-1] is not None):
         return LATER
+    if "accumulate" in words and couples_samples(setting):
+        return AT_ONCE
     if name == "pipeline" and words & {"replace", "before step"}:
         return LATER
     refused = REFUSED_AT_ONCE.get(name, set()) | (
@@ -93,7 +100,7 @@ def check(pool, name, options, setting, steps, fault=None):
     assert not any("stalled" in refusal.message for refusal in refusals), refusals
     position, message = min(refusals)
     for index in reversed(range(min(position + 1, len(steps)))):
-        when = refusable(name, options, steps[index])
+        when = refusable(name, options, setting, steps[index])
         if when == LATER or (when == AT_ONCE and index == position):
             return [
                 steps[index],

@@ -17,6 +17,7 @@ pytestmark = [
     pytest.mark.timeout(0),  # each sequence has a deadline of its own
     pytest.mark.filterwarnings("ignore::UserWarning"),
 ]
+SIMPLEST = {"architecture": "mlp", "optimizer": "sgd", "data": "even", "loss": "mean"}
 
 
 def fails(*arguments):
@@ -51,11 +52,22 @@ def test_the_machine_finds_a_planted_fault(ranks, fault):
     assert not fails(ranks(1), "single", *found)
 
 
+@pytest.mark.parametrize(
+    "differs",
+    [{"loss": "sum"}, {"loss": "mask"}, {"loss": "variance"}, {"architecture": "normalised"}],
+    ids=str,
+)
+def test_each_ranks_own_losses_and_statistics_do_not_pass(ranks, differs):
+    options, setting = {"precision": "fp32", "batch_statistics": "per_rank"}, SIMPLEST | differs
+    with pytest.raises(Mismatch, match="not close"):
+        check(ranks(2), "ddp", options, setting, [])
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_no_16_bit_sequence_passes_if_little_is_learnt(ranks, architecture, precision):
     options = {"precision": precision, "master_weights": precision == "bf16"}
-    setting = {"architecture": architecture, "optimizer": "fused", "remainder": None}
+    setting = SIMPLEST | {"architecture": architecture, "optimizer": "fused"}
     steps = [(None, "swap", "copy_")]  # which moves the weights more than training does
     assert check(ranks(1), "single", options, setting, steps) == []
     with pytest.raises(Mismatch, match="of what it learns"):
@@ -63,8 +75,7 @@ def test_no_16_bit_sequence_passes_if_little_is_learnt(ranks, architecture, prec
 
 
 def test_a_step_that_may_be_refused_excuses_no_other(ranks):
-    setting = {"architecture": "mlp", "optimizer": "sgd", "remainder": None}
     steps = [(1, "freeze", "0.weight"), (None, "train"), (None, "clip", "engine")]
-    assert check(ranks(2), "ddp", {"precision": "fp32"}, setting, steps) == steps[:1]
+    assert check(ranks(2), "ddp", {"precision": "fp32"}, SIMPLEST, steps) == steps[:1]
     with pytest.raises(Mismatch, match=r"'clip'.* was refused"):
-        check(ranks(2), "ddp", {"precision": "fp32"}, setting, steps, planted.refuses_to_clip)
+        check(ranks(2), "ddp", {"precision": "fp32"}, SIMPLEST, steps, planted.refuses_to_clip)
