@@ -8,7 +8,7 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint test test-strict test-scripts test-install test-xla test-gpu ci bench bench-gpu
+.PHONY: demo lint test test-strict test-scripts test-install test-xla test-emulated-gpu test-gpu ci bench bench-gpu
 
 # pip 24.1 and later reject the metadata of Catalyst 22.4.
 $(VENV)/.base: pyproject.toml constraints.txt
@@ -54,6 +54,9 @@ test-scripts: $(VENV)/.dev
 test-install: $(VENV)/.dev
 	$(BIN)/python -m pytest -m install $(ARGS)
 
+test-emulated-gpu: $(VENV)/.dev
+	$(BIN)/python $(PYTEST) -p tests.emulated_cuda -m gpu -k 'not on-one-gpu' $(ARGS)
+
 # torch_xla needs torch 2.9, the oldest that is supported, so the core suite runs in its environment too.
 test-xla: export PJRT_DEVICE = CPU
 test-xla: export TPU_SKIP_MDS_QUERY = 1
@@ -66,6 +69,7 @@ ci: $(VENV)/.dev
 	$(MAKE) --jobs 2 lint $(XLA_VENV)/.xla
 	$(BIN)/python $(PYTEST) -m 'not gpu and not xla' --cases each-value --durations 20
 	$(MAKE) test-strict ARGS='--cases one'
+	$(MAKE) test-emulated-gpu ARGS='--cases one tests/engines/conformance'
 	$(MAKE) test-xla ARGS='--cases one -m "not gpu and not scripts"'
 
 bench: $(VENV)/.bench

@@ -20,12 +20,15 @@ import torch.distributed as dist
 with contextlib.suppress(ModuleNotFoundError):  # without it a pool skips its test
     import cloudpickle
 
+IS_EMULATED = "tests.emulated_cuda" in sys.modules
+
 # Ranks fork from a server that has imported torch, so a new one costs milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        *("torch._dynamo", "lightning", "pytest", "hypothesis"),
-        *(f"shardwise.engines.{name}" for name in ("engine", "zero.parallelism", "fsdp", "pipeline")),
+        *(("tests.emulated_cuda", "tests.strict_nccl") if IS_EMULATED else ("lightning",)),
+        *("torch._dynamo", "pytest", "hypothesis"),
+        *(f"shardwise.engines.{name}" for name in ("engine", "data_parallel.parallelism", "pipeline")),
     ]
 )
 
@@ -46,7 +49,9 @@ def _serve(connection, rank, size, port, backend, path):
     if backend == "nccl":
         torch.cuda.set_device(rank)
     store = dist.TCPStore("127.0.0.1", port, timeout=datetime.timedelta(seconds=60))
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    dist.init_process_group(
+        "strict_nccl" if IS_EMULATED else backend, store=store, rank=rank, world_size=size
+    )
     gc.freeze()
     modules = len(sys.modules)
     while True:

@@ -7,11 +7,13 @@
 - Destroying a group waits for all of its ranks. Aborting it does not.
 - A mean over one rank loses its last element, as in NCCL before 2.29.7.
 
-Inside `with strict_nccl():` on each rank, an engine takes it for NCCL.
+Inside `with strict_nccl():` on each rank, an engine takes it for NCCL. On emulated GPUs it is the pool's backend.
 """
 
 import concurrent.futures
 import contextlib
+import ctypes
+import sys
 import threading
 import zlib
 
@@ -24,6 +26,7 @@ from shardwise.engines.collectives import base
 from shardwise.engines.collectives.links import disconnect
 
 BACKEND = "strict_nccl"
+DEVICE = "cuda" if "tests.emulated_cuda" in sys.modules else "cpu"
 _POISON = 0xFF  # NaN in every floating-point dtype
 
 
@@ -45,11 +48,13 @@ def strict_nccl():
 def _bytes(tensor):
     if not tensor.is_contiguous():
         raise ValueError("Tensors must be contiguous")
-    return (
-        tensor.data.reshape(-1).view(torch.uint8)
-        if tensor.numel()
-        else tensor.new_empty(0, dtype=torch.uint8)
-    )
+    if not tensor.numel():
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    flat = tensor.data.reshape(-1).view(torch.uint8)
+    if not flat.is_cuda:
+        return flat
+    # An emulated device's memory is the host's.
+    return torch.frombuffer((ctypes.c_uint8 * len(flat)).from_address(flat.data_ptr()), dtype=torch.uint8)
 
 
 def _place(tensor):
@@ -61,6 +66,8 @@ class _Work(dist.Work):
 
     def __init__(self, stream, name, inputs, outputs, compute):
         super().__init__()
+        if any(tensor.device.type != DEVICE for tensor in (*inputs, *outputs)):
+            raise RuntimeError(f"A buffer of {name} is not on {DEVICE}.")
         with _disable_current_modes(), torch.inference_mode():
             self._name, self._outputs = name, [tensor.data for tensor in outputs]
             copies = [_bytes(tensor).clone().view(tensor.dtype) for tensor in inputs]
@@ -273,4 +280,4 @@ class StrictGroup(dist.ProcessGroup):
         return _Work(self._stream, name, inputs, outputs, if_matched)
 
 
-dist.Backend.register_backend(BACKEND, StrictGroup, devices=["cpu"])
+dist.Backend.register_backend(BACKEND, StrictGroup, devices=[DEVICE])

@@ -67,6 +67,7 @@ def test_it_starts_with_only_torch_numpy_and_pytest_and_names_what_it_lacks(tmp_
     output = make_with(BARE, tmp_path)("test-gpu", "--collect-only -q")
     assert {case.partition("::")[2].partition("[")[0] for case in cases(output)} >= set(MOST_TELLING)
     assert "needs hypothesis" in output
+    assert "test_options.py::" in output  # which imports the engine
     assert "Warning" not in output
 
 

@@ -61,6 +61,9 @@ class Plain:
 
     def prepare(self, model, *optimizers):
         model.to(self.device)
+        for optimizer in optimizers:
+            if optimizer.state and self.device.type != "cpu":  # Adagrad has made its state on the CPU
+                optimizer.load_state_dict(optimizer.state_dict())
         return (model, *optimizers) if optimizers else model
 
     def backward(self, loss, **kwargs):

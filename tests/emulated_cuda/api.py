@@ -1,0 +1,66 @@
+"""`torch.cuda` for the emulated devices. A CPU build lacks its C functions, but has those of `torch.accelerator`."""
+
+import ctypes
+
+import torch
+import torch._dynamo  # which would look for Triton and real streams if it saw a GPU while being imported
+from torch import accelerator
+
+from tests.emulated_cuda import library
+
+assert torch.version.cuda is None, "The emulated devices need torch's CPU build."
+generator = torch.Generator()
+library.emulated_set_generator(ctypes.c_void_p(generator._cdata))
+_resize_on_host = torch.UntypedStorage.resize_
+
+
+def _index(device):
+    return torch.cuda._get_device_index(device, optional=True)
+
+
+def _new_storage(kind, *arguments, **keywords):
+    if torch.device(keywords.get("device") or "cpu").type != "cuda":
+        return torch._C.StorageBase.__new__(kind, *arguments, **keywords)
+    return torch.empty(*arguments or [0], dtype=torch.uint8, **keywords).untyped_storage()
+
+
+def _resize(storage, size):
+    if storage.device.type != "cuda":
+        return _resize_on_host(storage, size)
+    library.emulated_resize_storage(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size))
+    return storage
+
+
+class Device(accelerator.device_index):
+    def __init__(self, device):
+        super().__init__(None if device is None else _index(device))
+
+
+class Event(torch.Event):
+    def __new__(cls, *_, **__):
+        return super().__new__(cls, "cuda")
+
+
+torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = _new_storage, _resize
+vars(torch.cuda).update(
+    _lazy_init=lambda: None,
+    is_available=lambda: True,
+    is_initialized=lambda: True,
+    is_bf16_supported=lambda *_, **__: True,
+    is_current_stream_capturing=lambda: False,
+    get_device_capability=lambda device=None: (9, 0),
+    empty_cache=lambda: None,
+    device_count=lambda: 2,
+    current_device=accelerator.current_device_index,
+    set_device=lambda device: accelerator.set_device_index(_index(device)),
+    device=Device,
+    current_stream=lambda device=None: accelerator.current_stream(device),
+    synchronize=lambda device=None: accelerator.synchronize(device),
+    Event=Event,
+    default_generators=(generator, generator),
+    manual_seed=generator.manual_seed,
+    manual_seed_all=generator.manual_seed,
+    get_rng_state=lambda device=None: generator.get_state(),
+    set_rng_state=lambda state, device=None: generator.set_state(state),
+    set_sync_debug_mode=lambda mode: library.emulated_forbid_waits(mode in (2, "error")),
+)
