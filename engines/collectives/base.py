@@ -35,7 +35,7 @@ class Collectives:
     """All ranks of the group call each method in one order, with flat contiguous tensors on `device`.
 
     `sizes[r]` is the length of rank r's segment of `flat`. Segments follow each other and may be empty.
-    16-bit values travel as they are and are summed in fp32, so their mean is rounded once.
+    16-bit values travel as they are. All transports but NCCL sum them in fp32, so that their mean is rounded once.
     """
 
     #: How many buffers keep the transport busy: one, if it moves no bytes in the background.
@@ -56,7 +56,7 @@ class Collectives:
         """Put the ranks' mean of this rank's segment in `output`, which may be that segment itself.
 
         `output` may be fp32 where `flat` has 16 bits. On a GPU, the rest of `flat` is undefined afterwards.
-        Until it is finished, it may hold a buffer as large as `flat`.
+        On a CPU, it may hold a buffer as large as `flat` until it is finished.
         """
         return self._start(REDUCE_SCATTER, flat, sizes, lambda: self._reduce_scatter(output, flat, sizes))
 

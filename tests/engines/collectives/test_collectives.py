@@ -71,7 +71,7 @@ def test_each_collective_gives_the_exact_result(ranks, transport, sizes, dtype):
 
 @pytest.mark.parametrize("transport", WITH_NCCL)
 @pytest.mark.parametrize("size", [2, 3])
-def test_a_mean_of_16_bit_values_is_rounded_once_at_the_least_traffic(ranks, transport, size):
+def test_a_mean_of_16_bit_values_takes_the_least_traffic_and_on_a_cpu_is_rounded_once(ranks, transport, size):
     count = 300_000 * size
 
     def script():
@@ -97,8 +97,14 @@ def test_a_mean_of_16_bit_values_is_rounded_once_at_the_least_traffic(ranks, tra
                 between = sent()
                 collectives.start_all_reduce(flat)()
                 engine.barrier()
-                assert torch.equal(flat, exact.to(dtype))
-                torch.testing.assert_close(wide, exact.split(sizes)[rank].float(), rtol=2e-7, atol=1e-7)
+                if transport == "nccl":  # whose own reductions round at each hop
+                    bound = size * torch.finfo(dtype).eps * everyones.double().abs().mean(0) + 2**-23
+                    assert ((flat - exact).abs() <= bound).all()
+                    assert ((wide - exact.split(sizes)[rank]).abs() <= bound.split(sizes)[rank]).all()
+                    assert "an all-to-all" not in [name for name, _ in collectives.group.operations]
+                else:
+                    assert torch.equal(flat, exact.to(dtype))
+                    torch.testing.assert_close(wide, exact.split(sizes)[rank].float(), rtol=2e-7, atol=1e-7)
                 if transport != "auto":
                     least = flat.nbytes * (size - 1) / size
                     assert (between - before, sent() - between) == pytest.approx((least, 2 * least), rel=0.1)
