@@ -146,7 +146,7 @@ class Engine:
             if isinstance(one, Optimizer):  # anything else is refused below
                 self._session.stepper.prescription.check(one)
         self._session.prepared.add(model, optimizers)
-        pretrained.guard_own_save(model)
+        pretrained.guard_own_save(model, self)
         return (model, *optimizers) if optimizers else model
 
     def prepare_loader(

@@ -13,7 +13,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -175,8 +175,10 @@ class Contents:
         """The tensor that the tree is, unread, if it is one."""
         return None if (name := tensor_id(tree)) is None else self._tensor(name)
 
-    def read(self, tree: Tree, device: torch.device | str = "cpu") -> Any:
-        return decode(tree, lambda name: self._tensor(name).whole(), device)
+    def read(
+        self, tree: Tree, device: torch.device | str = "cpu", packages: Container[str] | None = None
+    ) -> Any:
+        return decode(tree, lambda name: self._tensor(name).whole(), device, packages)
 
     def close(self) -> None:
         for file in self.files:

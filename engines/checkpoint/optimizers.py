@@ -1,5 +1,6 @@
 """An optimizer's groups and state, by parameter, and the parameters that it alone holds."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -51,7 +52,9 @@ def describe_optimizer(
                 f"{where} has a key of type {type(key).__name__}. Use strings as keys of state."
             )
         state[labels[index]][key] = (
-            contribution.part(where, value) if isinstance(value, Part) else contribution.value(value, where)
+            contribution.part(where, value)
+            if isinstance(value, Part)
+            else contribution.value(value, where, _packages(optimizer))
         )
     described = []
     for label, parameter in zip(labels, parameters, strict=True):
@@ -67,7 +70,7 @@ def describe_optimizer(
         "classes": _classes(optimizer),
         "parameters": described,
         "state": state,
-        "rest": contribution.value(plain, name),
+        "rest": contribution.value(plain, name, _packages(optimizer)),
     }
 
 
@@ -80,7 +83,8 @@ def plan_optimizer(
             f"It holds '{name}' for {entry['classes'][0]}, not {type(optimizer).__name__}. "
             "Use that optimizer, or load without this one."
         )
-    plain = contents.read(entry["rest"], parallelism.device)
+    read = functools.partial(contents.read, device=parallelism.device, packages=_packages(optimizer))
+    plain = read(entry["rest"])
     parameters = parameters_of(optimizer)
     matched = _match(name, optimizer, names, entry, plain["param_groups"])
     weights, exact = [], []
@@ -92,6 +96,7 @@ def plan_optimizer(
         shard = parallelism.state_shard(parameter)
         if shard is not None and (trees := entry["state"].get(saved["name"])):
             state = {key: _share(tree, parameter, shard, contents, moments) for key, tree in trees.items()}
+            state |= {key: read(tree) for key, tree in trees.items() if contents.stored(tree) is None}
             plain["state"][index] = state
             if saved["dtype"] == dtype_name(parallelism.masters.dtype(parameter)):
                 exact.append((parameter, state))
@@ -121,9 +126,11 @@ def plain_optimizer_state(entry: Entry, contents: Contents) -> dict[str, Any]:
 
 
 def _share(tree: Any, parameter: Tensor, shard: Shard, contents: Contents, copies: list[Copy]) -> Any:
-    """This rank's share of one value. That of a per-element tensor is left for `copies` to fill."""
+    """This rank's share of a tensor. That of a per-element tensor is left for `copies` to fill."""
     stored = contents.stored(tree)
-    if stored is None or not stored.shape or stored.shape != parameter.shape:
+    if stored is None:
+        return None
+    if not stored.shape or stored.shape != parameter.shape:
         return contents.read(tree)
     values = torch.empty_like(shard.values, dtype=stored.dtype)
     copies += [(stored, box) for box in shard.boxes(values)]
@@ -135,7 +142,7 @@ def _undo_casts(loaded: dict[str, Any], saved: Mapping[str, Any]) -> None:
 
     def original(now: Any, before: Any) -> Any:
         if isinstance(before, Tensor) and isinstance(now, Tensor):
-            return now if now.dtype == before.dtype else before.to(now.device)
+            return now if now.dtype == before.dtype and type(now) is type(before) else before.to(now.device)
         if isinstance(before, dict) and isinstance(now, dict):
             return {key: original(now[key], before[key]) if key in before else now[key] for key in now}
         if type(before) in (list, tuple) and type(now) is type(before) and len(now) == len(before):
@@ -176,3 +183,13 @@ def _classes(optimizer: Optimizer) -> list[str]:
     """With its bases, because hosts wrap an optimizer in a subclass."""
     bases = [base for base in type(optimizer).__mro__ if issubclass(base, Optimizer)]
     return [base.__name__ for base in bases if base is not Optimizer]
+
+
+def _packages(optimizer: Optimizer) -> set[str]:
+    """Those whose objects its state may hold. torch's own optimizers keep none, and its classes can do anything."""
+    return {base.__module__.partition(".")[0] for base in type(optimizer).__mro__} - {
+        "torch",
+        "builtins",
+        "abc",
+        "typing",
+    }

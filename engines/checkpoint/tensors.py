@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,9 +42,9 @@ class Contribution:
         self.parts[name] = dataclasses.replace(part, boxes=boxes)
         return {"tensor": name}
 
-    def value(self, value: Any, where: str) -> Tree:
+    def value(self, value: Any, where: str, packages: Container[str] = ()) -> Tree:
         """Anything that this rank holds whole."""
-        return encode(value, where, self._by_content)
+        return encode(value, where, self._by_content, packages)
 
     def outlines(self) -> dict[str, Outline]:
         return {

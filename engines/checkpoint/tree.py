@@ -1,10 +1,11 @@
-"""Python values as JSON and back. The list of types is closed, so reading a tree runs no code."""
+"""Python values as JSON and back. A tree cannot name a function, so reading one runs no code of its writer's choice."""
 
 import base64
 import collections
 import math
 import pathlib
-from collections.abc import Callable, Mapping, MutableSequence
+import sys
+from collections.abc import Callable, Container, Mapping, MutableSequence
 from typing import Any
 
 import numpy
@@ -25,16 +26,25 @@ _MAPPINGS: dict[str, Any] = {
 _COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def encode(value: Any, where: str, store: Callable[[Tensor], str]) -> Tree:
-    """`store` takes a dense tensor and returns its id. `where` names the value in errors."""
+def encode(value: Any, where: str, store: Callable[[Tensor], str], packages: Container[str] = ()) -> Tree:
+    """`store` takes a dense tensor and returns its id. `where` names the value in errors.
+
+    Objects whose classes are from `packages` are described by their attributes.
+    """
 
     def inner(item: Any, key: object = None) -> Tree:
-        return encode(item, where if key is None else f"{where}[{key!r}]", store)
+        return encode(item, where if key is None else f"{where}[{key!r}]", store, packages)
 
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is float:
         return value if math.isfinite(value) else {"float": repr(value)}
+    named = type(value).__module__, type(value).__qualname__
+    is_known = _class_named(*named, packages) is type(value)
+    if is_known and hasattr(value, "__tensor_flatten__"):
+        names, context = value.__tensor_flatten__()
+        parts = [{name: getattr(value, name) for name in names}, context, value.shape, value.stride()]
+        return {"tensor_subclass": [*named, inner(parts)]}
     if isinstance(value, Tensor):
         if is_dtensor(value) or value.is_meta:
             raise CheckpointError(
@@ -74,6 +84,8 @@ def encode(value: Any, where: str, store: Callable[[Tensor], str]) -> Tree:
         return {"dtype": dtype_name(value)}
     if isinstance(value, torch.device):
         return {"device": str(value)}
+    if is_known and type(value).__new__ is object.__new__ and hasattr(value, "__dict__"):
+        return {"object": [*named, inner(vars(value))]}
     remedy = (
         "Pass it under a keyword of its own."
         if hasattr(value, "state_dict")
@@ -85,11 +97,19 @@ def encode(value: Any, where: str, store: Callable[[Tensor], str]) -> Tree:
     )
 
 
-def decode(tree: Tree, fetch: Callable[[str], Tensor], device: torch.device | str = "cpu") -> Any:
-    """`fetch` returns a new CPU tensor for an id. Those saved from an accelerator go to `device`."""
+def decode(
+    tree: Tree,
+    fetch: Callable[[str], Tensor],
+    device: torch.device | str = "cpu",
+    packages: Container[str] | None = None,
+) -> Any:
+    """`fetch` returns a new CPU tensor for an id. Those saved from an accelerator go to `device`.
+
+    An object's class must be from `packages`, and imported already. With None, its attributes stand for it.
+    """
 
     def inner(item: Tree) -> Any:
-        return decode(item, fetch, device)
+        return decode(item, fetch, device, packages)
 
     if isinstance(tree, list):
         return [inner(item) for item in tree]
@@ -105,6 +125,17 @@ def decode(tree: Tree, fetch: Callable[[str], Tensor], device: torch.device | st
             return fetch(content)
         case "device_tensor":
             return fetch(content).to(device)
+        case "object" | "tensor_subclass" if packages is None:
+            return inner(content[2])
+        case "object" | "tensor_subclass" if kind := _class_named(content[0], content[1], packages or ()):
+            if tag == "tensor_subclass":
+                return kind.__tensor_unflatten__(*inner(content[2]))
+            vars(made := object.__new__(kind)).update(inner(content[2]))
+            return made
+        case "object" | "tensor_subclass":
+            raise CheckpointError(
+                f"It holds a {content[0]}.{content[1]}, which is no class of the optimizer's package."
+            )
         case "sparse":
             indices, values, shape = inner(content)
             return torch.sparse_coo_tensor(
@@ -145,3 +176,11 @@ def dtype_named(name: str) -> torch.dtype:
     if not isinstance(dtype := vars(torch).get(name), torch.dtype):
         raise CheckpointError(f"The checkpoint holds the dtype {name!r}, which this torch does not have.")
     return dtype
+
+
+def _class_named(module: str, name: str, packages: Container[str]) -> Any:
+    """One that the module defines itself, and has not merely imported."""
+    found: Any = sys.modules.get(module) if module.partition(".")[0] in packages else None
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) and found.__module__ == module else None

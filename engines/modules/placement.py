@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -44,6 +45,7 @@ def materialise(model: nn.Module, world: World) -> Iterator[nn.Module]:
     Initialisers run in the order of construction, on rank 0's random numbers, so the weights depend on
     neither the engine nor the number of ranks.
     """
+    _rebuild_buffers(model)
     modules = list(_children_first(model))
     new = {
         module: names
@@ -79,6 +81,21 @@ def materialise(model: nn.Module, world: World) -> Iterator[nn.Module]:
             if world.device.type == "cpu" and module in has_new_below and module not in new:
                 heap.return_freed_memory()
     _require_initialised(model, new, world)
+
+
+def _rebuild_buffers(model: nn.Module) -> None:
+    """transformers 4 computes buffers, such as rotary frequencies and position ids, only in constructors."""
+    owners: Iterable[Any] = filter(adapters.is_transformers_model, model.modules())
+    for owner in owners:
+        empty = {name for name, buffer in owner.named_buffers() if buffer.is_meta}
+        if empty and sys.modules["transformers"].__version__.startswith("4."):
+            from accelerate import init_empty_weights
+
+            with torch.device("cpu"), init_empty_weights(), torch.random.fork_rng([]):
+                built = dict(type(owner)(owner.config).named_buffers())
+            for name in empty & built.keys():
+                path, _, own = name.rpartition(".")
+                setattr(owner.get_submodule(path), own, built[name])
 
 
 def _initialisers(model: nn.Module) -> dict[nn.Module, Callable[[nn.Module], object]]:

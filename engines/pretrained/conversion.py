@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import importlib.util
 import inspect
+import re
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -110,9 +111,9 @@ def keys_to_save(model: Any, state: Mapping[str, Any]) -> list[str]:
         and _only_renames()
         and model.config.get_text_config().tie_word_embeddings
     ):
-        marked = set(model._tied_weights_keys or ())
+        marked = {key for key in state if any(re.search(one, key) for one in model._tied_weights_keys or ())}
         firsts = {id(state[key]): key for key in state if key not in marked}
-        tied = {key: firsts.get(id(state[key]), "") for key in marked if key in state}
+        tied = {key: firsts.get(id(state[key]), "") for key in marked}
     ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
     return [k for k, value in state.items() if k not in ignored and state.get(tied.get(k, "")) is not value]
 

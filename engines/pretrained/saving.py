@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import json
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -70,17 +72,20 @@ def save_with(
         saving.write_with(write, everywhere=everywhere)
 
 
-def guard_own_save(model: nn.Module) -> None:
-    """Call it after `prepare`. A model that every rank holds whole is left as it is."""
+def guard_own_save(model: nn.Module, engine: Any = None) -> None:
+    """Call it after `prepare`. It stands before the library's methods that cannot work on a prepared model."""
     for module in model.modules():
+        if engine is not None and is_transformers_model(module):
+            vars(module).setdefault("resize_token_embeddings", _Resize(module, model, weakref.ref(engine)))
         if hasattr(type(module), "save_pretrained") and _is_spread(module):
             vars(module).setdefault("save_pretrained", _GuardedSave(module))
 
 
 def remove_guard(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(vars(module).get("save_pretrained"), _GuardedSave):
-            del vars(module)["save_pretrained"]
+        for name in ("save_pretrained", "resize_token_embeddings"):
+            if isinstance(vars(module).get(name), _GuardedSave | _Resize):
+                del vars(module)[name]
 
 
 class _Save:
@@ -235,6 +240,26 @@ class _GuardedSave:
                 "ranks, call shardwise.plugins.transformers.save_pretrained(engine, model, folder)."
             )
         return type(self.model).save_pretrained(self.model, *args, **kwargs)  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass(eq=False)
+class _Resize:
+    """The engine has laid out the old shapes, so the model is released for as long as they change."""
+
+    module: Any
+    prepared: nn.Module
+    engine: Callable[[], Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as afterwards:
+            if (engine := self.engine()) is not None:
+                engine.release(self.prepared, "cpu")
+                afterwards.callback(engine.prepare, self.prepared)
+            return type(self.module).resize_token_embeddings(self.module, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model belongs to no engine."""
+        return functools.partial, (type(self.module).resize_token_embeddings, self.module)
 
 
 def _is_spread(model: nn.Module) -> bool:

@@ -83,6 +83,11 @@ def local(tensor: Tensor) -> Tensor:
     return compat.local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
+def is_composite(value: object) -> bool:
+    """A tensor subclass that consists of other tensors, such as codes and their scales. It cannot be cut."""
+    return hasattr(value, "__tensor_flatten__") and not is_dtensor(value)
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     """Flat bytes, which share memory with a contiguous tensor. One element is contiguous at any stride."""
     dense = tensor.detach().resolve_conj().contiguous()

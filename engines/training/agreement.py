@@ -24,7 +24,7 @@ from torch.optim import Optimizer
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.sharding.shards import Shard, is_dtensor, local
+from shardwise.engines.sharding.shards import Shard, is_composite, is_dtensor, local
 from shardwise.engines.training.binding import Binding
 from shardwise.engines.training.checksums import StateVersions, checksum
 from shardwise.engines.training.prepared import Prepared
@@ -283,6 +283,7 @@ class Agreement:
         if subject.optimizer is not None:
             shard, entry = parallelism.state_shard(parameter), subject.optimizer.state.get(parameter, {})
             leaves = compat.tree_leaves([entry[name] for name in sorted(entry, key=str)])
+            leaves = [part for leaf in leaves for part in _plain_parts(leaf)]
             return shard, [leaf for leaf in leaves if isinstance(leaf, Tensor)] if shard else []
         if parameter in self._prepared.parameters:
             shard, history = parallelism.replica(parameter)
@@ -406,3 +407,10 @@ def _settings(binding: Binding) -> list[str]:
             if all(isinstance(value, int | float) for value in values):  # a tensor's value is not read
                 lines.append(f"{name}={', '.join(repr(float(value)) for value in values)} in group {index}")
     return lines
+
+
+def _plain_parts(value: Any) -> list[Any]:
+    """A tensor subclass, such as quantized state, is compared by the tensors that it consists of."""
+    if not is_composite(value):
+        return [value]
+    return [part for name in value.__tensor_flatten__()[0] for part in _plain_parts(getattr(value, name))]

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from shardwise.engines import compat
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.sharding.shards import Box, Shard, as_bytes, one_box
+from shardwise.engines.sharding.shards import Box, Shard, as_bytes, is_composite, one_box
 from shardwise.engines.training.shard_state import unmarked
 from shardwise.engines.training.update import parameters_of
 
@@ -69,7 +69,7 @@ def optimizer_parts(optimizer: Optimizer, parallelism: Parallelism) -> dict[tupl
         if not entry or shard is None:
             continue
         for name, value in entry.items():
-            if not isinstance(value, Tensor) or value.layout != torch.strided:
+            if not isinstance(value, Tensor) or value.layout != torch.strided or is_composite(value):
                 if shard.leads:
                     parts[index, name] = value
             elif not shard.whole and value.shape == shard.values.shape:
@@ -94,7 +94,7 @@ def local_state(parameter: Tensor, shard: Shard, entry: Mapping[str, Any]) -> di
 
 def is_per_element(value: Any, parameter: Tensor) -> bool:
     """Whether a whole state tensor is sharded along with its parameter. A 0-dim parameter never is."""
-    dense = isinstance(value, Tensor) and value.layout == torch.strided
+    dense = isinstance(value, Tensor) and value.layout == torch.strided and not is_composite(value)
     return dense and value.ndim > 0 and value.shape == parameter.shape
 
 

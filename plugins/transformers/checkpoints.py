@@ -182,10 +182,12 @@ class Checkpointing(Staging):
             overrides.restore_later(self, "_rest_of_epoch")
             yield folder
 
-    def _place(self, saved: folders.Saved, file: Path, count: Callable[..., Any], *args: Any) -> Any:
+    def _place(
+        self, saved: folders.Saved, file: Path, count: Callable[..., Any], args: Any, loader: Any, *more: Any
+    ) -> Any:
         """Trainer works the position out from the step, so it is shown the step that gives the right one."""
-        counts = count(*args)
-        if "position" in (progress := saved.progress):
+        counts = count(args, loader, *more)
+        if "position" in (progress := saved.progress) and isinstance(loader, AcceleratedLoader):
             size, steps_per_epoch = self.get_total_train_batch_size(self.args), counts[1]
             if size != progress["step_size"] and self.engine.rank == 0:
                 warnings.warn(
@@ -194,9 +196,8 @@ class Checkpointing(Staging):
                     "per_device_train_batch_size or gradient_accumulation_steps.",
                     stacklevel=1,
                 )
-            step = progress["iteration"] * steps_per_epoch + min(
-                progress["position"] // size, steps_per_epoch - 1
-            )
+            steps = progress["position"] // (loader.total_batch_size * args.gradient_accumulation_steps)
+            step = progress["iteration"] * steps_per_epoch + min(steps, steps_per_epoch - 1)
             file.write_text(json.dumps(saved.state | {"global_step": step}))
         return counts
 

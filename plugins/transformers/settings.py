@@ -87,7 +87,9 @@ def engine_for_trainer(source: EngineSource, args: Any) -> Engine:
         )
     engine = choose_engine(
         source,
-        args.mixed_precision,
+        getattr(
+            args, "mixed_precision", "bf16" if args.bf16 else "fp16" if args.fp16 else None
+        ),  # 4.57 has none
         device="cpu" if args.use_cpu else None,
         compile=args.torch_compile_backend if args.torch_compile else None,
         find_unused_parameters=args.ddp_find_unused_parameters,

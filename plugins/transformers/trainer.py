@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
+from shardwise.engines import Engine
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.ranks.preemption import Preemption
 from shardwise.plugins.common.agreement import any_rank
@@ -29,6 +30,7 @@ if not (4, 57) <= Version(transformers.__version__).release < (6,):
         "Run: pip install 'transformers>=4.57,<6'"
     )
 
+_HOLDER = "_shardwise_holder"
 _DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
@@ -59,9 +61,8 @@ class ShardwiseTrainerMixin(Checkpointing, Weighting):
         self.engine = engine_for_trainer(self._engine_source, self.args)
         if not hasattr(self, "state"):  # Trainer is being made, and is about to create output_dir
             self._being_made.enter_context(self._staged())
-            if getattr(
-                self.args, "enable_jit_checkpoint", False
-            ):  # its own would save on each rank's own signal
+            # Trainer's own callback would save on each rank's own signal.
+            if getattr(self.args, "enable_jit_checkpoint", False):
                 self._being_made.enter_context(self._passing(enable_jit_checkpoint=False))
         super().create_accelerator_and_postprocess()
         stock = self.accelerator
@@ -74,18 +75,17 @@ class ShardwiseTrainerMixin(Checkpointing, Weighting):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._saved = self._preemption = None
+        _take_over(self.model, self.engine)  # before the optimizer is made
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._staged())
             self._in_store(lambda stand_in: stand_in.check_writable(self.engine.rank))
-            if (
-                self.args.save_total_limit == 1
-            ):  # Trainer would end by removing all but the best, whoever's they are
+            # Trainer would end by removing all but the best, whoever's they are.
+            if self.args.save_total_limit == 1:
                 stack.enter_context(self._passing(save_total_limit=None))
             if getattr(self.args, "enable_jit_checkpoint", False):
                 self._preemption = stack.enter_context(Preemption())
-            output = super().train(
-                stack.enter_context(self._resuming(resume_from_checkpoint)), *args, **kwargs
-            )
+            folder = stack.enter_context(self._resuming(resume_from_checkpoint))
+            output = super().train(folder, *args, **kwargs)
             self._in_store(StandIn.upload)
             if self._preemption is not None:
                 self._preemption.exit_if_agreed()
@@ -94,7 +94,7 @@ class ShardwiseTrainerMixin(Checkpointing, Weighting):
         return output
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self.accelerator.prepare(self.model)
+        self.accelerator.prepare_model(self.model)
         self._gather_each_sample_once()  # Seq2SeqTrainer would count a short last batch's loss in full
         with Overrides() as overrides:
             for name, dtype in (("fp16_full_eval", torch.float16), ("bf16_full_eval", torch.bfloat16)):
@@ -124,7 +124,7 @@ class ShardwiseTrainerMixin(Checkpointing, Weighting):
 
     def compute_ref_log_probs(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """TRL's DPO may run the model before `train` has prepared it."""
-        return super().compute_ref_log_probs(self.accelerator.prepare(model), *args, **kwargs)  # type: ignore[misc]
+        return super().compute_ref_log_probs(self.accelerator.prepare_model(model), *args, **kwargs)  # type: ignore[misc]
 
     def _gather_each_sample_once(self) -> None:
         self.gather_function = functools.partial(
@@ -181,7 +181,10 @@ class _TrainersAccelerator(ShardwiseAccelerator):
         """A reference or a teacher is frozen, so that it gets no gradient buffers and no master weights."""
         if evaluation_mode and set(self._trainer.model.parameters()).isdisjoint(model.parameters()):
             model.requires_grad_(False)
-        return super().prepare_model(model, device_placement, evaluation_mode)
+        _take_over(model, self.engine)
+        prepared = super().prepare_model(model, device_placement, evaluation_mode)
+        vars(model)[_HOLDER] = _Holder(self.engine)
+        return prepared
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         """Samples are grouped by length for the combined batch, as one process would group them."""
@@ -189,3 +192,20 @@ class _TrainersAccelerator(ShardwiseAccelerator):
         if isinstance(sampler, LengthGroupedSampler) and not self.split_batches:
             sampler.batch_size *= self.engine.data_world_size
         return super().prepare_data_loader(data_loader, *args, **kwargs)
+
+
+class _Holder:
+    """Keeps a trainer's engine for as long as its model lives. A copy of the model gets None."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return {}.get, (None,)
+
+
+def _take_over(model: nn.Module | None, engine: Engine) -> None:
+    """Release what an earlier trainer's engine holds of the model."""
+    for module in list(model.modules()) if model is not None else ():
+        if (holder := vars(module).get(_HOLDER)) is not None and holder.engine is not engine:
+            vars(module).pop(_HOLDER).engine.release(module, "cpu")

@@ -18,7 +18,9 @@ from tests.engines.checkpoint.training import (
     assert_equal,
     engine_named,
     plain,
+    refusal,
     resume,
+    rewrite_manifest,
     train_and_save,
 )
 from tests.engines.conformance.harness import ENGINES, Block, Net, assert_close, mse, sgd
@@ -291,3 +293,96 @@ def test_loading_before_prepare_resumes_too(ranks, tmp_path):
     weights, optimizer = ranks(3).run(script)[0]
     expected = plain(2).state()
     assert_close((weights, optimizer["state"]), (expected["model"], expected["moments"]))
+
+
+class Projector:
+    def __init__(self, like):
+        self.basis, self.turns = torch.ones_like(like), 0
+
+
+class Projected(torch.optim.Optimizer):
+    """Keeps a plain object in its state, as GaLore does."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.05})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        loss = closure and torch.enable_grad()(closure)()
+        for parameter in (
+            one for group in self.param_groups for one in group["params"] if one.grad is not None
+        ):
+            projector = self.state[parameter].setdefault("projector", Projector(parameter.grad))
+            projector.basis, projector.turns = (
+                projector.basis * 0.5 + parameter.grad.abs(),
+                projector.turns + 1,
+            )
+            parameter -= self.param_groups[0]["lr"] * parameter.grad / projector.basis / projector.turns
+        return loss
+
+
+@pytest.mark.parametrize(("first", "second"), [("ddp", "fsdp"), ("sharded_ddp", "ddp"), ("fsdp", "oss")])
+def test_an_optimizers_own_objects_resume_under_another_engine(ranks, tmp_path, first, second):
+    ranks(2).run(train_and_save, first, tmp_path, optimizer=Projected)
+    resumed = ranks(3).run(resume, second, tmp_path, optimizer=Projected)[0]
+    assert_close(resumed["model"], plain(4, optimizer=Projected).model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "named", [["tempfile", "TemporaryDirectory"], [__name__, "Training"], [__name__, "resume"]]
+)
+def test_a_checkpoint_cannot_name_a_class_that_the_optimizers_module_has_not_defined(tmp_path, named):
+    def rename(_, body):
+        next(one for one in body["objects"]["optimizer"]["state"].values() if one)["projector"]["object"][
+            :2
+        ] = named
+
+    train_and_save("single", tmp_path, optimizer=Projected)
+    rewrite_manifest(tmp_path, rename)
+    assert "no class of the optimizer's package" in refusal(resume, "single", tmp_path, optimizer=Projected)
+
+
+class Coded(torch.Tensor):
+    """Codes and a scale, as quantized state is kept. It takes no operation but being moved."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, codes, scale):
+        made = torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scale.dtype)
+        made.codes, made.scale = codes, scale
+        return made
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+    @classmethod
+    def __tensor_unflatten__(cls, tensors, context, shape, strides):
+        return cls(**tensors)
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, kwargs=None):
+        assert function.__name__.split(".")[0] in ("_to_copy", "to", "detach", "clone"), function
+        return cls(args[0].codes.clone(), args[0].scale.clone())
+
+
+class Quantized(Projected):
+    @torch.no_grad()
+    def step(self, closure=None):
+        loss = closure and torch.enable_grad()(closure)()
+        for parameter in (one for one in self.param_groups[0]["params"] if one.grad is not None):
+            state = self.state[parameter]
+            if not state:
+                state["signs"] = Coded(torch.zeros_like(parameter, dtype=torch.int8), torch.ones(()))
+            state["signs"].codes += parameter.grad.gt(0.01)
+            state["signs"].scale *= 0.5
+            parameter -= 0.05 * parameter.grad * (1 + state["signs"].codes * state["signs"].scale)
+        return loss
+
+
+@pytest.mark.parametrize(("first", "second"), [("ddp", "fsdp"), ("sharded_ddp", "ddp")])
+def test_state_that_is_a_tensor_subclass_trains_and_resumes(ranks, tmp_path, first, second):
+    def finish():
+        return resume(second, tmp_path, optimizer=Quantized)["model"]
+
+    ranks(2).run(train_and_save, first, tmp_path, optimizer=Quantized)
+    assert_close(ranks(3).run(finish)[0], plain(4, optimizer=Quantized).model.state_dict())

@@ -139,3 +139,42 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
 def test_an_adapter_with_other_initial_values_is_refused_on_the_meta_device():
     with pytest.raises(ShardwiseError, match="init_lora_weights='orthogonal' was built on the meta device"):
         engine_of("single").prepare(adapted("dora", "meta", use_dora=False, init_lora_weights="orthogonal"))
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("LoHaConfig", {"r": 2, "alpha": 3}),
+        ("AdaLoraConfig", {"init_r": 4, "target_r": 2, "total_step": 9}),
+        ("VBLoRAConfig", {"r": 2, "num_vectors": 4, "vector_length": 8, "save_only_topk_weights": True}),
+        ("LoraConfig", {"r": 2, "use_dora": True, "trainable_token_indices": [1, 2]}),
+    ],
+)
+def test_a_method_that_reads_weights_while_saving_writes_what_one_process_does(
+    ranks, tmp_path, method, settings
+):
+    def model():
+        return trained(
+            peft.get_peft_model(build("llama"), getattr(peft, method)(target_modules=["q_proj"], **settings))
+        )
+
+    def job():
+        with engine_of("fsdp") as engine:
+            save_pretrained(engine, engine.prepare(model()), tmp_path / "ours")
+
+    ranks(2).run(job)
+    model().save_pretrained(tmp_path / "stock")
+    assert_same_state(tensors_in(tmp_path / "ours"), tensors_in(tmp_path / "stock"))
+
+
+def test_an_adapter_with_another_alpha_is_refused_whatever_its_method_calls_it(tmp_path):
+    def model(alpha):
+        return peft.get_peft_model(
+            build("llama"), peft.LoHaConfig(r=2, alpha=alpha, target_modules=["q_proj"])
+        )
+
+    model(4).save_pretrained(tmp_path)
+    with engine_of("single") as engine:
+        engine.load(tmp_path, model=model(4))
+        with pytest.raises(CheckpointError, match="alpha=4, and the model's has 8"):
+            engine.load(tmp_path, model=model(8))

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import pathlib
 import weakref
 
@@ -172,3 +173,45 @@ def test_the_models_own_save_works_or_names_ours(ranks, tmp_path, name):
 
     ranks(2).run(job)
     assert_same_state(reloaded(tmp_path).state_dict(), build("llama").state_dict())
+
+
+class OwnFiles(torch.nn.Linear):
+    """As diffusers' models do, it writes a config and weights under a name of its own."""
+
+    def save_pretrained(self, folder):
+        pathlib.Path(folder, "config.json").write_text("{}")
+        safetensors.torch.save_file(self.state_dict(), f"{folder}/diffusion_pytorch_model.safetensors")
+
+
+def test_a_model_with_its_own_save_writes_whole_weights_that_load_again(ranks, tmp_path):
+    def job():
+        with engine_of("fsdp") as engine:
+            first, second = engine.prepare(OwnFiles(5, 3)), engine.prepare(OwnFiles(5, 3))
+            save_pretrained(engine, first, tmp_path)
+            engine.load(tmp_path, model=second)
+            return engine.full_state_dict(first), engine.full_state_dict(second)
+
+    first, second = ranks(2).run(job)[0]
+    assert_same_state(second, first)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "config.json",
+        "diffusion_pytorch_model.safetensors",
+    ]
+
+
+def test_the_file_that_the_config_names_is_the_one_that_loads(tmp_path):
+    expected = saved("llama", tmp_path).state_dict()
+    (tmp_path / "model.safetensors").rename(tmp_path / "other.safetensors")
+    build("llama").save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    with engine_of("single") as engine:
+        (tmp_path / "config.json").write_text(
+            json.dumps(config | {"transformers_weights": "../other.safetensors"})
+        )
+        with pytest.raises(CheckpointError, match="no file in the folder"):
+            engine.load(tmp_path, model=build("llama"))
+        (tmp_path / "config.json").write_text(
+            json.dumps(config | {"transformers_weights": "other.safetensors"})
+        )
+        engine.load(tmp_path, model=(model := build("llama")))
+    assert_same_state(model.state_dict(), expected)

@@ -9,7 +9,7 @@ from torch.nn import functional
 import shardwise
 from shardwise import ConfigError
 from shardwise.plugins.transformers import ShardwiseTrainer, ShardwiseTrainerMixin
-from tests.engines.pretrained.models import build, saved, transformers
+from tests.engines.pretrained.models import build, engine_of, saved, transformers
 from tests.plugins.transformers.tuning import (
     Stream,
     assert_same,
@@ -222,3 +222,26 @@ def test_deepspeed_is_refused_with_its_equivalent(tmp_path):
 def test_the_mixin_must_come_first():
     with pytest.raises(ConfigError, match="Put it first"):
         type("Backwards", (transformers.Seq2SeqTrainer, ShardwiseTrainerMixin), {})
+
+
+@pytest.mark.parametrize(("first", "second"), [("fsdp", "fsdp"), ("sharded_ddp", "fsdp")])
+def test_a_second_trainer_takes_the_model_over(ranks, tmp_path, first, second):
+    def job(first, second):
+        model = build("llama")
+        make(first, tmp_path, lambda: model).train()
+        return tune(second, tmp_path, lambda: model)
+
+    assert_same(ranks(2).run(job, first, second)[0], job(None, None))
+
+
+@pytest.mark.parametrize("name", ["sharded_ddp", "fsdp"])
+def test_a_prepared_model_gets_new_tokens(ranks, tmp_path, name):
+    def job(name):
+        engine, model = name and engine_of(name), build("llama")
+        if engine:
+            engine.prepare(model)
+        torch.manual_seed(1)
+        model.resize_token_embeddings(41, mean_resizing=False)
+        return tune(engine, tmp_path, lambda: model)
+
+    assert_same(ranks(2).run(job, name)[0], job(None))
