@@ -7,7 +7,6 @@ import collections
 import contextlib
 import errno
 import inspect
-import socket
 import threading
 import time
 import warnings
@@ -22,6 +21,11 @@ R = TypeVar("R")
 REQUESTS = 3
 _SLOWEST_BYTES_PER_SECOND = 2**20
 _BUSY_STATUSES = (408, 409, 429, 500, 502, 503, 504)
+# By name, so that no driver is imported: Python's, aiohttp's, botocore's and Azure's.
+_LOST_CONNECTIONS = {
+    *("ConnectionError", "TimeoutError", "gaierror", "ClientConnectionError", "ClientPayloadError"),
+    *("HTTPClientError", "IncompleteReadError", "ServiceRequestError", "ServiceResponseError"),
+}
 _NUMBERS = {FileNotFoundError: errno.ENOENT, PermissionError: errno.EACCES, NotADirectoryError: errno.ENOTDIR}
 
 
@@ -118,22 +122,16 @@ def status_of(error: BaseException) -> int | None:
 
 
 def _is_outage(error: BaseException) -> bool:
-    if not isinstance(error, Exception):
-        return False
     if (status := status_of(error)) is not None and status >= 400:
         return status in _BUSY_STATUSES
-    # By name, because a driver need not use aiohttp.
     kinds = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
-    lost = any(
-        isinstance(cause, ConnectionError | TimeoutError | socket.gaierror) for cause in _causes(error)
-    )
-    return (lost or bool(kinds & {"ClientConnectionError", "ClientPayloadError"})) and "SSLError" not in kinds
+    return not kinds.isdisjoint(_LOST_CONNECTIONS) and "SSLError" not in kinds
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = error.__cause__ or error.__context__
+        error = error.__cause__
 
 
 def _text(error: BaseException) -> str:

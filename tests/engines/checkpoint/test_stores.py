@@ -281,6 +281,38 @@ def test_the_same_holds_on_a_disk_and_in_a_store_without_conditional_writes(tmp_
     assert len(locate(path).names()) == 2
 
 
+@pytest.mark.filterwarnings("ignore:The store of")
+@pytest.mark.parametrize(
+    ("code", "status"), [("ServiceUnavailable", 503), ("NotImplemented", 501), ("PreconditionFailed", 412)]
+)
+def test_a_server_that_is_busy_or_refuses_conditions_still_gets_the_checkpoint(s3, monkeypatch, code, status):
+    from botocore.exceptions import ClientError
+    from s3fs.errors import translate_boto_error
+
+    upload, refused = type(s3.fs)._pipe_file, []
+
+    async def pipe_file(self, path, data, **condition):
+        if condition and (status != 503 or len(refused) < 2):
+            refused.append(path)
+            answer = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+            raise translate_boto_error(ClientError(answer, "PutObject"))
+        await upload(self, path, data, **condition)
+
+    monkeypatch.setattr(type(s3.fs), "_pipe_file", pipe_file)
+    for step in (1, 2):
+        save_filled(f"{s3.url}/a", step)
+    assert (read_filled(f"{s3.url}/a"), len(s3.fs.find(s3.url)), len(refused)) == (2, 2, 2)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_save_in_the_handler_of_another_timeout_is_no_outage(s3):
+    try:
+        raise TimeoutError
+    except TimeoutError:
+        save_filled(f"{s3.url}/a", 1)
+    assert read_filled(f"{s3.url}/a") == 1
+
+
 def test_a_server_that_stops_once_the_weights_have_arrived_does_not_matter(s3):
     class StopsTheServer:
         state_dict = dict
