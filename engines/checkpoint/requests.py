@@ -122,10 +122,8 @@ def status_of(error: BaseException) -> int | None:
 
 
 def _is_outage(error: BaseException) -> bool:
-    if (status := status_of(error)) is not None and status >= 400:
-        return status in _BUSY_STATUSES
     kinds = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
-    return not kinds.isdisjoint(_LOST_CONNECTIONS) and "SSLError" not in kinds
+    return "SSLError" not in kinds if kinds & _LOST_CONNECTIONS else status_of(error) in _BUSY_STATUSES
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
