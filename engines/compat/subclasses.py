@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+DispatchMode = TorchDispatchMode
 
 #: `torch.compiler.disable`, which imports the compiler only when the function is first called.
 never_compiled: Callable[..., Any] = torch._disable_dynamo

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.engines import compat
+from shardwise.engines.compat.subclasses import DispatchMode
 
 _GROUPED_MM = torch.ops.aten._grouped_mm.default
 
@@ -48,7 +48,7 @@ class Fakes:
 Allocated = Callable[[Tensor], Callable[[], object]]
 
 
-class Allocations(TorchDispatchMode):
+class Allocations(DispatchMode):
     """Reports the memory that operations return. A question about a fake tensor's value is given `answer`."""
 
     def __init__(self, allocated: Allocated, *, answer: bool = False) -> None:
