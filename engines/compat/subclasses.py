@@ -38,6 +38,11 @@ def before_data_is_assigned(check: Callable[[Tensor, Tensor], None]) -> torch.li
     return library
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """Whether it lies on a storage, at strides. Not so for sparse, nested, lazy and batched tensors."""
+    return torch._C._has_storage(tensor) and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_nested
+
+
 def give_memory(wrapper: Tensor, values: Tensor) -> None:
     """Make `values` what `plain.data = wrapper` takes from a subclass that has no memory of its own."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass(), torch.no_grad():

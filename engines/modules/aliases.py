@@ -1,34 +1,87 @@
-"""Notices a tensor that shows a parameter's memory, and is left behind when `prepare` moves that parameter."""
+"""When `prepare` moves a parameter, a tensor that showed its memory follows it, or raises when it is used."""
 
+import collections
 import contextlib
+import gc
 import warnings
 from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from shardwise.engines import compat
+from shardwise.engines.compat.subclasses import has_memory
+from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.replaced import current
+from shardwise.engines.sharding.on_demand import Gathered, GatheredOnDemand, make_view
+
+
+class _Origin:
+    """Where a parameter lay. It does not keep that memory alive."""
+
+    def __init__(self, name: str, parameter: Tensor) -> None:
+        self.name, self.parameter, self.bytes = name, parameter, _bytes_of(parameter)
+        self.memory = StorageWeakRef(parameter.untyped_storage())
+        self.kind, self.strides = (parameter.device, parameter.dtype), parameter.stride()
+
+    def carry(self, alias: Tensor) -> None:
+        new, span = current(self.parameter), _bytes_of(alias)
+        is_inside = self.bytes.start <= span.start and span.stop <= self.bytes.stop
+        is_view = is_inside and alias.dtype == new.dtype and not alias.requires_grad
+        if is_view and isinstance(new, GatheredOnDemand):
+            whole = alias.as_strided(new.shape, self.strides, self.bytes.start // alias.itemsize)
+            make_view(alias, new.data.gathered, whole)  # type: ignore[attr-defined]
+        elif is_view and not new.is_meta and new.stride() == self.strides:
+            offset = new.storage_offset() + (span.start - self.bytes.start) // alias.itemsize
+            if not alias.untyped_storage().resizable():  # a NumPy array may point there
+                vars(alias)["_left_behind"] = alias.untyped_storage()
+            alias.data = new.data.as_strided(alias.shape, alias.stride(), offset)
+        else:
+            make_view(alias, self._refuse, alias.detach())
+
+    def _refuse(self) -> Gathered:
+        raise ShardwiseError(
+            f"This tensor shared its memory with '{self.name}', which prepare has moved, and cannot follow it. "
+            "Take it again after prepare, or take a `clone()` before."
+        )
 
 
 @contextlib.contextmanager
-def warning_of_stale_aliases(model: nn.Module) -> Iterator[None]:
-    """Only warns, since an alias that is not used again does no harm."""
-    aliased = [(name, one, one.data_ptr()) for name, one in model.named_parameters() if _has_alias(one)]
+def carrying_aliases(model: nn.Module) -> Iterator[None]:
+    """After a cast, or a move to another device, an alias keeps the old values, as it does after `model.to`."""
+    origins = [_Origin(name, one) for name, one in model.named_parameters() if _is_plain(one, nn.Parameter)]
     yield
-    for name, parameter, address in aliased:
-        successor = current(parameter)
-        if type(successor) is not nn.Parameter or successor.data_ptr() != address:
-            warnings.warn(
-                f"prepare has moved '{name}', and a tensor that shared its memory, as those of a state_dict do, "
-                "no longer follows it. If it should, take it again after prepare.",
-                stacklevel=1,
-            )
-            return
+    held: dict[StorageWeakRef, list[_Origin]] = collections.defaultdict(list)
+    for origin in (origin for origin in origins if not origin.memory.expired()):
+        new = current(origin.parameter)
+        has_stayed = _is_plain(new, nn.Parameter) and StorageWeakRef(new.untyped_storage()) == origin.memory
+        if not has_stayed and (new.is_meta or (new.device, new.dtype) == origin.kind):
+            held[origin.memory].append(origin)
+    # torch keeps no list of the tensors on a storage.
+    for alias in [one for one in gc.get_objects() if _is_plain(one, Tensor, nn.Parameter)] if held else ():
+        span = _bytes_of(alias)
+        for origin in held.get(StorageWeakRef(storage := alias.untyped_storage()), ()):
+            if span.start < origin.bytes.stop and origin.bytes.start < span.stop:
+                if type(alias) is nn.Parameter or (
+                    not storage.resizable() and storage.nbytes() == len(origin.bytes)
+                ):
+                    warnings.warn(
+                        f"prepare has moved '{origin.name}'. A NumPy array or another model's parameter that shared "
+                        "its memory no longer follows it. If it should, take it again after prepare.",
+                        stacklevel=1,
+                    )
+                if type(alias) is Tensor:
+                    origin.carry(alias)
+                break
 
 
-def _has_alias(parameter: nn.Parameter) -> bool:
-    if type(parameter) is not nn.Parameter or parameter.is_meta or parameter.is_sparse:
+def _is_plain(value: object, *kinds: type) -> bool:
+    if type(value) not in kinds or not isinstance(value, Tensor):
         return False
-    storage = parameter.untyped_storage()
-    # A larger storage is that of a file, or of several parameters.
-    return 0 < storage.nbytes() == parameter.nbytes and compat.tensors_on(storage) > 1
+    return has_memory(value) and value.numel() > 0
+
+
+def _bytes_of(tensor: Tensor) -> range:
+    """From its first to its last, in its storage."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = int(tensor.storage_offset())
+    return range(start * tensor.itemsize, (start + last + 1) * tensor.itemsize)

@@ -171,19 +171,23 @@ def _before_assignment(target: Tensor, source: Tensor) -> None:
 
 
 class _Source:
-    """A sharded tensor and its whole copy."""
+    """A whole copy of a sharded tensor, and the way to a newer one."""
 
-    def __init__(self, sharded: GatheredOnDemand) -> None:
-        self.sharded = sharded
+    def __init__(self, gather: Callable[[], Gathered], copy: Gathered | None = None) -> None:
+        self._gather, self.as_of = gather, _Clock.now if copy is None else None
         with compat.outside_inference_mode():
-            self.copy = sharded.gathered()
-        self.as_of = _Clock.now
+            self.copy = copy or gather()
 
     def catch_up(self) -> None:
         if self.as_of != _Clock.now:
             with torch.no_grad(), compat.outside_inference_mode():
-                self.copy.refill(self.sharded.gathered())
+                self.copy.refill(self._gather())
             self.as_of = _Clock.now
+
+
+def make_view(tensor: Any, gather: Callable[[], Gathered], whole: Tensor) -> None:
+    """Make a plain view of `whole` one of a sharded tensor, which is gathered into `whole` before each use."""
+    tensor.__class__, tensor.source = _LiveView, _Source(gather, Gathered(whole, lambda _: None))
 
 
 def whole_copy(tensor: Tensor) -> Tensor:
@@ -209,7 +213,7 @@ def call_on_whole(operation: Operation) -> Any:
             value.source.catch_up()
         elif isinstance(value, GatheredOnDemand):
             if id(value) not in sources:
-                sources[id(value)] = _Source(value)
+                sources[id(value)] = _Source(value.gathered)
             return sources[id(value)].copy.whole
         return value
 
@@ -218,9 +222,9 @@ def call_on_whole(operation: Operation) -> Any:
             value.flags.writeable = False  # nothing would tell of a write
         if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
             return value
-        for source in sources.values():
+        for key, source in sources.items():
             if value is source.copy.whole and name.endswith("_"):
-                return source.sharded
+                return next(one for one in operation.tensors if id(one) == key)
             if value.untyped_storage().data_ptr() == source.copy.whole.untyped_storage().data_ptr():
                 view = value.as_subclass(_LiveView)
                 view.source = source

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from shardwise.engines import compat
 from shardwise.engines.batch import Batches
 from shardwise.engines.errors import ConfigError, ShardwiseError
-from shardwise.engines.modules.aliases import warning_of_stale_aliases
+from shardwise.engines.modules.aliases import carrying_aliases
 from shardwise.engines.modules.checks import (
     describe_model,
     describe_optimizer,
@@ -56,7 +56,7 @@ class Prepared:
         is_new = not any(model is module for prepared in self.models for module in prepared.modules())
         self._check(model, optimizers, is_new)
         if is_new:
-            with warning_of_stale_aliases(model):
+            with carrying_aliases(model):
                 self._wrap(model, optimizers)
         if is_new or given is not model:
             self._batches.watch(given)

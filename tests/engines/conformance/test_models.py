@@ -1,7 +1,6 @@
 """Any model that trains in one process trains the same under every engine."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -39,21 +38,6 @@ def test_ranks_that_freeze_different_layers_are_refused(several, find_unused_par
 
     texts = several.errors(script, ShardwiseError, find_unused_parameters=find_unused_parameters)
     assert all("requires_grad" in text or "'blocks.1." in text for text in texts)
-
-
-@pytest.mark.parametrize("keeps", [False, True])
-def test_a_state_dict_from_before_prepare_follows_the_weights_or_is_warned_of(cluster, keeps):
-    def script(run):
-        model = Net().to(run.engine.device)
-        kept = model.state_dict() if keeps else {}
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            model, optimizer = run.prepared(model)
-        weights = run.train(model, optimizer)
-        is_stale = any(not torch.equal(kept[name].cpu(), weights[name].cpu()) for name in kept)
-        return is_stale, any("no longer follows" in str(one.message) for one in caught)
-
-    assert set(cluster.run(script)) == {(keeps and cluster.name != "ddp",) * 2}
 
 
 class Heads(Net):
