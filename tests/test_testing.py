@@ -1,5 +1,7 @@
 """`assert_parity` passes what is right, catches what is wrong, and blames only what it has evidence for."""
 
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -192,6 +194,7 @@ class Normalised(torch.optim.Optimizer):
     def __init__(self, parameters, across_tensors):
         super().__init__(parameters, {"across_tensors": across_tensors})
         self.elementwise = not across_tensors  # which is false
+        self.lock = threading.Lock()  # so that `prepare` cannot try a copy, and refuse it
 
     @torch.no_grad()
     def step(self, closure=None):

@@ -132,7 +132,7 @@ def _estimate(name: str, options: Any, workload: Workload) -> Estimate:
     )
     whole_gradients = scheme is not None and not scheme.preset.state
     for optimizer in workload.optimizers:
-        refuse_optimizer(optimizer, name, options, whole_gradients=whole_gradients)
+        refuse_optimizer(optimizer, name, options, workload.world_size, whole_gradients=whole_gradients)
     if options.master_weights or not whole_gradients:  # each parameter then gets memory of its own
         refuse_overlapping_parameters(workload.model, "master_weights" if options.master_weights else name)
     if scheme is None:

@@ -165,7 +165,11 @@ class Prepared:
     def _check_optimizer(self, optimizer: Optimizer) -> None:
         parallelism = self._parallelism
         refuse_optimizer(
-            optimizer, parallelism.name, parallelism.options, whole_gradients=parallelism.whole_gradients
+            optimizer,
+            parallelism.name,
+            parallelism.options,
+            parallelism.world.size,
+            whole_gradients=parallelism.whole_gradients,
         )
 
     def _refuse_foreign_shard(self, optimizer: Optimizer) -> None:

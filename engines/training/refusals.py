@@ -5,10 +5,13 @@ from torch.optim import Optimizer
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.options import Options
+from shardwise.engines.training.probe import needs_all_tensors
 from shardwise.engines.training.update import needs_closure
 
 
-def refuse_optimizer(optimizer: Optimizer, engine: str, options: Options, *, whole_gradients: bool) -> None:
+def refuse_optimizer(
+    optimizer: Optimizer, engine: str, options: Options, ranks: int, *, whole_gradients: bool
+) -> None:
     name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
         raise ShardwiseError(
@@ -28,3 +31,9 @@ def refuse_optimizer(optimizer: Optimizer, engine: str, options: Options, *, who
         )
     if needs_closure(optimizer) and options.precision == "fp16":
         raise ShardwiseError(f"{name} cannot skip a step in which fp16 overflowed. Use precision='bf16'.")
+    # One rank alone is shown all tensors at once, unless it must gather them a few at a time.
+    if not whole_gradients and (ranks > 1 or engine == "fsdp") and needs_all_tensors(optimizer):
+        raise ShardwiseError(
+            f"{name} updates each tensor by what it finds in the others, and under '{engine}' it would see only "
+            "some. Use engine 'ddp'. If it clips by the global norm, switch that off and use engine.clip_grad_norm."
+        )

@@ -9,10 +9,11 @@ import pytest
 import torch
 from torch import nn
 
+import shardwise
 from shardwise.engines.data.fingerprints import fingerprint
 from shardwise.engines.ranks import randomness
 from shardwise.engines.training.probe import needs_all_tensors
-from tests.engines.conformance.harness import Net
+from tests.engines.conformance.harness import Cluster, Net
 from tests.engines.conformance.test_habits import Lookahead
 from tests.engines.training.optimizers import Extragradient, Lamb, Polyak
 
@@ -117,3 +118,13 @@ def test_one_that_completes_its_own_sums_is_taken_and_sends_nothing(ranks):
         return torch.distributed.get_rank() == 0 and needs_all_tensors(Scaled(Net().parameters(), completed))
 
     assert ranks(2).run(on_one_rank) == [False, False]
+
+
+@pytest.mark.parametrize("name", ["oss", "sharded_ddp", "fsdp"])
+def test_a_sharding_engine_refuses_it_and_auto_takes_ddp(ranks, name):
+    def script(run):
+        return run.train(*run.prepared(optimizer=ACROSS["clip"]))
+
+    texts = Cluster(ranks(2), name, {}).errors(script, shardwise.ShardwiseError)
+    assert all("Use engine 'ddp'" in text for text in texts)
+    Cluster(ranks(2), "auto", {"memory": "1GB", "activation_memory": "1GB"}).assert_parity(script)
