@@ -27,6 +27,7 @@ from shardwise.engines.training import communication, state
 from shardwise.engines.training.agreement import Agreement
 from shardwise.engines.training.averaging import WeightAverage
 from shardwise.engines.training.gradients import OwnedGradients
+from shardwise.engines.training.hooks import ParameterHooks
 from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.scheduler import follow_steps
 from shardwise.engines.training.shard_state import let_torch_load_marks
@@ -60,6 +61,10 @@ class _Session:
         self.gradients: OwnedGradients = OwnedGradients(self.parallelism, engine.scaler, self.prepared)
         self.parallelism.loss_scaled = self.gradients.scaled
         self.agreement = Agreement(self.parallelism, self.prepared)
+        self.hooks = ParameterHooks(
+            self.parallelism, self.prepared, self.gradients, self.batches.state.replicas
+        )
+        self.batches.before_backward += [lambda _: self.hooks.follow(), self.agreement.note_leaves]
         self.prepared.before_adopting = self.agreement.verify_newcomers
         self.prepared.after_adopting = self.gradients.unscale_adopted
         self.stepper: Stepper = Stepper(
@@ -174,8 +179,7 @@ class Engine:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Surrounds forward and the loss."""
-        autocast, agreement = self._precision.autocast(self.device), self._session.agreement
-        return agreement.watching_forward(autocast) if agreement.watches_forward else autocast
+        return self._precision.autocast(self.device)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Inside, gradients add up whole on each rank. The next backward outside, or `step`, reduces them."""
@@ -242,6 +246,8 @@ class Engine:
         `torch.no_grad()` it only evaluates.
         """
         batches = self._session.batches
+        if self.parallelism.splits_forward:  # most of whose stages see no loss
+            self._session.hooks.follow()
         scale = self._scale() if torch.is_grad_enabled() else Scale(batches, 1.0)
         with batches.running((inputs, targets), watch=not self.parallelism.splits_forward):
             return self.parallelism.forward_backward(

@@ -62,6 +62,8 @@ class Batches:
         self.state = State(parallelism.options, replicas)
         self.noise = Noise(parallelism.data_rank, parallelism.device, is_shared=replicas.size > 1)
         self.watcher = Watcher(self.state, self.noise, self._plain_backward)
+        #: Called with each loss.
+        self.before_backward: list[Callable[[Tensor], None]] = []
         #: The cases that have run open in this step.
         self.opened: set[Case] = set()
         self._models: list[nn.Module] = []
@@ -329,6 +331,8 @@ class Batches:
         """The factor on a loss, whose gradient may also have been redirected. All ranks must call."""
         state = self.state
         with self.watcher.switched(False):
+            for prepare in self.before_backward:
+                prepare(loss)
             label = self.label_of(loss)
             share = self.current if label is None else state.effective(label.share)
             self.note_training(share)

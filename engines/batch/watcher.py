@@ -1,8 +1,10 @@
 """Sees a program's torch operations, and completes the statistics that are written into a model."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -102,6 +104,10 @@ def _count_targets(
     return targets_weight(target, weight, ignore_index)
 
 
+def _is_torchs_clip(caller: FrameType) -> bool:
+    return caller.f_globals.get("__name__") == "torch.nn.utils.clip_grad"
+
+
 def is_watching() -> bool:
     """Whether operations are being watched, which those of compiled code cannot be."""
     return any(
@@ -120,6 +126,8 @@ class Watcher:
         #: The lines that add the batch's size to a buffer, and the last such size with its node.
         self._counters: set[Site] = set()
         self._counted: tuple[object, int, Node] | None = None
+        #: Whether `autograd.grad` has given this rank's own gradients of parameters.
+        self._has_own_gradients = False
         self._special: dict[str, Callable[[Operation], Any]] = {
             **dict.fromkeys(RANDOM, self._draw),
             **dict.fromkeys(["all_reduce", "broadcast", "reduce"], self._leave_to_the_program),
@@ -171,6 +179,8 @@ class Watcher:
             return func(*args, **kwargs)
         if name == "__set__" and func.__self__.__name__ != "data":
             return func(*args, **kwargs)
+        if name == "linalg_vector_norm" and self._has_own_gradients and _is_torchs_clip(sys._getframe(2)):
+            return self._require_common(func(*args, **kwargs))
         if name in _SIZES or name in _READS:
             return self._read(name, func(*args, **kwargs), args[0])
         operation = Operation(func, args, kwargs, state.rows)
@@ -390,6 +400,7 @@ class Watcher:
     def _differentiate(self, operation: Operation) -> Any:
         """`autograd.grad`. For weights it is a backward, and otherwise a gradient has its input's samples."""
         losses, inputs = (tensors_among([one]) for one in operation.args[:2])
+        self._has_own_gradients |= any(isinstance(one, nn.Parameter) for one in inputs)
         is_of_a_loss = (
             len(losses) == 1 and losses[0].numel() == 1 and not operation.kwargs.get("create_graph")
         )
@@ -402,6 +413,16 @@ class Watcher:
             if gradient is not None and (label := labels.get(tensor)) is not None and label.axis != PARTIAL:
                 labels.set(gradient, Label(label.share, label.axis, self._state.scope))
         return gradients
+
+    def _require_common(self, norm: Tensor) -> Tensor:
+        replicas = self._state.replicas
+        norms = replicas.sum_(replicas.in_own_row(norm.detach().to(replicas.device)))
+        if not torch.allclose(norms, norms[0], equal_nan=True):
+            raise ShardwiseError(
+                "torch's clip_grad_norm_ was given gradients that the program has assigned, which are still each "
+                "rank's own. Use engine.clip_grad_norm, or call engine.unscale(optimizer) first."
+            )
+        return norm
 
     def _is_statistic(self, operation: Operation, what: str) -> bool:
         """Whether an operation that keeps statistics of its first tensor must share them."""

@@ -220,11 +220,14 @@ class WholeBucket(Bucket):
         self._exact, self._hooked = exact, hooked
         #: For each slot, whether it had a gradient that was reduced earlier.
         self._carries: list[bool] = []
+        #: How many tensors were on the buffer when the last reduction ended.
+        self._users = 0
 
     @override
     def defer(self, slot: Slot) -> None:
         gradient = slot.parameter.grad
         if gradient is not None and gradient is not slot.attached and not gradient.requires_grad:
+            self._leave_what_is_kept([slot])
             kept = slot.gradient_in(slot.within(self._resident()))
             local(kept).copy_(slot.dense(gradient))
             slot.parameter.grad = kept
@@ -240,9 +243,25 @@ class WholeBucket(Bucket):
                 slot.parameter.grad = slot.attached
                 if exact and slot.parameter in exact:
                     self._exact.mark_common(slot.parameter, slot.attached)
+        self._users = compat.tensors_on(self._resident().untyped_storage())
+
+    def _leave_what_is_kept(self, slots: Sequence[Slot]) -> None:
+        """A gradient that the user has kept past `zero_grad`, or an alias of one, must not be overwritten."""
+        has_aliases = self._flat is not None and compat.tensors_on(self._flat.untyped_storage()) > self._users
+        if has_aliases and all(
+            one.attached is None or one.attached is not one.parameter.grad for one in self.slots
+        ):
+            self._flat = None
+            for slot in self.slots:
+                slot.attached = None
+        for slot in slots:
+            is_kept = sys.getrefcount(slot.attached) > 2 and type(slot.attached) is Tensor
+            if is_kept and slot.attached is not slot.parameter.grad:
+                slot.attached.data, slot.attached = slot.attached.clone(), None
 
     @override
     def _reduce(self, fresh: list[bool]) -> Iterator[bool]:
+        self._leave_what_is_kept(self.slots)
         flat, exact = self._resident(), self._exact
         # A gradient that was reduced before is the same on all ranks, so it is its own mean.
         gradients = list(map(_GRAD, self.parameters))
@@ -357,6 +376,9 @@ class SegmentBucket(ShardedBucket):
             if (pieces := slot.pieces()).unreduced is not None:
                 pieces.unreduced = pieces.unreduced.to(slot.layout.sum_dtype)
         elif self._in_place and type(gradient) is Tensor and not gradient.is_sparse:
+            if slot.attached is not None and _references(slot) != _UNSHARED:  # the user has kept it
+                slot.attached.pieces.move_out()
+                slot.attached = None
             view = slot.within(self._resident())
             if gradient.data_ptr() != view.data_ptr():
                 slot.parameter.grad = view.copy_(gradient).data
@@ -380,7 +402,7 @@ class SegmentBucket(ShardedBucket):
                 if _references(slot) == _UNSHARED:  # making another costs more than all the rest
                     slot.attached.pieces.reduced = slot.attached.pieces.unreduced = None
                 else:  # the user has kept it
-                    slot.attached.pieces.expire()
+                    slot.attached.pieces.move_out()
                     slot.attached = None
             if type(gradient) is ShardedGradient:
                 pieces, slot.attached = slot.pieces(), gradient

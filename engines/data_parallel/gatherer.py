@@ -7,6 +7,7 @@ behind a class that waits, for as long as their gather runs, and for good if it 
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from shardwise.engines.data_parallel.order import SameOrder
 from shardwise.engines.data_parallel.weights import UnitWeights, WholeWeights
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.ranks.world import World
+from shardwise.engines.sharding.proxy import redirect
 
 if TYPE_CHECKING:
     from shardwise.engines.data_parallel.rows import RowShard
@@ -47,6 +49,8 @@ class Unit:
         #: What must end before its memory is read or freed.
         self.arriving: list[Finish] = []
         self.inner = [inner for inner in module.modules() if inner is not module]
+        #: The modules in which to look for a kept view of a weight. After the first forward, those that had one.
+        self._keepers = [module, *self.inner]
         self._places: list[tuple[dict[str, Any], str, RowShard]] = []
 
     def take_places(self, successors: dict[Tensor, "RowShard"]) -> None:
@@ -109,6 +113,19 @@ class Unit:
                 _take_back(shard)
         for one in self.weights:
             one.write_back()
+        self._keepers = [module for module in self._keepers if self._redirect_views(module)]
+
+    def _redirect_views(self, module: nn.Module) -> bool:
+        """Make those in its attributes views of the sharded parameters. Returns whether it had any."""
+        views = [one for one in vars(module).values() if type(one) is Tensor and self.owns_memory_of(one)]
+        for view, shard in itertools.product(views, self.shards):
+            offset = (
+                (view.data_ptr() - shard.memory.data_ptr()) // view.itemsize if type(view) is Tensor else -1
+            )
+            if 0 <= offset < shard.shape.numel() and shard.split is None:
+                base = shard.parameter if view.requires_grad else shard.parameter.data
+                redirect(view, functools.partial(base.as_strided, view.shape, view.stride(), offset))
+        return bool(views)
 
     def owns_memory_of(self, tensor: Tensor) -> bool:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:

@@ -29,6 +29,7 @@ from shardwise.engines.sharding.on_demand import (
     call_on_whole,
     expire_views,
     guard_assignments,
+    make_view,
     whole_copy,
 )
 from shardwise.engines.sharding.proxy import Effect, Operation
@@ -54,6 +55,8 @@ class Access:
     unedited: Tensor | None = None
     #: For each tensor that in one process would share the shard's memory, whether it still would.
     _sharers: list[Callable[[], bool]] = dataclasses.field(default_factory=list)
+    #: The plain tensor that was last assigned to `data`.
+    source: "_Assigned | None" = None
 
     def gathered(self, padded: Tensor, *, differentiable: bool) -> Gathered:
         read = functools.partial(
@@ -121,6 +124,11 @@ class Access:
         self._sharers = [*filter(operator.call, self._sharers), lambda: holds() and other_holds()]
 
     def refuse_shared_update(self) -> None:
+        if self.source is not None and self.source.was_edited():
+            raise ShardwiseError(
+                f"A tensor was assigned to the `data` of '{self.shard.name}' and edited later, but the shards are a "
+                "copy and did not follow. Edit the parameter itself, or assign a `clone()`."
+            )
         if self._sharers and self.shard.gradient is not None:
             if any(map(operator.call, self._sharers)):
                 raise ShardwiseError(
@@ -129,6 +137,20 @@ class Access:
                     "`data.clone()`. To tie, assign the parameter itself before prepare."
                 )
             self._sharers = []
+
+
+class _Assigned:
+    """Memory that in one process would be a parameter's, for as long as someone has it and the shard `is_held`."""
+
+    def __init__(self, values: Tensor, is_held: Callable[[], bool]) -> None:
+        self._memory, self._is_held = weakref.ref(values.untyped_storage()), is_held
+        self._like, self._sum = values.new_empty(0), checksum(values)
+        self._place: Any = values.storage_offset(), values.shape, values.stride()
+
+    def was_edited(self) -> bool:
+        if (memory := self._memory()) is None or not self._is_held():
+            return False
+        return bool(checksum(self._like.new_empty(0).set_(memory, *self._place)) != self._sum)
 
 
 class ShardedParameter(ShardedWeight, DTensor):
@@ -245,7 +267,9 @@ class ShardedParameter(ShardedWeight, DTensor):
         access.agree_on_edit(whole)
         self._hold(padded := shard.copy_of_shard(self._padded))
         access.write(padded, whole)
-        if isinstance(values, ShardedParameter):
+        if type(values) is Tensor and not values.is_sparse:
+            access.source = None if self._aliased is not None else _Assigned(values, access.holds(padded))
+        elif isinstance(values, ShardedParameter):
             values._access.note_sharing(values._padded, access.holds(padded))
             access.note_sharing(padded, values._access.holds(values._padded))
 
@@ -285,6 +309,11 @@ class ShardedParameter(ShardedWeight, DTensor):
             handle = operation.run()
             access.shard.follow_hooks()
             return handle
+        if (
+            name == "view_as" and args and args[0] is self
+        ):  # by which torch finds a leaf's node, for multi-grad hooks
+            make_view(whole := self.gathered().whole, self.gathered, whole.detach())
+            return whole
         if name == "copy_" and args and type(args[0]) is Tensor and args[0].shape == self.shape:
             expire_views()
             access.agree_on_edit(args[0])

@@ -14,6 +14,7 @@ from shardwise.engines.compat import fsdp as internals
 from shardwise.engines.compat.hooks import gradient_hooks
 from shardwise.engines.data_parallel.buckets import ShardedSlot
 from shardwise.engines.data_parallel.layout import Layout, padded_length
+from shardwise.engines.sharding.on_demand import mark_as_gathered_copy
 from shardwise.engines.sharding.shards import Box, Shard, is_dtensor, local
 from shardwise.engines.tensor_parallel.split_activation import SplitActivation
 
@@ -91,6 +92,7 @@ class RowShard(ShardedSlot):
         self.memory = memory[: self.shape.numel()].view(self.shape)
         # Through `data`, so that autograd does not take a gather for a change of the weights.
         self.whole = nn.Parameter(self.as_seen(self.memory.data), self.trainable)
+        mark_as_gathered_copy(self.whole)
         if self.split is not None:  # a forward may mix it with plain tensors, as DoRA's does
             self.whole.__class__ = SplitActivation  # type: ignore[assignment]
 
@@ -171,4 +173,4 @@ def _run_hooks(reference: weakref.ref[RowShard], gradient: Any) -> Tensor | None
     seen = (gradient if shard.split is None else gradient.full_tensor()).to(shard.parameter.dtype)
     for hook in list(hooks.values()):
         seen = seen if (result := hook(seen)) is None else result
-    return shard.as_own(seen)
+    return seen.to(gradient.dtype) if gradient.is_sparse else shard.as_own(seen)

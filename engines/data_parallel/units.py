@@ -25,6 +25,7 @@ from shardwise.engines.data_parallel.rows import RowShard
 from shardwise.engines.data_parallel.schedule import ModuleHook, Schedule
 from shardwise.engines.data_parallel.weights import UnitWeights
 from shardwise.engines.data_parallel.wrapping import UnitPlan, plan_units
+from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.placement import materialise, start_from_rank_zero
 from shardwise.engines.modules.replaced import current, replace
 from shardwise.engines.ranks.grid import mesh_dim
@@ -217,12 +218,14 @@ class Units:
                 "comparing what forward did to the weights", own, _merge
             )
             if name := next((name for (_, name), one in merged.items() if one is None), None):
-                self._watches_forward = False
-                warnings.warn(
+                text = (
                     f"The ranks' copies of '{name}' differ. Its forward changes it from each rank's own batch, and "
-                    "each keeps only its own rows. Apply such a change after the step.",
-                    stacklevel=1,
+                    "each keeps only its own rows. Apply such a change after the step."
                 )
+                if self._parallelism.options.on_drift == "raise":
+                    raise ShardwiseError(f"{text} If the ranks differ on purpose, set on_drift='warn'.")
+                self._watches_forward = False
+                warnings.warn(text, stacklevel=1)
         self._sums, self._steps = {}, self._steps + 1
 
 

@@ -19,8 +19,8 @@ from shardwise.engines.sharding.shards import Shard, copy_changes, flat_boxes
 if TYPE_CHECKING:
     from shardwise.engines.data_parallel.rows import RowShard
 
-#: About as many elements of a bucket enter its history in each step, and the first of each parameter.
-_SAMPLES = 4096
+#: A bucket enters its history as the sums of about as many blocks, each for the parameter in which it begins.
+_BLOCKS = 4096
 _ARRIVAL = "_shardwise_arrival"
 
 
@@ -49,12 +49,11 @@ class WholeWeights:
             self._move_in(slot)
         self._inside = _whereabouts(self._parameters)
         words = max(size // 4, 1)
-        self._stride = len(flat) * words // _SAMPLES | 1
-        spans = [(slot.start * words, (slot.start + slot.shape.numel()) * words) for slot in slots]
-        places = [
-            (start, max(start - 1, 0) // self._stride, (stop - 1) // self._stride) for start, stop in spans
-        ]
-        #: For each slot its first word, the last sample before it, and the last sample in it.
+        self._block = len(flat) * words // _BLOCKS | 1
+        starts = [slot.start * words for slot in slots]
+        blocks = [-(-start // self._block) for start in (*starts, len(flat) * words)]
+        places = [(start, *pair) for start, pair in zip(starts, itertools.pairwise(blocks), strict=True)]
+        #: For each slot its first word, its first block, and the block after its last.
         self._places = torch.tensor(places, device=flat.device).T.contiguous().unbind()
         self._history = flat.new_zeros(len(slots), dtype=torch.int16 if size == 2 else torch.int32)
         self._histories = dict(zip(slots, self._history, strict=True))
@@ -108,7 +107,10 @@ class WholeWeights:
         """Extends the history, since the all-gather hides that the ranks' weights had differed. Returns `shards`."""
         outside = self._were_outside = self._outside()
         words, (first, before, last) = self._current(outside).view(self._history.dtype), self._places
-        running = words[:: self._stride].cumsum(0, dtype=words.dtype)
+        whole = len(words) - len(words) % self._block
+        blocks = words[:whole].view(-1, self._block).sum(1, dtype=words.dtype)
+        rest = words[whole:].sum(0, keepdim=True, dtype=words.dtype)
+        running = torch.cat([blocks.new_zeros(1), blocks, rest]).cumsum(0, dtype=words.dtype)
         # Indexing costs far more than `take`, and this runs for every bucket in every step.
         self._history.add_(running.take(last)).sub_(running.take(before)).add_(words.take(first))
         return {} if outside else self.shards

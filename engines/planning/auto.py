@@ -77,8 +77,6 @@ class Auto(DataParallel):
         if self._choice is not None:
             (self.name, options), self._choice = self._choice, None
             self.use_preset(self.name, options)
-            if not self.reduces_in_backward:
-                self.reducer.remove(list(self.reducer.places))
         super().wrap(model, optimizers)
 
     def _choose(

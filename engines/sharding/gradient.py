@@ -39,9 +39,11 @@ class GradientPieces:
         else:
             self.unreduced += gradient
 
-    def expire(self) -> None:
-        """Refuse to be read from now on, because its memory is about to be used again."""
-        self.gather, self.reduced, self.unreduced = _refuse_kept, None, None
+    def move_out(self) -> None:
+        """Take memory of its own, because its bucket's is about to be used again."""
+        self.reduced, self.unreduced = (
+            one if one is None else one.clone() for one in (self.reduced, self.unreduced)
+        )
 
     def widen(self) -> None:
         """For a weight with a master, before a factor that 16 bits would not bear."""
@@ -85,8 +87,7 @@ class _Gatherer:
 
 def _refuse_kept(_: GradientPieces) -> Gathered:
     raise ShardwiseError(
-        "This sharded gradient was kept from an earlier backward, and its memory has been used again. "
-        "Keep `parameter.grad.clone()` instead."
+        "This sharded gradient has outlived its parameter or its engine. Keep `parameter.grad.clone()` instead."
     )
 
 

@@ -161,6 +161,15 @@ def marks_of(parameter: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(parameter).items() if not name.startswith("_")}
 
 
+def mark_as_gathered_copy(parameter: Tensor) -> None:
+    vars(parameter)["_is_gathered_copy"] = True
+
+
+def is_gathered_copy(parameter: Tensor) -> bool:
+    """Whether it is what a unit's forward sees of a sharded parameter."""
+    return "_is_gathered_copy" in vars(parameter)
+
+
 def guard_assignments() -> None:
     before_data_is_assigned(_before_assignment)
 
@@ -220,6 +229,7 @@ def call_on_whole(operation: Operation) -> Any:
     def wrap(value: Any) -> Any:
         if isinstance(value, numpy.ndarray) and name in ("numpy", "__array__") and not value.flags.owndata:
             value.flags.writeable = False  # nothing would tell of a write
+            return value.view(_ReadOnlyArray)
         if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
             return value
         for key, source in sources.items():
@@ -260,3 +270,24 @@ class _LiveView(Proxy):
     @classmethod
     def compute(cls, operation: Operation) -> Any:
         return call_on_whole(operation)
+
+
+class _ReadOnlyError(ShardwiseError, ValueError):
+    """NumPy's own error is a ValueError too."""
+
+
+class _ReadOnlyArray(numpy.ndarray[Any, Any]):
+    """Says why an assignment fails. What is computed or pickled from it is a plain array."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not self.flags.writeable:
+            raise _ReadOnlyError(
+                "This array is a gathered copy of a sharded tensor, so it is read-only. Edit the tensor itself."
+            )
+        super().__setitem__(key, value)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return numpy.asarray(array)[()] if array.ndim == 0 else numpy.asarray(array)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return numpy.asarray(self).__reduce_ex__(protocol)

@@ -143,6 +143,8 @@ class Proxy(Tensor):
 
     def stand_in(self, effect: Effect) -> Tensor:
         """The tensor to use in its place, such as the one that has replaced it in the model."""
+        if (find := vars(self).get("_find")) is not None and effect > Effect.LOCATES:
+            return find()
         return vars(self).get("successor", self)
 
     def shortcut(self, operation: Operation) -> Any:
@@ -194,6 +196,11 @@ class ForwardingParameter(Proxy, torch.nn.Parameter):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.stand_in(Effect.READS).__deepcopy__(memo)
+
+
+def redirect(tensor: Tensor, find: Callable[[], Tensor]) -> None:
+    """From now on, each use of a plain tensor's values is one of `find()`."""
+    tensor.__class__, vars(tensor)["_find"] = Proxy, find
 
 
 def _tensors_in(*values: Any) -> list[Tensor]:

@@ -8,13 +8,11 @@ Checksums are summed over the ranks on the device. On a GPU, the sum is read one
 arrived.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +22,7 @@ from torch.optim import Optimizer
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.sharding.on_demand import is_gathered_copy
 from shardwise.engines.sharding.shards import Shard, is_composite, is_dtensor, local
 from shardwise.engines.training.binding import Binding
 from shardwise.engines.training.checksums import StateVersions, checksum
@@ -32,8 +31,6 @@ from shardwise.engines.training.prepared import Prepared
 FIRST_STEPS = 3
 #: Steps between comparisons of everything. With many tensors there are more, since each costs some kernels.
 INTERVAL = 100
-#: How many forward passes before the first step are watched for changes of the weights.
-_WATCHED_FORWARDS = 2
 
 #: What schedulers change. An optimizer may keep other entries that depend on the tensors which it is shown.
 _SETTINGS = ("lr", "momentum", "betas", "weight_decay")
@@ -41,7 +38,7 @@ _SETTINGS = ("lr", "momentum", "betas", "weight_decay")
 _ACTIVITY = "comparing the ranks' weights"
 _WEIGHT_CAUSE = (
     "It was probably loaded, initialised or edited on some ranks only, or from data or random numbers that "
-    "differ by rank. Make the same change on every rank, or use engine.load or engine.broadcast."
+    "differ by rank, as a forward may do. Make the same change on every rank, or use engine.load or engine.broadcast."
 )
 _STATE_CAUSE = (
     "It was probably loaded, reset or edited on some ranks only, or the ranks' gradients were edited "
@@ -51,7 +48,10 @@ _STRANGER_CAUSE = (
     "It joined the model after prepare, so each rank has its own. Call engine.prepare(model, optimizer) with an "
     "optimizer that holds it, before its first forward."
 )
-_FORWARD_CAUSE = "Its forward changes it from each rank's own batch. Apply such a change after the step."
+_UNPREPARED = (
+    "The loss depends on a parameter of shape {shape} that no prepared model or optimizer holds. It was the same on "
+    "all ranks, and each has trained it on its own data. Pass its optimizer to engine.prepare too."
+)
 
 
 @dataclasses.dataclass
@@ -91,7 +91,7 @@ class _Report:
 
 
 class Agreement:
-    """All ranks must call each method together, except `watching_forward`."""
+    """All ranks must call each method together, except `note_leaves`."""
 
     def __init__(self, parallelism: Parallelism, prepared: Prepared) -> None:
         self._parallelism, self._prepared = parallelism, prepared
@@ -106,9 +106,10 @@ class Agreement:
             weakref.WeakKeyDictionary()
         )
         self._loads: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._steps = self._forwards = 0
+        self._steps = 0
         self._compared_all_at = -1
-        self._changed_in_forward: dict[Tensor, Tensor] = {}
+        #: The first losses' parameters that the engine does not train, with their checksums at that time.
+        self._unprepared: list[tuple[weakref.ref[Tensor], Tensor]] = []
         #: What has been warned of, and is compared no more.
         self._accepted: set[Any] = set()
         self._waiting: Callable[[], None] | None = None
@@ -160,31 +161,29 @@ class Agreement:
             self._compare([_Subject(parameter) for parameter in itertools.compress(parameters, used)])
             self._judge_waiting()
 
-    @property
-    def watches_forward(self) -> bool:
-        return (
-            not self._is_alone
-            and not self._steps
-            and self._forwards < _WATCHED_FORWARDS
-            and not torch.compiler.is_compiling()
-        )
-
-    def watching_forward(self, autocast: AbstractContextManager[Any]) -> AbstractContextManager[None]:
-        """`autocast`, which also notes the weights that change inside it. Their drift gets only a warning."""
-        return _Both(self._watch, autocast)
-
-    @contextlib.contextmanager
-    def _watch(self) -> Iterator[None]:
-        if not self.watches_forward or not torch.is_grad_enabled():
-            yield
+    def note_leaves(self, loss: Tensor) -> None:
+        """Such as a criterion's temperature, which another optimizer may train on each rank's own gradient."""
+        if self._steps or self._is_alone or self._parallelism.splits_forward:
             return
-        self._forwards += 1
-        whole = [p for p in self._prepared.parameters if type(p) is nn.Parameter and not p.is_meta]
-        before = list(map(checksum, whole))
-        yield
-        for parameter, earlier in zip(whole, before, strict=True):
-            changed = checksum(parameter) != earlier
-            self._changed_in_forward[parameter] = changed | self._changed_in_forward.get(parameter, changed)
+        seen, waiting = set(), [loss.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [source for source, _ in node.next_functions]
+                leaf: Any = getattr(node, "variable", None)
+                is_foreign = type(leaf) is nn.Parameter and not is_gathered_copy(leaf)
+                is_foreign = is_foreign and leaf not in self._prepared.parameters
+                if is_foreign and not any(leaf is known() for known, _ in self._unprepared):
+                    self._unprepared.append((weakref.ref(leaf), checksum(leaf)))
+
+    def _unprepared_sums(self, held: Collection[Tensor]) -> list[tuple[Any, ...]]:
+        """For each that is not `held`: its shape, and its checksum at first and now."""
+        leaves = [(known(), first) for known, first in self._unprepared]
+        return [
+            (tuple(leaf.shape), first.item(), checksum(leaf).item())
+            for leaf, first in leaves
+            if leaf is not None and leaf not in held
+        ]
 
     def _check(self, binding: Binding, report: _Report, edited: set[int], state: set[int]) -> None:
         self._judge_waiting()
@@ -226,7 +225,14 @@ class Agreement:
             for name, parameter in model.named_parameters()
             if parameter not in prepared.parameters
         }
-        if not self._parallelism.world.lockstep.same(_ACTIVITY, (len(subjects), list(strangers))):
+        unprepared = self._unprepared_sums({*prepared.parameters, *strangers.values()})
+        ranks = self._parallelism.world.lockstep.gather(
+            _ACTIVITY, ((len(subjects), list(strangers)), unprepared)
+        )
+        for copies in zip(*(sums for _, sums in ranks), strict=False):
+            if len({one[:2] for one in copies}) == 1 < len(set(copies)):
+                self._complain("unprepared", _UNPREPARED.format(shape=copies[0][0]))
+        if any(structure != ranks[0][0] for structure, _ in ranks):
             self._complain("structure", "The ranks' models have gained different parameters since prepare. "
                            "Change the model alike on every rank.")  # fmt: skip
             return
@@ -250,7 +256,7 @@ class Agreement:
             return
         device = self._parallelism.device
         nothing = torch.zeros((), dtype=torch.int64, device=device)
-        counts, sums, in_forward = [], [], []
+        counts, sums = [], []
         for subject in subjects:
             shard, tensors = self._held(subject)
             held = 0 if shard is None else shard.values.numel()
@@ -259,11 +265,8 @@ class Agreement:
                 checksum(one).to(device, non_blocking=True) * (2 * at + 1) for at, one in enumerate(tensors)
             ]
             sums.append(sum(each, nothing))
-            in_forward.append(
-                self._changed_in_forward.get(subject.parameter, nothing).to(device, torch.int64)
-            )
         counted, own = torch.tensor(counts, device="cpu").to(device, non_blocking=True), torch.stack(sums)
-        table = torch.column_stack([counted, own, own * counted[:, 2], torch.stack(in_forward)])
+        table = torch.column_stack([counted, own, own * counted[:, 2]])
         self._parallelism.world.collectives().sum_(table)
         arrived = torch.cuda.Event() if table.is_cuda else None
         table = table.to("cpu", non_blocking=True)
@@ -301,14 +304,7 @@ class Agreement:
             judge()
 
     def _judge(
-        self,
-        subject: _Subject,
-        held: int,
-        edited: int,
-        pieces: int,
-        total: int,
-        primary: int,
-        in_forward: int,
+        self, subject: _Subject, held: int, edited: int, pieces: int, total: int, primary: int
     ) -> None:
         """With k copies of each element, the checksums of all ranks add up to k times those of the primary ones."""
         parameter = subject.parameter
@@ -322,11 +318,6 @@ class Agreement:
                 self._accepted.add(subject.key)
                 return
             text = f"The ranks' optimizer state for {name} differs. {_STATE_CAUSE}"
-        elif in_forward or self._is_renormalised(parameter):
-            self._complain(
-                subject.key, f"The ranks' copies of {name} differ. {_FORWARD_CAUSE}", accepted=True
-            )
-            return
         elif is_partly_edited:
             text = f"Only some ranks have edited their shards of {name}. {_WEIGHT_CAUSE}"
         else:
@@ -334,21 +325,12 @@ class Agreement:
             text = f"The ranks' copies of {name} differ. {cause}"
         self._complain(subject.key, text)
 
-    def _complain(self, key: Any, text: str, *, accepted: bool = False) -> None:
-        if not accepted and self._parallelism.options.on_drift == "raise":
+    def _complain(self, key: Any, text: str) -> None:
+        if self._parallelism.options.on_drift == "raise":
             raise ShardwiseError(f"{text} If the ranks differ on purpose, set on_drift='warn'.")
         if key not in self._accepted:
             self._accepted.add(key)
             warnings.warn(text, stacklevel=1)
-
-    def _is_renormalised(self, parameter: Tensor) -> bool:
-        modules = (module for model in self._prepared.models for module in model.modules())
-        return any(
-            isinstance(module, nn.Embedding | nn.EmbeddingBag)
-            and module.max_norm
-            and module.weight is parameter
-            for module in modules
-        )
 
     def _edited(self) -> set[int]:
         """The positions of the parameters whose counters have moved since the last step."""
@@ -369,25 +351,6 @@ class Agreement:
 
     def _read_versions(self) -> list[int]:
         return compat.versions(self._counted)
-
-
-class _Both(contextlib.ContextDecorator):
-    """Can be entered again and again, as torch's autocast can."""
-
-    def __init__(
-        self, outer: Callable[[], AbstractContextManager[Any]], inner: AbstractContextManager[Any]
-    ) -> None:
-        self._outer, self._inner = outer, inner
-        self._entered: list[contextlib.ExitStack] = []
-
-    def __enter__(self) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._outer())
-            stack.enter_context(self._inner)
-            self._entered.append(stack.pop_all())
-
-    def __exit__(self, *exception: Any) -> None:
-        self._entered.pop().__exit__(*exception)
 
 
 def _mask(places: Iterable[int]) -> int:

@@ -17,7 +17,7 @@ from shardwise.engines.modules.replaced import current
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.training.shard_state import SHARD_KEY, loaded_shard, mark, only_a_shard, unmarked
 from shardwise.engines.training.state import full_optimizer_state_dict, local_state
-from shardwise.engines.training.update import parameters_of, rekey
+from shardwise.engines.training.update import mark_touched_rows, parameters_of, rekey
 
 _PATCHED = ("step", "add_param_group")
 
@@ -71,6 +71,10 @@ class Binding:
             parameters = parameters_of(self.optimizer)
             self._parallelism.bind(self.optimizer)
             self._adopt(parameters)
+            if isinstance(self.optimizer, torch.optim.SparseAdam):
+                for parameter in set(parameters).difference(self.parameters):
+                    with compat.trainable(parameter):
+                        self.on_undo.enter_context(parameter.register_hook(mark_touched_rows))
             self.parameters = parameters
         return self.parameters
 

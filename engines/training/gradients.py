@@ -45,6 +45,11 @@ class OwnedGradients:
             self._is_scaled, self._are_unreduced = False, is_backward and not is_final
             self._multiply(self._prepared.parameters, 1 / self.scale)
 
+    @property
+    def running_scale(self) -> float:
+        """That on the gradients of the backward which is running."""
+        return self.scale if self._is_scaled else 1.0
+
     def unscale_adopted(self, parameters: Sequence[Tensor]) -> None:
         """The engine did not know of them when its last backward ended."""
         if self._scaler is not None and not self._is_scaled:

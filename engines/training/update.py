@@ -198,6 +198,15 @@ def _rekey(tables: list[Any], new_keys: dict[Tensor, Tensor]) -> None:
                 table[new_key] = table.pop(key)
 
 
+def mark_touched_rows(gradient: Tensor) -> Tensor | None:
+    """A hook that puts a negligible number for each zero of a sparse gradient, by which its row is found again."""
+    if not gradient.is_sparse:
+        return None
+    gradient = gradient.coalesce()
+    gradient.values().masked_fill_(gradient.values() == 0, 1e-30)
+    return gradient
+
+
 @contextlib.contextmanager
 def sparse_gradients_for(optimizer: Optimizer) -> Iterator[None]:
     """Gradients are reduced dense, and SparseAdam takes only the rows that a batch touched."""

@@ -131,7 +131,8 @@ def test_a_forward_that_writes_each_ranks_own_values_is_named_once(several):
                 run.step(optimizer)
         return ["'0.weight' differ" in str(one.message) for one in caught]
 
-    assert several.run(script) == [[True]] * several.size
+    assert several.run(script, on_drift="warn") == [[True]] * several.size
+    assert all("'0.weight' differ" in text for text in several.errors(script, ShardwiseError))
 
 
 def test_hooks_run_whenever_they_were_registered_and_outlast_release(cluster):
@@ -295,7 +296,7 @@ def test_numpy_cannot_write_unnoticed_and_forward_may_use_it(cluster):
     def script(run):
         model, optimizer = run.prepared()
         if not run.is_reference and run.engine.device.type == "cpu":
-            with pytest.raises(ValueError, match="read-only"):
+            with pytest.raises(ShardwiseError, match="read-only"):
                 model.head.weight.detach().numpy()[0] = 0
         arrays = []
         model.blocks[1].up.register_forward_hook(

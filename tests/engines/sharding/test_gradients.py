@@ -110,10 +110,7 @@ def kept_past_zero_grad(run):
 
 
 def test_a_gradient_kept_past_zero_grad_is_never_taken_for_the_next(cluster):
-    if cluster.name == "fsdp":
-        cluster.assert_parity(kept_past_zero_grad)
-    else:
-        assert all("grad.clone()" in text for text in cluster.errors(kept_past_zero_grad, ShardwiseError))
+    cluster.assert_parity(kept_past_zero_grad)
 
 
 def test_one_parameter_may_take_anothers_gradient(cluster):

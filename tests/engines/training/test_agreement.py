@@ -153,7 +153,7 @@ def test_ranks_that_differ_on_purpose_get_one_warning(on):
 
 
 @pytest.mark.parametrize("kind", ["max_norm", "codebook"])
-def test_a_forward_that_changes_weights_only_warns(on, kind):
+def test_a_forward_that_changes_weights_from_its_own_batch_is_refused(on, kind):
     class Changing(Net):
         def __init__(self):
             super().__init__()
@@ -172,8 +172,38 @@ def test_a_forward_that_changes_weights_only_warns(on, kind):
             run.step(optimizer)
         run.engine.full_state_dict(model)
 
-    for texts in on("oss").run(lambda run: warned(run, script), batch_statistics="per_rank"):
-        assert ["'table.weight'" in text for text in texts] == [True]
+    for text in on("oss").errors(script, shardwise.ShardwiseError, batch_statistics="per_rank"):
+        assert "'table.weight'" in text
+
+
+@pytest.mark.parametrize("name", ["oss", "sharded_ddp"])
+@pytest.mark.parametrize("element", [7, 20_001, 69_999])
+def test_one_ranks_edit_of_any_element_is_found(on, name, element):
+    def script(run):
+        model, optimizer = run.prepared(nn.Sequential(nn.Linear(7, 10_000), nn.Linear(10_000, 5)))
+        steps(run, model, optimizer, SETTLED)
+        if run.engine.rank == 0:
+            model[0].weight.data.view(-1)[element] = 0.5
+        steps(run, model, optimizer, [0])
+        run.engine.full_state_dict(model)
+
+    assert_refused(on(name), script, "copies of", "differ")
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_a_parameter_of_the_loss_that_each_rank_trains_by_itself_is_refused(on, name):
+    def script(run, trains=True):
+        (model, optimizer), gain = run.prepared(), nn.Parameter(torch.ones(5))
+        second = torch.optim.SGD([gain], 0.1 * trains)
+        for seed in range(2):
+            x, y = run.batch(seed)
+            run.engine.backward(nn.functional.mse_loss(model(x) * gain, y))
+            run.step(optimizer)
+            second.step()
+        return run.weights(model)
+
+    assert_refused(on(name), script, "shape (5,)", "engine.prepare")
+    on(name).assert_parity(lambda run: script(run, trains=False))
 
 
 def test_an_ordinary_step_sends_no_message_for_it(on):

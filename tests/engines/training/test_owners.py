@@ -89,6 +89,7 @@ def test_each_tensor_has_one_owner_and_few_are_whole_at_a_time(on):
                 super().step()
 
         model, optimizer = run.prepared(optimizer=Counting)
+        shown.clear()  # of the steps that `prepare` has tried on a copy
         run.train(model, optimizer, [0])
         return shown, sum(entry["mean"].numel() for entry in optimizer.state.values() if entry)
 
