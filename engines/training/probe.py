@@ -77,7 +77,7 @@ def _last_update(optimizer: Optimizer, others: Others, *, seed: int) -> Tensor:
     return last.detach() - start
 
 
-def _step(twin: Optimizer, targets: dict[Tensor, Tensor], factors: dict[Tensor, float]) -> None:
+def _step(twin: Any, targets: dict[Tensor, Tensor], factors: dict[Tensor, float]) -> None:
     def closure() -> Tensor:
         for parameter, factor in factors.items():
             parameter.grad = factor * (parameter.detach() - targets[parameter])
@@ -112,7 +112,7 @@ class _Copier(pickle.Pickler):
 
     def copy(self, optimizer: Optimizer) -> Any:
         self.dump(optimizer)
-        loader = pickle.Unpickler(io.BytesIO(self._file.getvalue()))
+        loader: Any = pickle.Unpickler(io.BytesIO(self._file.getvalue()))
         loader.persistent_load = lambda key: self._kept[key][1]
         twin = loader.load()
         rekey(twin, {one: self._kept[id(one)][1] for one in parameters_of(optimizer)})  # tables by `id`
