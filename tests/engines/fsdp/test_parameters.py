@@ -131,8 +131,9 @@ def test_a_forward_that_writes_each_ranks_own_values_is_named_once(several):
                 run.step(optimizer)
         return ["'0.weight' differ" in str(one.message) for one in caught]
 
-    assert several.run(script, on_drift="warn") == [[True]] * several.size
-    assert all("'0.weight' differ" in text for text in several.errors(script, ShardwiseError))
+    assert several.run(script, on_drift="warn", batch_statistics="per_rank") == [[True]] * several.size
+    texts = several.errors(script, ShardwiseError, batch_statistics="per_rank")
+    assert all("'0.weight' differ" in text for text in texts)
 
 
 def test_hooks_run_whenever_they_were_registered_and_outlast_release(cluster):
