@@ -39,6 +39,8 @@ class Adapter(_Strategy):
     keep_sharded: bool
     _given_options: dict[str, Any]
     _host: Host
+    #: Those of the running batch, where that is known, and 0 between steps.
+    _rows: int | None = None
 
     def _join(self, host: Host, **launch: Any) -> None:
         self._host = host
@@ -149,8 +151,17 @@ class Adapter(_Strategy):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self.world_size == 1:
             return tensor.unsqueeze(0)
-        self._meet(f"strategy.all_gather of {tensor.dtype} {tuple(tensor.shape)}", group)
-        return super().all_gather(tensor, group, sync_grads)
+        label = f"strategy.all_gather of {tensor.dtype} rows of shape {tuple(tensor.shape[1:])}"
+        if self._is_alone or group not in (None, dist.group.WORLD) or not tensor.ndim:
+            self._meet(label, group)
+            return super().all_gather(tensor, group, sync_grads)
+        with self._connected() as engine:
+            rows = 0 if not engine.batch_weight and self._rows in (None, len(tensor)) else len(tensor)
+            if len(set(engine.all_gather_object(rows, label=label))) == 1:
+                return super().all_gather(tensor, group, sync_grads)
+            # Unequal parts cannot be stacked, so they come as the one part that one device would have.
+            with contextlib.nullcontext() if engine.batch_weight or not rows else engine.use_batch(None):
+                return engine.all_gather(tensor if sync_grads else tensor.detach()).unsqueeze(0)
 
     def _ready_to_reduce(self, tensor: Tensor, group: Any, reduce_op: Any) -> Tensor:
         """Lightning rounds the mean of integers down, so those become floats."""

@@ -9,9 +9,11 @@ from torch.optim import Optimizer
 
 from shardwise.engines.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.plugins.common.state import live_states, made_whole, whole_state_dict
+from shardwise.plugins.lightning import internals
 from shardwise.plugins.lightning.adapter import Adapter
 from shardwise.plugins.lightning.folders import is_folder, save_file
 from shardwise.plugins.lightning.hosts import Host
+from shardwise.plugins.lightning.loaders import prepared_loader, sampler_of
 from shardwise.plugins.lightning.precision import FabricPrecision
 
 if TYPE_CHECKING:
@@ -41,6 +43,18 @@ class FabricAdapter(_Adapter):
     def module_to_device(self, module: nn.Module) -> None:
         if not any(parameter.is_meta for parameter in module.parameters()):  # the engine creates those
             module.to(self.parallel_devices[self.local_rank])
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        """Fabric has given it a sampler that pads. The engine takes the order of that, or of the one inside."""
+        if self._is_alone or not internals.fabric_deals_out():
+            return dataloader
+        if type(sampler := sampler_of(dataloader)).__name__ == "DistributedSamplerWrapper":
+            with_sampler = self._host.private(internals.FABRIC_WITH_SAMPLER)
+            dataloader = with_sampler(dataloader, internals.WRAPPED_SAMPLER.of(sampler))
+        prepared = prepared_loader(self.engine, dataloader)
+        # Fabric's own wrapper looks only there.
+        vars(prepared).update({name: value for name, value in vars(dataloader).items() if name[0] != "_"})
+        return prepared
 
     def setup_module(self, module: nn.Module) -> nn.Module:
         return self.setup_module_and_optimizers(module, [])[0]

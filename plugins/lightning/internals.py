@@ -3,14 +3,12 @@
 Each has a test, and the package allows only the versions of Lightning on which those have run.
 """
 
-import copy
 import dataclasses
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-
-from torch.utils.data import DataLoader
 
 from shardwise.plugins.common.overrides import Overrides
 
@@ -73,15 +71,14 @@ AFTER_BATCH = Seam("trainer", f"{_EPOCH}.on_advance_end")
 
 # Data.
 ADDS_SAMPLER = Seam("trainer", "_accelerator_connector.use_distributed_sampler")
-TRAINING_FETCHER = Seam("trainer", "fit_loop._data_fetcher")
 TRAINING_LOADERS = Seam("trainer", "fit_loop._combined_loader")
 LOAD_POSITIONS = Seam("trainer", "fit_loop._load_combined_loader_states")
 SAVED_POSITIONS = Seam("trainer", "fit_loop._combined_loader_states_to_load")
 BATCH_PROGRESS = Seam("trainer", f"{_EPOCH}.batch_progress")
-ACTIVE_LOOP = Seam("trainer", "_active_loop")
+PREDICT_STEP = Seam("trainer", "predict_loop._predict_step")
+RETURNS_PREDICTIONS = Seam("trainer", "predict_loop._return_predictions")
 FETCHER = Seam("loop", "_data_fetcher")
 LOADERS = Seam("loop", "_combined_loader")
-LOADER_MODE = Seam("loop", "_combined_loader._mode")
 WRAPPED_SAMPLER = Seam("sampler", "dataset._sampler")
 
 # A pipeline's step, whose forward has run backward already.
@@ -110,6 +107,7 @@ TUNER_EXIT = Seam("utilities.exceptions", "_TunerExitException")
 RATE_RECORDER = Seam("tuner.lr_finder", "_LRCallback")
 RATE_ATTRIBUTE = Seam("tuner.lr_finder", "_determine_lr_attr_name")
 TRAINER_IS_INTERACTIVE = Seam("trainer.connectors.accelerator_connector", "_IS_INTERACTIVE")
+FABRIC_WITH_SAMPLER = Seam("utilities.data", "_update_dataloader")
 FABRIC_IS_INTERACTIVE = Seam("connector", "_IS_INTERACTIVE")
 
 
@@ -130,33 +128,20 @@ def complete_restored_batch(trainer: Any) -> bool:
     return bool(progress.is_last_batch)
 
 
-def fetched_ahead(fetcher: Any) -> list[tuple[Any, int, int]]:
-    """What Lightning has drawn from loaders without a length and not yet run: (batch, index, loader's index)."""
-    return getattr(fetcher, "batches", [])
+def is_called_by_the_loop() -> bool:
+    """Whether the function that asks was called by the CombinedLoader through which Lightning's loops iterate."""
+    return sys._getframe(2).f_globals.get("__name__", "").endswith("utilities.combined_loader")
+
+
+def fabric_deals_out() -> bool:
+    """The `use_distributed_sampler` of the running `setup_dataloaders`, which Fabric does not pass on."""
+    return bool(sys._getframe(2).f_locals.get("use_distributed_sampler"))
 
 
 def logged_entries(trainer: Any) -> Iterator[tuple[str, Any]]:
     """What the running loop has logged since its last reset, for the loader that it is at."""
     results = None if trainer.state.fn is None or trainer.predicting else ACTIVE_RESULTS.of(trainer)
     return iter(()) if results is None else results.valid_items()
-
-
-def draws_for_the_step(fetcher: Any) -> bool:
-    """Not for a step that takes `dataloader_iter`, which draws its batches itself."""
-    return hasattr(fetcher, "batches")
-
-
-def with_batch_sampler(loader: DataLoader[Any], batches: Any) -> DataLoader[Any]:
-    """DataLoader refuses this assignment, and a subclass need not be constructible from its attributes."""
-    changed = copy.copy(loader)
-    vars(changed)["batch_sampler"] = batches
-    forget_workers(changed)
-    return changed
-
-
-def forget_workers(loader: DataLoader[Any]) -> None:
-    """Its next iteration starts new workers, even if they are persistent."""
-    vars(loader)["_iterator"] = None
 
 
 def requested_precision() -> str | None:

@@ -56,8 +56,27 @@ class SharedLogs:
 
     def attach(self, overrides: Overrides) -> None:
         for seam in internals.ALL_RESULTS:
-            overrides.around(seam.of(self._trainer), "log", _log_without_sending)
+            overrides.around(seam.of(self._trainer), "log", self._log_without_sending)
             overrides.around(seam.of(self._trainer), "metrics", self._read)
+
+    @torch.compiler.disable
+    def _log_without_sending(
+        self, log: Callable[..., None], hook: str, name: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if kwargs.get("sync_dist_group") is None:
+            kwargs["sync_dist_fn"] = _as_it_is
+            kwargs["sync_dist"] = kwargs.get("sync_dist") or (
+                not kwargs.get("rank_zero_only") and self._is_monitored(name)
+            )
+        log(hook, name, *args, **kwargs)
+
+    def _is_monitored(self, name: str) -> bool:
+        """What a checkpoint, an early stop or a plateau is judged by must be the whole batch's."""
+        judges = [*self._trainer.callbacks, *self._trainer.lr_scheduler_configs]
+        monitored = (
+            str(getattr(judge, "monitor", None)).partition("/dataloader_idx_")[0] for judge in judges
+        )
+        return not {name, f"{name}_step", f"{name}_epoch"}.isdisjoint(monitored)
 
     def meet(self, moment: Moment, weight: float = 1.0) -> None:
         """`weight` is that of this rank's batch in the step's means."""
@@ -139,13 +158,6 @@ class SharedLogs:
             results[key] = entry.to(self._engine.device)
         results[key].has_reset = False
         return results[key]
-
-
-@torch.compiler.disable
-def _log_without_sending(log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    if kwargs.get("sync_dist_group") is None:
-        kwargs["sync_dist_fn"] = _as_it_is
-    log(*args, **kwargs)
 
 
 def _as_it_is(value: Tensor, *args: Any, **kwargs: Any) -> Tensor:

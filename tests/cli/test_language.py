@@ -81,10 +81,12 @@ def test_a_loss_that_passes_the_models_own_on_is_weighed_by_shifted_tokens_too(c
     assert_follows(tmp_path, curve)
 
 
-def test_padding_without_token_weights_is_warned_of(tmp_path):
-    arguments = ["devices=1", "steps=1", "loss_weight=samples", "microbatch_size=5", "validation=null"]
-    with pytest.warns(UserWarning, match="set loss_weight: tokens"):
-        assert main(["train", JOB, *arguments, f"output={tmp_path}"]) == 0
+def test_padding_in_microbatches_needs_a_word_on_what_the_loss_is_a_mean_over(tmp_path, capsys):
+    (job := tmp_path / "job.yaml").write_text(Path(JOB).read_text().replace("loss_weight: tokens\n", ""))
+    arguments = ["train", str(job), "devices=1", "steps=1", "validation=null"]
+    assert main([*arguments, "microbatch_size=5", f"output={tmp_path / 'a'}"]) == 2
+    assert "loss_weight=tokens or" in capsys.readouterr().err
+    assert main([*arguments, f"output={tmp_path / 'a'}"]) == 0
 
 
 def test_a_stream_is_repeated_and_resumed_on_other_ranks(ranks, tmp_path):
@@ -144,7 +146,7 @@ def test_a_step_that_is_not_logged_reads_no_value_of_the_model(ranks, tmp_path):
             train(JOB, f"steps={steps}", *quiet, f"output={tmp_path / str(steps)}")
         return [read for read in seen.ours if Path(read.file).parent.name == "cli"]
 
-    assert ranks(2).run(reads, 2) == ranks(2).run(reads, 4) != [[], []]
+    assert ranks(2).run(reads, 5) == ranks(2).run(reads, 7) != [[], []]
 
 
 def test_check_weighs_tokens_as_train_does(ranks):

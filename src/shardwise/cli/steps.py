@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from shardwise.cli import batches
 from shardwise.cli.objective import Microbatch, Objective, WeightedLoss
 from shardwise.cli.recipe import Loss, Recipe, seed_everything
 from shardwise.cli.samples import Stream, collate_plainly
+from shardwise.configs.spelling import fold
 from shardwise.engines import Engine
 from shardwise.engines.errors import ConfigError
 
@@ -41,7 +41,9 @@ class Steps:
         self._modes = {module: module.training for module in model.modules()}
         self._waiting: collections.deque[Microbatch] = collections.deque()
         self._mean_count, self._losses, self._tokens = 0.0, list[Tensor](), 0
-        self._may_warn = engine.data_world_size * self.microbatches > 1
+        # The engine weighs equal shares by itself, and the config's word stands.
+        is_cut = self.microbatches > 1 or recipe.batch_size % engine.data_world_size
+        self._must_ask = is_cut and "loss_weight" not in map(fold, recipe.written)
         self._require_one_stream(engine)
 
     def counter(self, count: int) -> DataLoader[Any]:
@@ -117,12 +119,10 @@ class Steps:
 
     def _start_step(self) -> None:
         part, self._first = self._first or next(self._parts), []
-        if self._may_warn and self._objective.is_miscounted(part[0][0]):
-            self._may_warn = False
-            warnings.warn(
-                "The targets hold padding, and parts of a batch are weighed by their samples. If the loss is a "
-                "mean over tokens, set loss_weight: tokens, or the result depends on devices and microbatch_size.",
-                stacklevel=1,
+        if self._must_ask and any(self._objective.is_miscounted(batch) for batch, _ in part):
+            raise ConfigError(
+                "The targets hold padding, so the parts of a batch weigh otherwise in a mean over tokens than in "
+                "one over samples. Say which the loss is, with loss_weight=tokens or loss_weight=samples."
             )
         self._waiting.extend(self._objective.microbatch(*one) for one in part)
         self._losses.clear()

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import shardwise.plugins.lightning  # noqa: F401
 
@@ -131,11 +131,8 @@ class Scene:
         return self.hosts[-1]
 
     def train_loader(self, count=12):
-        """The plain device gets the ranks' batches joined, in the order that Lightning shuffles them to."""
-        data = samples(count)
-        if self.strategy is not None:
-            return DataLoader(data, RANK_BATCH)
-        return DataLoader(data, RANK_BATCH * self.ranks, sampler=DistributedSampler(data, 1, 0))
+        """The plain device gets the ranks' batches joined."""
+        return DataLoader(samples(count), RANK_BATCH * (self.ranks if self.strategy is None else 1))
 
     def loader(self, count=7, batch_size=RANK_BATCH):
         return DataLoader(samples(count), batch_size)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.plugins import MixedPrecision
+from torch.utils.data import DataLoader, DistributedSampler
 
 from shardwise.engines.errors import CheckpointError, ShardwiseError
 from shardwise.plugins.lightning import ShardedWeightAveraging, ShardwiseStrategy
@@ -41,7 +42,14 @@ def test_stock_trainer_and_plain_module_read_our_file(ranks, engine, tmp_path, u
 @both_kinds
 def test_stock_ddp_file_resumes_under_ours(ranks, engine, tmp_path, uninterrupted):
     def script(scene):
-        saved(scene, path := tmp_path / "stock.ckpt", strategy="ddp")
+        data, path = scene.train_loader().dataset, tmp_path / "stock.ckpt"
+        in_order = DataLoader(
+            data, 2, sampler=DistributedSampler(data, shuffle=False)
+        )  # which Lightning would shuffle
+        saving = [callbacks.ModelCheckpoint(tmp_path, "stock")]
+        scene.trainer(strategy="ddp", max_epochs=1, enable_checkpointing=True, callbacks=saving).fit(
+            Task("adam"), in_order
+        )
         return resumed(scene, path)
 
     torch.testing.assert_close(on_ranks(ranks(2), engine, script), [uninterrupted] * 2, **close)

@@ -6,13 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from shardwise.engines.errors import ShardwiseError
-from shardwise.plugins.lightning.batches import unrepeated_batches, without_repeats
 from tests.plugins.lightning.scene import (
     Task,
     assert_as_one_device,
@@ -21,26 +17,6 @@ from tests.plugins.lightning.scene import (
     play,
     samples,
 )
-
-
-@given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 6), st.booleans())
-def test_ranks_get_equally_many_batches_and_each_sample_once(count, size, batch_size, regroup):
-    seen, lengths, weights = [], set(), []
-    for rank in range(size):
-        sampler = DistributedSampler(range(count), size, rank)
-        loader = without_repeats(DataLoader(range(count), batch_size, sampler=sampler), regroup=regroup)
-        batches, unrepeated = [batch.tolist() for batch in loader], unrepeated_batches(loader)
-        assert all(0 < len(batch) <= batch_size for batch in batches)
-        lengths |= {len(batches), len(loader)}
-        weights.append(unrepeated.last_weight if unrepeated else 1)
-        seen += [
-            index
-            for batch in batches[: -1 if unrepeated and unrepeated.ends_on_filler else None]
-            for index in batch
-        ]
-    assert sorted(seen) == list(range(count))
-    assert len(lengths) == 1
-    assert sum(weights) == pytest.approx(size)
 
 
 @both_kinds
@@ -83,24 +59,98 @@ def test_validation_counts_each_sample_once(ranks, engine):
     assert assert_as_one_device(ranks(3), engine, script)[0][0]["samples"] == 5
 
 
-def test_all_gather_of_unequal_outputs_repeats_rows_and_says_so(ranks):
+@pytest.mark.parametrize("count", [5, 7], ids=["a filler", "a short batch"])
+def test_all_gather_repeats_no_rows(ranks, count):
     class Gathering(Task):
+        def on_validation_start(self):
+            self.outputs, self.by_step = [], []
+
         def validation_step(self, batch, batch_idx):
-            self.targets = batch[1]
+            self.outputs.append(batch[1])
+            self.last = self.all_gather(batch[1]).flatten(0, 1)
 
         def on_validation_epoch_end(self):
-            if self.global_rank == 0:
-                self.gathered = self.all_gather(self.targets)
-                return
-            with pytest.warns(UserWarning, match="repeats some samples"):
-                self.gathered = self.all_gather(self.targets)
+            self.gathered = self.all_gather(torch.cat(self.outputs)).flatten(0, 1)
 
     def script(scene):
-        scene.trainer().validate(module := Gathering(), scene.loader(5, 8), verbose=False)
-        return module.gathered
+        scene.trainer().validate(module := Gathering(), scene.loader(count), verbose=False)
+        return module.last, module.gathered.sort(0).values
 
-    for gathered in on_ranks(ranks(2), "ddp", script):
-        torch.testing.assert_close(gathered, samples(5).tensors[1][torch.tensor([[0, 2, 4], [1, 3, 1]])])
+    targets = samples(count).tensors[1]
+    torch.testing.assert_close(on_ranks(ranks(2), "ddp", script), [(targets[4:], targets.sort(0).values)] * 2)
+
+
+def test_two_loaders_and_a_shuffle_are_those_of_one_device(ranks):
+    def pairing(self, batch, batch_idx):
+        return self.loss(batch[0]) + self.loss(batch[1])
+
+    def script(scene):
+        size, module = 2 if scene.strategy else 4, scene.module(training_step=pairing)
+        generator = torch.Generator().manual_seed(3)
+        loaders = [
+            DataLoader(samples(15), size, shuffle=True, generator=generator),
+            DataLoader(samples(7), size),
+        ]
+        scene.trainer().fit(module, loaders)
+        return module.state_dict()
+
+    assert_as_one_device(ranks(2), "sharded_ddp", script)
+
+
+def test_dataset_that_draws_anew_each_time_is_dealt_out(ranks):
+    class Noise(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return torch.tensor([*os.urandom(5)]) / 255, torch.tensor([*os.urandom(3)]) / 255
+
+    def script(scene):
+        (trainer := scene.trainer(max_epochs=1)).fit(Task(), DataLoader(Noise(), 2))
+        return trainer.global_step
+
+    assert on_ranks(ranks(2), "ddp", script) == [2, 2]
+
+
+def test_custom_batches_repeat_no_sample(ranks):
+    class Batches(torch.utils.data.BatchSampler):
+        pass
+
+    def script(scene):
+        size = 2 if scene.strategy else 1
+        sampler = torch.utils.data.DistributedSampler(data := samples(9), size, scene.rank, shuffle=False)
+        scene.trainer().fit(
+            module := Task(), DataLoader(data, batch_sampler=Batches(sampler, 4 // size, False))
+        )
+        return module.state_dict()
+
+    assert_as_one_device(ranks(2), "sharded_ddp", script)
+
+
+def test_one_rank_may_look_at_a_trainers_loader(ranks):
+    def script(scene):
+        def look(self, trainer, module):
+            if trainer.is_global_zero:
+                seen.append((len(trainer.train_dataloader), len(next(iter(trainer.train_dataloader))[0])))
+
+        seen = []
+        scene.fit(callbacks=[scene.callback(on_train_epoch_end=look)], max_epochs=1)
+        return seen
+
+    assert on_ranks(ranks(2), "ddp", script) == [[(3, 2)], []]
+
+
+def test_monitored_value_is_the_whole_sets_without_sync_dist(ranks, tmp_path):
+    def validation_step(self, batch, batch_idx):
+        self.log("loss", self.loss(batch))
+
+    def script(scene):
+        best = scene.pl.callbacks.ModelCheckpoint(tmp_path / str(scene.strategy), monitor="loss")
+        trainer = scene.trainer(callbacks=[best], enable_checkpointing=True)
+        trainer.fit(scene.module(validation_step=validation_step), scene.train_loader(), scene.loader(5))
+        return best.best_model_score
+
+    assert_as_one_device(ranks(2), "ddp", script)
 
 
 @both_kinds
@@ -134,11 +184,11 @@ class Stream(IterableDataset):
 
 
 @both_kinds
-def test_streams_of_unequal_length_train_to_the_shortest_and_validate_in_full(ranks, engine):
+def test_streams_of_unequal_length_train_and_validate_in_full(ranks, engine):
     def script(scene):
-        train, validation = Stream(range(6)), Stream(range(8))
+        train, validation = Stream(range(7)), Stream(range(8))
         if scene.strategy:
-            train = Stream([[0, 2, 4], [1, 3, 5, 7, 9]][dist.get_rank()])
+            train = Stream([[0, 2, 4], [1, 3, 5, 6]][dist.get_rank()])
             validation = Stream([range(3), range(3, 8)][dist.get_rank()])
         module, trainer = Counted(), scene.trainer(num_sanity_val_steps=0)
         trainer.fit(module, DataLoader(train, 1 if scene.strategy else 2), DataLoader(validation))
@@ -147,21 +197,23 @@ def test_streams_of_unequal_length_train_to_the_shortest_and_validate_in_full(ra
     assert_as_one_device(ranks(2), engine, script)
 
 
-def test_loaders_of_unequal_length_are_refused_and_the_remedy_works(ranks):
+def test_own_loaders_of_unequal_length_are_trained_on_in_full(ranks):
     def own_loader():
         return DataLoader(torch.utils.data.Subset(samples(8), [[0, 2, 4], [1, 3, 5, 6, 7]][dist.get_rank()]))
 
     class Prepared(Task):
         def train_dataloader(self):
-            if self.trainer.world_size == 1:
-                return DataLoader(samples(8), batch_sampler=[[0, 1], [2, 3], [4, 5], [6], [7]])
             return self.trainer.strategy.engine.prepare_loader(own_loader(), shard=False)
 
     def script(scene):
+        first, second = Task(), Prepared()
         if scene.strategy:
-            with pytest.raises(ShardwiseError, match=r"3, 5 training batches.*prepare_loader"):
-                scene.trainer(use_distributed_sampler=False).fit(Task(), own_loader())
-        scene.trainer().fit(module := Prepared())
-        return module.state_dict()
+            scene.trainer(use_distributed_sampler=False).fit(first, own_loader())
+            scene.trainer().fit(second)
+        for module in () if scene.strategy else (first, second := Task()):
+            scene.trainer().fit(
+                module, DataLoader(samples(8), batch_sampler=[[0, 1], [2, 3], [4, 5], [6], [7]])
+            )
+        return first.state_dict(), second.state_dict()
 
     assert_as_one_device(ranks(2), "fsdp", script)

@@ -47,7 +47,7 @@ def test_monitored_value_leads_to_one_checkpoint_schedule_and_stop(ranks, packag
         def on_train_epoch_end(self):
             score = [3.0, 1.0, 2.0, 2.5, 0.0][self.current_epoch]
             if logs == "unlike":
-                self.log("score", score + scene.rank * self.current_epoch / 100)
+                self.log("score", score + (2 * scene.rank - 1) * bool(scene.strategy) / 4)
             elif self.trainer.is_global_zero if logs == "on rank 0" else is_last_rank(self.trainer):
                 self.log("score", score, rank_zero_only=True)
 

@@ -38,7 +38,7 @@ def start(scene, *, jointly=True, strategy=None, **arguments):
 
 
 def train(fabric, model, optimizer):
-    loader = fabric.setup_dataloaders(DataLoader(samples(24), 4 // fabric.world_size))
+    loader = fabric.setup_dataloaders(DataLoader(samples(23), 4 // fabric.world_size))
     norms = []
     for index, (x, y) in enumerate(loader):
         with fabric.no_backward_sync(model, enabled=index % 2 == 0):

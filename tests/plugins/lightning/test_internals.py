@@ -5,7 +5,7 @@ import importlib
 from pathlib import Path
 
 import pytest
-from torch.utils.data import DataLoader, SubsetRandomSampler
+from torch.utils.data import SubsetRandomSampler
 
 from shardwise.plugins.lightning import internals
 from shardwise.plugins.lightning.hosts import Host
@@ -55,28 +55,6 @@ def test_private_name_exists(roots, name):
         assert name in roots
     else:
         assert roots["hosts"][name.startswith("FABRIC")].private(seam) is not None
-
-
-def test_fetcher_is_one_batch_ahead_of_a_loader_without_a_length():
-    def script(scene):
-        def look(self, trainer, module, batch, batch_idx):
-            fetcher = internals.TRAINING_FETCHER.of(trainer)
-            seen.append(
-                (internals.draws_for_the_step(fetcher), [one[1:] for one in internals.fetched_ahead(fetcher)])
-            )
-
-        seen, trainer = [], scene.trainer(callbacks=[scene.callback(on_train_batch_start=look)], max_epochs=1)
-        trainer.fit(scene.module(), (batch for batch in scene.loader(4)))
-        return seen
-
-    assert play(script, None, 1) == [(True, [(1, 0)]), (True, [])]
-
-
-def test_loader_with_another_batch_sampler_is_a_copy_with_workers_of_its_own():
-    loader = DataLoader(range(4), 2, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
-    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
-    assert [batch.tolist() for batch in internals.with_batch_sampler(loader, [[3]])] == [[3]]
-    assert len(list(loader)) == 2
 
 
 def test_no_other_module_reads_a_private_name_or_a_frame():

@@ -89,7 +89,7 @@ def test_streams_that_begin_alike_and_then_differ_are_refused_and_the_remedy_wor
             batches = [numbered(9)[[index]] for index in (0, 1, 2 + scene.rank, 4 + scene.rank)]
             return (batch for batch in batches)
 
-        with pytest.raises(ShardwiseError, match=r"now differ.*use_distributed_sampler=False"):
+        with pytest.raises(ShardwiseError, match="now differ"):
             scene.trainer().fit(scene.module(), loader())
         scene.trainer(use_distributed_sampler=False, max_epochs=1).fit(
             module := scene.module(Recording), loader()
@@ -175,8 +175,7 @@ def test_stateful_loader_resumes_as_if_never_stopped(ranks, kind, package, engin
         return whole.seen
 
     first, second = on_ranks(ranks(2), engine, script, package=package)
-    fillers = 2 if kind == "a rank without a last sample" else 4 if kind == "shared stream" else 0
-    assert len(first + second) - len(set(first + second)) == fillers
+    assert len(first + second) == len(set(first + second))
 
 
 def test_stream_gives_the_weights_of_one_device_when_its_shares_end_unevenly(ranks):
@@ -235,11 +234,11 @@ def test_shared_stream_serves_a_step_that_draws_for_itself_and_a_pair_of_loaders
     assert_as_one_device(ranks(2), "fsdp", script)
 
 
-def test_stream_with_workers_that_splits_itself_gets_lightnings_worker_seeds(ranks):
+def test_stream_with_workers_that_splits_itself_is_kept_under_lightnings_worker_seeds(ranks):
     def script(scene):
         own = DataLoader(Cursor(8, scene.rank, 2), 2, num_workers=1, multiprocessing_context="fork")
         with mock.patch.dict(os.environ, PL_SEED_WORKERS="1"):
             scene.trainer().fit(module := scene.module(Recording), own)
-        return [index for _, index in module.seen], own.worker_init_fn is not None
+        return [index for _, index in module.seen]
 
-    assert on_ranks(ranks(2), "ddp", script) == [([0, 2, 4, 6] * 2, True), ([1, 3, 5, 7] * 2, True)]
+    assert on_ranks(ranks(2), "ddp", script) == [[0, 2, 4, 6] * 2, [1, 3, 5, 7] * 2]

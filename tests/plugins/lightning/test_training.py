@@ -241,7 +241,7 @@ def test_schedulers_and_early_stopping_act_as_on_one_device(ranks, engine, tmp_p
         trainer = scene.trainer(
             callbacks=[monitor, stopping], max_epochs=9, logger=True, default_root_dir=tmp_path
         )
-        trainer.fit(module, scene.train_loader(), scene.loader())
+        trainer.fit(module, scene.train_loader(), scene.loader(8))
         return module.state_dict(), monitor.lrs, trainer.current_epoch
 
     assert assert_as_one_device(ranks(2), engine, script)[2] == 3
