@@ -2,6 +2,8 @@
 
 import importlib
 import inspect
+import runpy
+import sys
 
 import pytest
 import torch
@@ -38,6 +40,13 @@ def test_trainer_calls_the_method_that_the_mixin_overrides(name):
     parameters, caller = OVERRIDDEN[name]
     assert parameters_of(getattr(transformers.Trainer, name)) == parameters
     assert name in inspect.unwrap(getattr(transformers.Trainer, caller)).__code__.co_names
+
+
+@pytest.mark.parametrize("release", ["4.56.2", "6.0.0.dev0"])
+def test_a_release_outside_the_range_is_refused_at_import(monkeypatch, release):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", release)
+    with pytest.raises(ImportError, match=f"from 4.57 to 5.x, and this is {release}"):
+        runpy.run_path(inspect.getfile(ShardwiseTrainerMixin))
 
 
 def test_the_mixin_hides_no_other_private_method():
