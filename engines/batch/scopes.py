@@ -141,7 +141,7 @@ class Hooks:
         state = batches.state
         if self._calls and self.is_root and not compat.in_backward():  # a KeyboardInterrupt runs no hook
             self.unwind()
-        if (parent := state.scope) is not None and not parent.is_open:
+        if ((parent := state.scope) is not None and not parent.is_open) or compat.in_transform():
             return self._calls.append(None)
         self._calls.append(None)
         was_on = batches.watcher.switch(False)

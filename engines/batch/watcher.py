@@ -170,6 +170,8 @@ class Watcher:
             self._mode.counts = None
 
     def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if compat.in_transform():  # which may have taken the samples' dimension away
+            return func(*args, **kwargs)
         state, name = self._state, getattr(func, "__name__", "")
         is_property = name == "__get__"
         name = getattr(func.__self__, "__name__", "") if is_property else name

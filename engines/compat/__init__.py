@@ -60,6 +60,11 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
+def in_transform() -> bool:
+    """Inside `vmap`, `torch.func.grad` and the like."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 def function_modes() -> list[Any]:
     """This thread's stack of `TorchFunctionMode`s, from the bottom."""
     return torch.overrides._get_current_function_mode_stack()

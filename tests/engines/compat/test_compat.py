@@ -164,3 +164,9 @@ def test_a_checkpoint_shows_in_the_hook_on_saved_tensors():
     checkpoint(lambda x: seen.append(compat.saved_tensor_hook()) or x, torch.ones(1), use_reentrant=False)
     assert seen[0] is not None
     assert compat.saved_tensor_hook() is None
+
+
+def test_a_function_transform_is_noticed():
+    seen = [compat.in_transform()]
+    torch.vmap(lambda x: seen.append(compat.in_transform()) or x)(torch.ones(2))
+    assert seen == [False, True]

@@ -268,7 +268,7 @@ def test_buffers_follow_rank_zero_after_a_plain_backward(cluster):
         run.step(optimizer)
         return model[0].running_mean
 
-    cluster.assert_parity(script)
+    cluster.assert_parity(script, batch_statistics="per_rank")
 
 
 def stack(depth):
