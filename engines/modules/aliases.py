@@ -4,11 +4,13 @@ import collections
 import contextlib
 import gc
 import warnings
+import weakref
 from collections.abc import Iterator
 
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from shardwise.engines import compat
 from shardwise.engines.compat.subclasses import has_memory
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.replaced import current
@@ -49,6 +51,7 @@ class _Origin:
 def carrying_aliases(model: nn.Module) -> Iterator[None]:
     """After a cast, or a move to another device, an alias keeps the old values, as it does after `model.to`."""
     origins = [_Origin(name, one) for name, one in model.named_parameters() if _is_plain(one, nn.Parameter)]
+    aliases = _aliases_of([origin.parameter for origin in origins])
     yield
     held: dict[StorageWeakRef, list[_Origin]] = collections.defaultdict(list)
     for origin in (origin for origin in origins if not origin.memory.expired()):
@@ -56,8 +59,8 @@ def carrying_aliases(model: nn.Module) -> Iterator[None]:
         has_stayed = _is_plain(new, nn.Parameter) and StorageWeakRef(new.untyped_storage()) == origin.memory
         if not has_stayed and (new.is_meta or (new.device, new.dtype) == origin.kind):
             held[origin.memory].append(origin)
-    # torch keeps no list of the tensors on a storage.
-    for alias in [one for one in gc.get_objects() if _is_plain(one, Tensor, nn.Parameter)] if held else ():
+    for alias in [one for known in aliases if _is_plain(one := known(), Tensor, nn.Parameter)]:
+        assert alias is not None
         span = _bytes_of(alias)
         for origin in held.get(StorageWeakRef(storage := alias.untyped_storage()), ()):
             if span.start < origin.bytes.stop and origin.bytes.start < span.stop:
@@ -72,6 +75,15 @@ def carrying_aliases(model: nn.Module) -> Iterator[None]:
                 if type(alias) is Tensor:
                     origin.carry(alias)
                 break
+
+
+def _aliases_of(parameters: list[Tensor]) -> list[weakref.ref[Tensor]]:
+    """torch counts the tensors on a storage, but keeps no list of them."""
+    counts = collections.Counter(parameter.untyped_storage() for parameter in parameters)
+    shared = {storage for storage, count in counts.items() if compat.tensors_on(storage) > count}
+    tensors = (one for one in (gc.get_objects() if shared else ()) if _is_plain(one, Tensor, nn.Parameter))
+    own = set(map(id, parameters))
+    return [weakref.ref(one) for one in tensors if one.untyped_storage() in shared and id(one) not in own]
 
 
 def _is_plain(value: object, *kinds: type) -> bool:
