@@ -14,7 +14,8 @@ pass that does not reach it. A wrong plan costs overlap, never correctness. Besi
 bucket must not travel at a moment that differs between ranks, among the units' collectives.
 
 A backward that fails loses the gradients that were on their way. One gradient is then made NaN, and while the user
-has not zeroed that, no reduction ends.
+has not zeroed that, no reduction ends. On a GPU the error of a plain backward reaches the user before this module hears
+of it. Such a mark could then outlast `zero_grad`, so any gradient that is left counts as one.
 """
 
 import collections
@@ -22,6 +23,7 @@ import contextlib
 import functools
 import itertools
 import threading
+import weakref
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -33,7 +35,7 @@ from shardwise.engines.collectives.lockstep import Lockstep, digest
 from shardwise.engines.data_parallel.buckets import Bucket, Route, SegmentBucket, Slot
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules import heap
-from shardwise.engines.modules.gradient_hooks import after_accumulation
+from shardwise.engines.modules.gradient_hooks import after_accumulation, call_weakly
 from shardwise.engines.sharding.gradient import held_by
 
 if TYPE_CHECKING:
@@ -78,6 +80,10 @@ class Reducer:
         #: The routes on which a failed backward may have left collectives.
         self._undrained: list[Route] = []
         self._marked: list[Tensor] = []
+        #: After a failure that was heard of late, the slots in which to look for gradients that were not zeroed.
+        self._suspects: list[Slot] = []
+        self._failing = threading.RLock()
+        lockstep.before_message = functools.partial(call_weakly, weakref.ref(self), Reducer._before_message)
 
     def add(self, buckets: Sequence[Bucket]) -> None:
         self._buckets[:0] = buckets  # a model that is prepared later tends to run later
@@ -126,10 +132,11 @@ class Reducer:
         finally:
             self._is_engines = False
 
-    def join(self) -> None:
-        """From inside a backward, whose end is then seen too."""
+    def join(self, reached: Tensor | None = None) -> None:
+        """From inside a backward, whose end is then seen too. It has added to the gradient of `reached` already."""
         if (backward := compat.backward_id()) not in self._backwards:
             if not self._backwards and not self._is_engines:
+                self._suspects = [slot for slot in self._suspects if slot.parameter is not reached]
                 self._open()
                 self.trains = compat.reaches_all_leaves()
             self._backwards.add(backward)
@@ -176,8 +183,9 @@ class Reducer:
 
     def forget_failed(self) -> None:
         """In case autograd's own thread has yet to report the failure."""
-        if self._backwards and not compat.in_backward():
-            self.abandon(mark=False)
+        with self._failing:
+            for backward in () if compat.in_backward() else list(self._backwards):
+                self._fail(backward, is_late=True)
 
     @torch.no_grad()
     def abandon(self, *, mark: bool = True) -> None:
@@ -195,6 +203,11 @@ class Reducer:
             slot = min(trainable, key=lambda slot: slot.shape.numel())
             slot.poison()
             self._marked.append(slot.parameter)
+        elif trainable:
+            units = self._parallelism.gatherer.units.values()
+            self._suspects = [slot for _, slot in self.places.values()] + [
+                one for unit in units for one in unit.shards
+            ]
 
     def follow_first_replica(self) -> None:
         """Forward changes buffers, such as BatchNorm's, differently on each rank."""
@@ -226,12 +239,18 @@ class Reducer:
             raise
         self._backwards.discard(backward)
 
-    def _fail(self, backward: int, error: BaseException | None = None) -> None:
-        if backward in self._backwards and not self._is_engines:
-            # In autograd's own thread the user may have zeroed the gradients already, and a mark would outlast that.
-            self.abandon(mark=error is not None or threading.current_thread() is threading.main_thread())
-            error = error or RuntimeError("loss.backward() raised. That rank has the error.")
-            self._parallelism.world.report_failure(error)
+    def _fail(self, backward: int, error: BaseException | None = None, *, is_late: bool = False) -> None:
+        with self._failing:
+            if backward in self._backwards and not self._is_engines:
+                is_late |= error is None and threading.current_thread() is not threading.main_thread()
+                self.abandon(mark=not is_late)
+                error = error or RuntimeError("loss.backward() raised. That rank has the error.")
+                self._parallelism.world.report_failure(error)
+
+    def _before_message(self) -> None:
+        self.forget_failed()
+        if self.schedule is not None:
+            self.schedule.before_message()
 
     def _drain(self) -> None:
         while self._undrained:
@@ -241,6 +260,12 @@ class Reducer:
 
     def _recover(self) -> None:
         self._drain()
+        suspects, self._suspects = self._suspects, []
+        for slot in suspects:
+            if any(piece.any() for piece in held_by(slot.parameter)):
+                slot.poison()
+                self._marked.append(slot.parameter)
+                break
         if self._marked:
             self._marked = [one for one in self._marked if any(piece.isnan().any() for piece in held_by(one))]
 
@@ -265,7 +290,7 @@ class Reducer:
         slot.dirty = True
         if not self._has_plan:
             if not self._backwards and not self._is_engines:  # a plain `loss.backward()`
-                self.join()
+                self.join(parameter)
             if not parallelism.sync:
                 with torch.no_grad():
                     bucket.defer(slot)

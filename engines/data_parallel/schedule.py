@@ -27,6 +27,7 @@ from shardwise.engines.data_parallel.order import Action, AnyOrder, Request, Sam
 from shardwise.engines.data_parallel.reducer import Reducer
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules import heap
+from shardwise.engines.modules.gradient_hooks import call_weakly
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.on_demand import expire_views
 
@@ -83,9 +84,6 @@ class Schedule:
         self._after_forward, self._keeps = after_forward, options.sharding == "grad_op"
         any_order = options.find_unused_parameters and parallelism.data_size > 1
         self.order = AnyOrder(lockstep, self._serve, reducer.finish) if any_order else SameOrder(lockstep)
-        lockstep.before_message = functools.partial(
-            _call_weakly, weakref.WeakMethod(self._before_message), ()
-        )
         # A GPU's collective queues behind the work before it, so it overlaps only with what comes after.
         self._ahead = options.forward_prefetch + (parallelism.device.type != "cpu")
         # A transport that keeps this thread busy gains nothing from an early start, and would hold two units.
@@ -102,15 +100,15 @@ class Schedule:
 
     def add(self, tree: Sequence[Unit]) -> None:
         """A root and the units in it, in order of definition."""
-        notify = functools.partial(_call_weakly, weakref.WeakMethod(self._on_gradient))
+        notify = functools.partial(call_weakly, weakref.ref(self), Schedule._on_gradient)
         for unit, following in itertools.zip_longest(tree, tree[1:]):
             unit.index, unit.following = next(self._indices), following
             self._gatherer.units[unit.index] = unit
             unit.module.register_forward_pre_hook(ModuleHook(self._before, unit), prepend=True)
             unit.module.register_forward_hook(ModuleHook(self._after, unit), always_call=True)
             for at, shard in enumerate(unit.shards):
-                _after_accumulation(shard.whole, functools.partial(notify, (unit.index, None)))
-                _after_accumulation(shard.parameter, functools.partial(notify, (unit.index, at)))
+                _after_accumulation(shard.whole, functools.partial(notify, unit.index, None))
+                _after_accumulation(shard.parameter, functools.partial(notify, unit.index, at))
 
     def free(self, units: Collection[Unit]) -> None:
         """Drop the gathered parameters, which a change to the shards has left stale."""
@@ -172,7 +170,7 @@ class Schedule:
             self.abandon()
             self._parallelism.world.report_failure(KeyboardInterrupt(), "forward")
 
-    def _before_message(self) -> None:
+    def before_message(self) -> None:
         self._recover()
         self.order.before_message()
 
@@ -302,7 +300,7 @@ class Schedule:
             self._gatherer.release(call.unit)
             self._hand_over(call.unit)
 
-    def _on_gradient(self, index: int, stray: int | None) -> None:
+    def _on_gradient(self, index: int, stray: int | None, _: Tensor) -> None:
         """An autograd `Function` that is given a sharded parameter links that into the graph, unasked."""
         if (unit := self._gatherer.units.get(index)) is None:
             return
@@ -387,12 +385,6 @@ def _is_executing(frame: types.FrameType | None) -> bool:
 def _after_accumulation(leaf: Tensor, hook: Callable[[Tensor], None]) -> None:
     with compat.without_subclass_overrides(), compat.trainable(leaf):
         Tensor.register_post_accumulate_grad_hook(leaf, hook)
-
-
-def _call_weakly(method: weakref.WeakMethod[Any], arguments: tuple[Any, ...], *_: object) -> None:
-    """Python does not collect a cycle through a tensor's hook."""
-    if (bound := method()) is not None:
-        bound(*arguments)
 
 
 def _outliving(unit: Unit, value: Any) -> Any:

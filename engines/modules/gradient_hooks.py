@@ -21,7 +21,7 @@ Hook = Callable[[Tensor], object]
 
 def after_accumulation(parameter: Tensor, method: Any) -> RemovableHandle:
     """Call a bound `method`, for as long as its object lives: Python does not collect a cycle through a hook."""
-    hook = _OwnHook(_call_weakly, weakref.ref(method.__self__), method.__func__)  # quicker than a WeakMethod
+    hook = _OwnHook(call_weakly, weakref.ref(method.__self__), method.__func__)  # quicker than a WeakMethod
     with compat.trainable(parameter):
         return parameter.register_post_accumulate_grad_hook(hook)
 
@@ -105,6 +105,6 @@ def _unless_held(reference: Callable[[], Any], hook: Hook, parameter: Tensor) ->
         holder.add([parameter])
 
 
-def _call_weakly(reference: Callable[[], Any], function: Callable[..., object], parameter: Tensor) -> None:
+def call_weakly(reference: Callable[[], Any], function: Callable[..., object], *arguments: object) -> None:
     if (owner := reference()) is not None:
-        function(owner, parameter)
+        function(owner, *arguments)

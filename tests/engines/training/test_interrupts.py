@@ -69,7 +69,7 @@ def outputs_after_each_step(x):
 def interrupted(name, options, count, folder):
     """The lines of the second step, and what the model and a checkpoint of it give afterwards, or the refusals."""
     x, results = torch.linspace(-1, 1, 26).view(2, 13), {}
-    with shardwise.create_engine(name, timeout=20, **options) as engine:
+    with shardwise.create_engine(name, timeout=10, **options) as engine:
         model, optimizer = engine.prepare(*build())
         step(engine, model, optimizer, x)
         try:
