@@ -261,6 +261,18 @@ class WholeBucket(Bucket):
 
     @override
     def _reduce(self, fresh: list[bool]) -> Iterator[bool]:
+        exact, (wire, common, finish) = self._exact, self._send(fresh)
+        yield True
+        finish()
+        if self.wire_dtype != self.dtype:
+            self._resident().copy_(wire)
+        for slot, view in zip(self.slots, self._views, strict=True) if exact else ():
+            if slot in common:
+                exact.arrived(slot.parameter, common[slot].add_(slot.within(wire)), view)
+            elif slot.parameter in exact and wire.dtype == torch.float32:
+                exact.arrived(slot.parameter, slot.within(wire).clone(), view)
+
+    def _send(self, fresh: list[bool]) -> tuple[Tensor, dict[Slot, Tensor], Finish]:
         self._leave_what_is_kept(self.slots)
         flat, exact = self._resident(), self._exact
         # A gradient that was reduced before is the same on all ranks, so it is its own mean.
@@ -279,22 +291,10 @@ class WholeBucket(Bucket):
             self._pack(self._views, gradients)
         is_direct = self.wire_dtype == self.dtype
         wire = flat if is_direct else self.route.borrow(self.numel, self.wire_dtype, self.finish).copy_(flat)
-        for slot in [
-            slot for slot in known if known[slot][1] is not None and (slot in common or not is_direct)
-        ]:
-            slot.within(wire).copy_(known.pop(slot)[1].sub_(common.get(slot, 0)))  # type: ignore[union-attr]
-        finish = self.route.ranks.start_all_reduce(wire, source)
-        known.clear()
-        del gradients, pairs, source
-        yield True
-        finish()
-        if not is_direct:
-            flat.copy_(wire)
-        for slot, view in zip(self.slots, self._views, strict=True) if exact else ():
-            if slot in common:
-                exact.arrived(slot.parameter, common[slot].add_(slot.within(wire)), view)
-            elif slot.parameter in exact and wire.dtype == torch.float32:
-                exact.arrived(slot.parameter, slot.within(wire).clone(), view)
+        for slot, (shared, total) in known.items():
+            if total is not None and (shared is not None or not is_direct):
+                slot.within(wire).copy_(total if shared is None else total.sub_(shared))
+        return wire, common, self.route.ranks.start_all_reduce(wire, source)
 
 
 class ShardedBucket(Bucket):
@@ -443,7 +443,9 @@ class SegmentBucket(ShardedBucket):
         """Each part is flat, unless all of the slot's elements are here."""
         if mean is self._mean:
             return self._parts
-        mean, parts = mean.to(self.slots[0].layout.sum_dtype) if self.wire_dtype != self.dtype else mean, []
+        if self.wire_dtype != self.dtype:
+            mean = mean.to(self.buffer.layout.sum_dtype)
+        parts = []
         for slot in self.slots:
             start, stop = slot.start - self._own.start, slot.start - self._own.start + slot.shape.numel()
             if start >= 0 and stop <= len(mean):

@@ -49,11 +49,8 @@ class Units:
     def __init__(self, parallelism: "DataParallel") -> None:
         world, size = parallelism.world, parallelism.scheme.shard
         assert isinstance(parallelism.options, FullyShardedOptions)
-        self._parallelism, self._options, self._route = (
-            parallelism,
-            parallelism.options,
-            parallelism.reducer.route,
-        )
+        self._parallelism, self._options = parallelism, parallelism.options
+        self._route = parallelism.reducer.route
         if parallelism.scheme.replicate > 1:
             groups = parallelism.replica_groups()
             within = [ranks[start : start + size] for ranks in groups for start in range(0, len(ranks), size)]

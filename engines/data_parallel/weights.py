@@ -194,11 +194,8 @@ class UnitWeights:
 
     def __init__(self, buffer: FlatBuffer, shards: Sequence["RowShard"]) -> None:
         self.buffer, self.shards, self._ranks = buffer, shards, shards[0].ranks
-        self._lengths, ranks, dtype = (
-            [shard.length for shard in shards],
-            self._ranks,
-            buffer.layout.compute_dtype,
-        )
+        self._lengths = [shard.length for shard in shards]
+        ranks, dtype = self._ranks, buffer.layout.compute_dtype
         sizes = [length * ranks.size for length in self._lengths]
         # As for bytes, since cuBLAS wants more than a CPU does.
         starts = [0, *itertools.accumulate(aligned(size, torch.uint8) for size in sizes)]

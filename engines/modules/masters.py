@@ -206,13 +206,9 @@ def _allocate(new: list[tuple[_Master, Shard]]) -> None:
             values = torch.empty_like(shard.values, dtype=torch.float32)
             if flat is not None:  # through `data`, so that it has a version counter of its own
                 values = flat.as_strided(values.shape, values.stride(), start).data
-            values.copy_(shard.values) if master.exact is None else shard.fill(values, master.exact)
-            master.values, master.flat, master.exact, master.version = (
-                values,
-                flat,
-                None,
-                compat.version(values),
-            )
+            values = values.copy_(shard.values) if master.exact is None else shard.fill(values, master.exact)
+            master.values, master.flat, master.exact = values, flat, None
+            master.version = compat.version(values)
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor], matched: Collection[tuple[_Master, Tensor]]) -> None:
@@ -281,7 +277,8 @@ class MasterGradients:
         gradient = local(parameter.grad)
         if is_reduced or self.alone:
             total = self.reduced(parameter, gradient)
-            self._sums.pop(None if self.alone else parameter, None)  # type: ignore[arg-type]
+            if not self.alone:
+                self._sums.pop(parameter, None)
         else:
             self._follow_zeroing(parameter, gradient)
             self._split_off_common(parameter, parameter.grad)
