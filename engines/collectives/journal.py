@@ -65,20 +65,18 @@ class Journal:
 
     def trim(self) -> None:
         """No rank is behind."""
-        with self._lock:
-            while len(self._operations) > _RECENT_OPERATIONS:
-                self._operations.popleft()
+        while len(self._operations) > _RECENT_OPERATIONS:
+            self._operations.popleft()
 
     def recent(self) -> list[Collective]:
-        with self._lock:
-            return list(self._operations)[-_RECENT_OPERATIONS:]
+        return list(self._operations)[-_RECENT_OPERATIONS:]
 
     def follow(self, reader: Callable[[int, list[Collective]], object] | None) -> None:
         """Give `reader` the operations so far and each later one, with the first one's place among all."""
         with self._lock:
             self._reader = reader
-            if reader is not None and self._operations:
-                reader(self.total - len(self._operations), list(self._operations))
+            if reader is not None and (operations := list(self._operations)):
+                reader(self.total - len(operations), operations)
 
 
 def encode(value: object) -> Any:

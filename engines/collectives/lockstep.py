@@ -9,7 +9,6 @@ for a GPU. Ranks unpickle what the others send.
 import functools
 import operator
 import pickle
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -65,7 +64,6 @@ class Lockstep:
         #: Called when all ranks have come as far as this one.
         self.on_agreement: Callable[[], object] = _nothing
         self._carried: dict[str, _Carried] = {}
-        self._sending = threading.Lock()
 
     @property
     def calls(self) -> int:
@@ -172,11 +170,9 @@ class Lockstep:
     def abstain(self, cause: str) -> None:
         """Answer the others' messages with a failure, until they all abstain too."""
         self._carried = {}  # which now differs between the ranks
-        with self._sending:
-            while True:
-                self.log.skip()
-                if not self.channel.combine(Message([], None, cause), _nothing).labels:
-                    return
+        self.log.skip()
+        while self.channel.combine(Message([], None, cause), _nothing).labels:
+            self.log.skip()
 
     def close(self) -> None:
         """A gloo group keeps its threads polling for as long as anything refers to it."""
@@ -233,7 +229,7 @@ class Lockstep:
 
     def _guarded(self, activity: str, function: Callable[..., T], *args: Any) -> T:
         """What followed half a message would be taken for the rest of it."""
-        with self._watchdog.waiting(activity), self._sending:
+        with self._watchdog.waiting(activity):
             try:
                 return function(*args)
             except (RuntimeError, OSError):  # of the links, which the watchdog explains

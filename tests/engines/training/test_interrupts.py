@@ -85,7 +85,7 @@ def interrupted(name, options, count, folder):
         with contextlib.suppress(shardwise.ShardwiseError), torch.no_grad():
             results["model"] = model(x)
     if "saved" in results:
-        with shardwise.create_engine("ddp") as engine:
+        with shardwise.create_engine("ddp", timeout=10) as engine:
             engine.load(folder, model=(model := engine.prepare(build()[0])))
             results["saved"] = model(x).detach()
     elif name == "ddp":  # whose weights never travel: a step that was cut short is as torn as one process's
