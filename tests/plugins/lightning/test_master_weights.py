@@ -79,7 +79,7 @@ def test_small_updates_add_up_across_a_checkpoint(
 def test_fabric_keeps_masters_under_a_true_precision(ranks, tmp_path):
     def script(scene):
         strategy, plugins = (
-            ShardwiseStrategy("sharded_ddp", master_weights=True),
+            ShardwiseStrategy("sharded_ddp", master_weights=True, batch_statistics="per_rank"),
             [pool_environment(scene.package)],
         )
         fabric = importlib.import_module(scene.package).Fabric(

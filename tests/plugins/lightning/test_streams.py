@@ -178,6 +178,29 @@ def test_stateful_loader_resumes_as_if_never_stopped(ranks, kind, package, engin
     assert len(first + second) == len(set(first + second))
 
 
+@pytest.mark.parametrize("kind", ["distributed", "own stream"])
+def test_checkpoint_with_the_loaders_own_states_resumes_within_its_epoch(ranks, kind, tmp_path):
+    """As stock strategies write them, and as earlier releases did for each rank."""
+
+    def script(scene):
+        saving = scene.pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+        trainer = scene.trainer(callbacks=[saving], enable_checkpointing=True)
+        trainer.fit(whole := scene.module(Recording), STATEFUL[kind](scene.rank))
+        states = []
+        for rank in range(2):
+            next(iter(loader := STATEFUL[kind](rank)))
+            states.append({"loaders": [loader.state_dict()], "datamodule": None})
+        positions = {"ranks": states, "orders": [None], "own_streams": kind == "own stream"}
+        torch.save(
+            torch.load(tmp_path / "step=1.ckpt") | {"shardwise_positions": positions},
+            path := tmp_path / f"{scene.rank}.ckpt",
+        )
+        scene.trainer().fit(resumed := scene.module(Recording), STATEFUL[kind](scene.rank), ckpt_path=path)
+        return resumed.seen == whole.seen[2:]
+
+    assert on_ranks(ranks(2), "ddp", script) == [True, True]
+
+
 def test_stream_gives_the_weights_of_one_device_when_its_shares_end_unevenly(ranks):
     def script(scene):
         own = DataLoader(Cursor(11, scene.rank, 2), 2) if scene.strategy else DataLoader(Cursor(11), 4)
