@@ -22,10 +22,16 @@ from shardwise.engines.sharding.proxy import Operation
 from shardwise.engines.training.gradients import OwnedGradients
 from shardwise.engines.training.prepared import Prepared
 
-#: Operators that are linear in all their arguments together, and in their first alone.
-_SUMS = frozenset("add sub rsub neg clone copy _to_copy cat stack sum mean where index_put fill zero".split())  # noqa: SIM905
-_SCALINGS = frozenset("div masked_fill index_fill index index_select tril triu _unsafe_view".split())  # noqa: SIM905
-_PRODUCTS = frozenset(["mul", "mm", "bmm", "mv", "dot"])
+#: Operators that are linear in all their arguments together, in their first alone, and in any one alone.
+_SUMS = frozenset(
+    """add sub rsub neg clone copy _to_copy cat stack sum mean cumsum where index_put index_add index_copy scatter
+    scatter_add masked_scatter fill zero""".split()  # noqa: SIM905
+)
+_SCALINGS = frozenset(
+    """div masked_fill masked_select index_fill index index_select gather take flip roll rot90 repeat tril triu
+    diag_embed constant_pad_nd _unsafe_view""".split()  # noqa: SIM905
+)
+_PRODUCTS = frozenset(["mul", "mm", "bmm", "mv", "dot", "addmm", "addcmul", "convolution"])
 
 
 class ParameterHooks:
