@@ -89,7 +89,10 @@ def _rebuild_buffers(model: nn.Module) -> None:
     for owner in owners:
         empty = {name for name, buffer in owner.named_buffers() if buffer.is_meta}
         if empty and sys.modules["transformers"].__version__.startswith("4."):
-            without_weights = nn.modules.module.register_module_parameter_registration_hook(
+            register: Any = (
+                nn.modules.module.register_module_parameter_registration_hook
+            )  # typed as returning None
+            without_weights = register(
                 lambda module, name, one: one if one.is_meta else nn.Parameter(one.to("meta"), False)
             )
             with without_weights, torch.device("cpu"), torch.random.fork_rng([]):

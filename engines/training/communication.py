@@ -33,6 +33,11 @@ def all_gather_object(value: Any, label: str, parallelism: Parallelism) -> list[
     ]
 
 
+def reduce_values(value: Any, merge: Callable[[Any, Any], Any], label: str, parallelism: Parallelism) -> Any:
+    """All ranks' picklable values as one. `merge(of_lower_ranks, of_higher_ranks)` is associative."""
+    return parallelism.world.lockstep.reduce(label, value, merge)
+
+
 def mean(value: Tensor | float, label: str, parallelism: Parallelism) -> Tensor | float:
     """A tensor stays on the device, and nothing waits for its value."""
     lockstep = parallelism.world.lockstep

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.configs.catalyst21 import LAUNCH_ARGUMENTS, from_catalyst
+from shardwise.engines.hosting import to_device
 from shardwise.engines.launch import running_as_rank
-from shardwise.engines.modules.batches import to_device
 from shardwise.plugins.catalyst.engine import ShardwiseEngine
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.engines import Engine
-from shardwise.engines.training.update import parameters_of
+from shardwise.engines.hosting import parameters_of
 from shardwise.plugins.common.state import whole_state_dict
 
 KINDS = ("model", "criterion", "optimizer", "scheduler")

@@ -22,11 +22,8 @@ from shardwise.configs.sources import Source
 from shardwise.configs.spelling import canonical_options
 from shardwise.engines import Engine, compat, create_engine
 from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.hosting import LossFunction, local_rank, options_class, scheduled_task
 from shardwise.engines.launch import launch, running_as_rank
-from shardwise.engines.parallelism import LossFunction
-from shardwise.engines.ranks.environment import scheduled_task
-from shardwise.engines.ranks.nodes import local_rank
-from shardwise.engines.registry import options_class
 from shardwise.plugins.catalyst import stock
 from shardwise.plugins.catalyst.components import members
 from shardwise.plugins.catalyst.experiment import Experiment

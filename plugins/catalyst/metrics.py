@@ -18,8 +18,8 @@ from catalyst.metrics import AccumulativeMetric, CMCMetric, IMetric, ReidCMCMetr
 from torch import Tensor
 
 from shardwise.engines import Engine, compat
-from shardwise.engines.data.counting import loss_denominator
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.hosting import loss_denominator
 from shardwise.plugins.common.agreement import by_data_rank, sum_over_data_ranks
 from shardwise.plugins.common.logged import Logged, combine
 from shardwise.plugins.common.overrides import Overrides

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from shardwise.engines import Engine, compat
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules.batches import to_device
+from shardwise.engines.hosting import to_device
 from shardwise.plugins.catalyst.metrics import in_fp32, needs_combined_batch
 from shardwise.plugins.catalyst.optimizer import ShardwiseOptimizerCallback
 from shardwise.plugins.common.overrides import Overrides

@@ -6,8 +6,7 @@ from typing import Any
 from torch import nn
 
 from shardwise.engines import Engine
-from shardwise.engines.modules.batches import to_device
-from shardwise.engines.modules.blocks import has_forward
+from shardwise.engines.hosting import has_forward, to_device
 from shardwise.plugins.catalyst.metrics import in_fp32
 from shardwise.plugins.common.overrides import Overrides
 

@@ -9,13 +9,14 @@ from typing import TypeVar
 
 from shardwise.engines import Engine
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.hosting import reduce_values
 
 T = TypeVar("T")
 
 
 def merged(engine: Engine, value: T, merge: Callable[[T, T], T], *, label: str) -> T:
     """All ranks' plain values as one. `merge(of_lower_ranks, of_higher_ranks)` must be associative."""
-    return engine.parallelism.world.lockstep.reduce(label, value, merge)
+    return reduce_values(value, merge, label, engine.parallelism)
 
 
 def any_rank(engine: Engine, *flags: object, label: str) -> list[bool]:

@@ -13,8 +13,8 @@ import uuid
 import torch.distributed as dist
 
 from shardwise.engines import Engine
-from shardwise.engines.compat.distributed import default_store
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.hosting import default_store
 from shardwise.engines.ranks.preemption import Preempted
 
 #: How long a rank that has failed waits for the others to fail too.

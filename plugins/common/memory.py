@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import Engine
-from shardwise.engines.planning.sizes import format_bytes
-from shardwise.engines.sharding.shards import is_dtensor, local
-from shardwise.engines.training.update import parameters_of
+from shardwise.engines.hosting import format_bytes, is_dtensor, local, parameters_of
 
 _CGROUPS = Path("/sys/fs/cgroup")
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from shardwise.engines import Engine, compat
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.sharding.shards import is_dtensor, local
+from shardwise.engines.hosting import is_dtensor, local
 from shardwise.plugins.common.agreement import on_rank_zero
 from shardwise.plugins.common.overrides import Overrides
 

@@ -7,7 +7,7 @@ import torch
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ConfigError, ShardwiseError
-from shardwise.engines.training.averaging import WeightAverage
+from shardwise.engines.hosting import WeightAverage
 from shardwise.plugins.common.state import live_states
 from shardwise.plugins.lightning.adapter import Adapter
 from shardwise.plugins.lightning.folders import InFolder

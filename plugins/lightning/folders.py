@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from shardwise.engines import Engine
 from shardwise.engines.checkpoint import MANIFEST, Location, in_order, is_checkpoint, locate
 from shardwise.engines.errors import CheckpointError, ConfigError
-from shardwise.engines.training.averaging import WeightAverage
+from shardwise.engines.hosting import WeightAverage
 from shardwise.plugins.common.agreement import any_rank, on_rank_zero
 from shardwise.plugins.common.files import write_whole
 from shardwise.plugins.common.state import live_states, made_whole

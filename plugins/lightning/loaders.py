@@ -7,10 +7,8 @@ import numpy
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from shardwise.engines import Engine
-from shardwise.engines.data.loader import PreparedLoader
-from shardwise.engines.data.samplers import is_stock
 from shardwise.engines.errors import CheckpointError, ShardwiseError
-from shardwise.engines.ranks import randomness
+from shardwise.engines.hosting import PreparedLoader, is_stock, randomness
 from shardwise.plugins.common.agreement import by_data_rank
 from shardwise.plugins.common.overrides import Overrides
 from shardwise.plugins.lightning import internals

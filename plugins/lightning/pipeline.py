@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shardwise.engines import Engine
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.parallelism import LossFunction
+from shardwise.engines.hosting import LossFunction
 from shardwise.plugins.lightning import internals
 
 _HOOK = """\

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from shardwise.engines import Engine
 from shardwise.engines.errors import ConfigError
-from shardwise.engines.options import ScalerOptions
+from shardwise.engines.hosting import ScalerOptions
 from shardwise.plugins.lightning.hosts import Host, with_mixin
 from shardwise.plugins.lightning.internals import requested_precision
 

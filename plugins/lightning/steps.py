@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shardwise.engines.modules.batches import count_samples, tensors_in
+from shardwise.engines.hosting import count_samples, tensors_in
 from shardwise.plugins.common.agreement import any_rank
 from shardwise.plugins.common.overrides import Overrides
 from shardwise.plugins.lightning import internals

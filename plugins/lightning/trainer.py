@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from shardwise.engines.checkpoint import locate
 from shardwise.engines.errors import ConfigError, ShardwiseError
-from shardwise.engines.sharding.shards import is_dtensor
+from shardwise.engines.hosting import is_dtensor
 from shardwise.plugins.common.failures import Failures
 from shardwise.plugins.common.memory import shortage
 from shardwise.plugins.common.overrides import Overrides

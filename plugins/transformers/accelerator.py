@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from shardwise.engines import Engine
 from shardwise.engines.checkpoint import locate
 from shardwise.engines.errors import ConfigError
-from shardwise.engines.modules.overrides import ForwardOverride
+from shardwise.engines.hosting import ForwardOverride
 from shardwise.plugins.transformers.loader import AcceleratedLoader, Share
 from shardwise.plugins.transformers.saving import save_pretrained
 from shardwise.plugins.transformers.settings import EngineSource, announce_ranks, engine_for_accelerator

@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from shardwise.engines import Engine, create_engine
 from shardwise.engines.errors import ConfigError
-from shardwise.engines.training.prescription import PROGRESS, scheduled_rate
+from shardwise.engines.hosting import PROGRESS, scheduled_rate
 
 #: An engine's name, the `engine` block of a config, a config's path, or the engine itself.
 EngineSource = str | os.PathLike[str] | Mapping[str, Any] | Engine
