@@ -55,6 +55,8 @@ class Access:
     unedited: Tensor | None = None
     #: For each tensor that in one process would share the shard's memory, whether it still would.
     _sharers: list[Callable[[], bool]] = dataclasses.field(default_factory=list)
+    #: Until the step, keeps the node of `view_as` alive: torch 2.9 reads it after it has dropped the view.
+    node_holder: Tensor | None = None
     #: The plain tensor that was last assigned to `data`.
     source: "_Assigned | None" = None
 
@@ -124,6 +126,7 @@ class Access:
         self._sharers = [*filter(operator.call, self._sharers), lambda: holds() and other_holds()]
 
     def refuse_shared_update(self) -> None:
+        self.node_holder = None
         if self.source is not None and self.source.was_edited():
             raise ShardwiseError(
                 f"A tensor was assigned to the `data` of '{self.shard.name}' and edited later, but the shards are a "
@@ -312,7 +315,9 @@ class ShardedParameter(ShardedWeight, DTensor):
         if (
             name == "view_as" and args and args[0] is self
         ):  # by which torch finds a leaf's node, for multi-grad hooks
-            make_view(whole := self.gathered().whole, self.gathered, whole.detach())
+            whole = self.gathered().whole
+            access.node_holder = whole.flatten()[:0].clone()
+            make_view(whole, self.gathered, whole.detach())
             return whole
         if name == "copy_" and args and type(args[0]) is Tensor and args[0].shape == self.shape:
             expire_views()
