@@ -69,7 +69,7 @@ ci: $(VENV)/.dev
 	$(MAKE) --jobs 2 lint $(XLA_VENV)/.xla
 	$(BIN)/python $(PYTEST) -m 'not gpu and not xla' --cases each-value --durations 20
 	$(MAKE) test-strict ARGS='--cases one'
-	$(MAKE) test-emulated-gpu ARGS='--cases one tests/engines/conformance'
+	$(MAKE) test-emulated-gpu ARGS='--cases one tests/engines/conformance tests/test_emulated_cuda.py'
 	$(MAKE) test-xla ARGS='--cases one -m "not gpu and not scripts"'
 
 bench: $(VENV)/.bench
