@@ -8,7 +8,8 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint test test-strict test-scripts test-install test-xla test-emulated-gpu test-gpu ci bench bench-gpu
+.PHONY: demo lint test test-strict test-scripts test-install test-xla test-emulated-gpu test-gpu ci
+.PHONY: test-transformers bench bench-gpu
 
 # pip 24.1 and later reject the metadata of Catalyst 22.4.
 $(VENV)/.base: pyproject.toml constraints.txt
@@ -57,6 +58,17 @@ test-install: $(VENV)/.dev
 test-emulated-gpu: $(VENV)/.dev
 	$(BIN)/python $(PYTEST) -p tests.emulated_cuda -m gpu -k 'not on-one-gpu' $(ARGS)
 
+# Older releases, each with what it needs in place of the environment's own.
+TRANSFORMERS_4.57 := transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.2 datasets==4.4.2 httpx httpcore
+TRANSFORMERS_5.17 := transformers==5.17 "huggingface-hub>=1.5,<2" httpx httpcore
+
+test-transformers: test-transformers-4.57 test-transformers-5.17
+
+test-transformers-%: $(VENV)/.dev
+	$(PIP) --no-deps --no-compile --upgrade --target $(VENV)/transformers-$* $(TRANSFORMERS_$*)
+	PYTHONPATH=$(abspath $(VENV))/transformers-$* $(BIN)/python -m pytest -p no:huggingface_hub -p no:cacheprovider \
+		tests/plugins/transformers/test_releases.py $(ARGS)
+
 # torch_xla needs torch 2.9, the oldest that is supported, so the core suite runs in its environment too.
 test-xla: export PJRT_DEVICE = CPU
 test-xla: export TPU_SKIP_MDS_QUERY = 1
@@ -70,6 +82,7 @@ ci: $(VENV)/.dev
 	$(BIN)/python $(PYTEST) -m 'not gpu and not xla' --cases each-value --durations 20
 	$(MAKE) test-strict ARGS='--cases one'
 	$(MAKE) test-emulated-gpu ARGS='--cases one tests/engines/conformance tests/test_emulated_cuda.py'
+	$(MAKE) --jobs 2 --output-sync test-transformers
 	$(MAKE) test-xla ARGS='--cases one -m "not gpu and not scripts"'
 
 bench: $(VENV)/.bench
