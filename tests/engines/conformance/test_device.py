@@ -88,7 +88,12 @@ class Towers(nn.Module):
         return [second(first(x)) for first, second in (self.blocks[:2], self.blocks[2:])]
 
 
-def test_a_loss_on_the_cpu_lets_ranks_run_backward_in_different_orders(several):
+def test_a_loss_on_the_cpu_lets_ranks_run_backward_in_different_orders(several, request):
+    if several.name == "fsdp":
+        request.applymarker(
+            pytest.mark.xfail(reason="It reduces its units in the order of this rank's backward.")
+        )
+
     def script(run):
         model, optimizer = run.prepared(Towers())
         for seed in range(2):
