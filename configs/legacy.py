@@ -54,7 +54,7 @@ def _classy_amp(value: Any, key: str) -> Block:
 
 
 def _classy_sync_bn(value: Any, key: str) -> Block:
-    return {"sync_bn": choice(value, key, ["disabled", "pytorch", "apex"]) != "disabled"}
+    return {} if choice(value, key, ["disabled", "pytorch", "apex"]) == "disabled" else {"sync_bn": True}
 
 
 def _mmf_precision(value: Any, key: str) -> Block:

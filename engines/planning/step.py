@@ -136,10 +136,6 @@ class StepReplay:
             gradients, layout, shard = self._waiting.pop(buffer), buffer.layout, len(buffer.sizes)
             held, numel = sum(gradients.values()), buffer.numel
             if buffer.unit is None:
-                if (
-                    buffer.cut == "segments" and layout.wire_dtype != layout.dtype
-                ):  # it gets new memory each time
-                    self.add("gradient", buffer.sizes[self._rank] * layout.dtype.itemsize)
                 self._buckets_in_transit.append(held * self._is_unpacked(buffer))
                 self.add("buffer", self._buckets_in_transit[-1] - held - self._buckets_in_transit.popleft())
                 self.send(numel * layout.dtype.itemsize, shard)  # the new weights
@@ -208,7 +204,7 @@ class StepReplay:
             in_place = not layout.gradient.axes and layout.wire_dtype == layout.dtype
             if in_place or bucket.cut == "whole":
                 self.add("gradient", bucket.numel * layout.dtype.itemsize)
-            elif layout.wire_dtype == layout.dtype:
+            else:
                 self.add("gradient", bucket.sizes[self._rank] * layout.dtype.itemsize)
             if not (in_place or self._is_unpacked(bucket)):
                 pooled.append(bucket.numel * layout.wire_dtype.itemsize)

@@ -221,7 +221,7 @@ def test_an_outage_is_waited_out_and_said_once(s3, impatient, call, request_with
 @pytest.mark.filterwarnings("ignore:The store of")
 @pytest.mark.parametrize(
     ("request_with", "promise"),
-    [(b"rank0.bin HTTP", "is unchanged"), (b'{"format"', "the earlier checkpoint or the new")],
+    [(b"rank0.bin HTTP", "is unchanged"), (b"shardwise.jsonl HTTP", "the earlier checkpoint or the new")],
 )
 def test_a_request_that_gets_no_answer_ends_with_the_timeout(s3, request_with, promise):
     save_filled(f"{s3.url}/a", 1)
@@ -231,7 +231,7 @@ def test_a_request_that_gets_no_answer_ends_with_the_timeout(s3, request_with, p
         s3.when(lambda _: True, fall_silent)
         over.wait()
 
-    s3.when(lambda sent: request_with in sent and not sent.startswith(b"HTTP"), fall_silent)
+    s3.when(lambda sent: request_with in sent and sent.startswith(b"PUT"), fall_silent)
     try:
         message = refusal(save_filled, f"{s3.url}/a", 2, timeout=2)
     finally:
@@ -247,7 +247,8 @@ def test_a_request_that_gets_no_answer_ends_with_the_timeout(s3, request_with, p
 def test_a_commit_whose_answer_is_lost_is_found_to_have_arrived(s3, impatient):
     save_filled(f"{s3.url}/a", 1)
     is_answer = lambda content: b"HTTP/1.1 200" in content  # noqa: E731
-    s3.when(lambda sent: b'{"format"' in sent, lambda: s3.when(is_answer, lambda: (s3.stop(), s3.start())))
+    is_commit = lambda sent: sent.startswith(b"PUT") and b"shardwise.jsonl HTTP" in sent  # noqa: E731
+    s3.when(is_commit, lambda: s3.when(is_answer, lambda: (s3.stop(), s3.start())))
     save_filled(f"{s3.url}/a", 2)
     assert read_filled(f"{s3.url}/a") == 2
     assert len(s3.fs.find(s3.url)) == 2

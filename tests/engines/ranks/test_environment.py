@@ -39,7 +39,7 @@ def environment(monkeypatch):
 def one_step():
     with shardwise.create_engine("ddp") as engine:
         model = engine.prepare(torch.nn.Linear(1, 1))
-        engine.backward(model(torch.full((1,), 1.0 + engine.rank)).sum())
+        engine.backward(model(torch.full((1,), 1.0 + engine.rank)).mean())
         return engine.rank, engine.parallelism.world.local_size, model.weight.grad.item()
 
 

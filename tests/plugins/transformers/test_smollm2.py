@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.scripts, pytest.mark.timeout(900)]
 def test_the_example_is_killed_during_a_save_and_resumes_on_other_ranks(tmp_path):
     command = [sys.executable, finetune_smollm2.__file__, tmp_path]
     with subprocess.Popen([*command, "2"], start_new_session=True) as first:
-        while first.poll() is None and not any(tmp_path.glob("unfinished-checkpoint-4/*rank*")):
+        while first.poll() is None and not any(tmp_path.glob(".checkpoint-4.draft/*rank*")):
             time.sleep(0.02)
         os.killpg(first.pid, signal.SIGKILL)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
