@@ -100,7 +100,8 @@ class Pipeline(DataParallel):
         self.reducer.remove(list(model.parameters()))
         self._ties.remove(list(model.parameters()))
         places = Places(model)
-        for tensor in tensors_of(model):
+        # Buffers first: the holder of one from after prepare is known by the parameters beside it.
+        for tensor in sorted(tensors_of(model), key=lambda tensor: tensor in self._holders):
             shard = self.shard(tensor)
             whole = assemble(self, tensor, None if shard is None else shard.values, "release")
             self._holders.pop(tensor, None)

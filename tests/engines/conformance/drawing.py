@@ -96,8 +96,6 @@ def sequences(name, seed=None):
 
 
 def _applies(card, name, options):
-    if {"pipeline", "prune"} <= {name, *card}:
-        return False  # known faults
     if options["master_weights"] and card[-1] in ("numpy", "GradScaler"):  # neither knows bf16
         return False
     if name == "pipeline":  # which trains through `forward_backward` alone

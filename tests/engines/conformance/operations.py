@@ -129,8 +129,8 @@ class Script:
         if how == "functional_call":
             values = {name: 0.9 * parameter for name, parameter in model.named_parameters()}
             model = functools.partial(torch.func.functional_call, model, values)
-        if how == "autograd.grad":  # which gives each rank's own gradient, so that only an even mean is right
-            loss = self.run.loss(model, 0)
+        if how == "autograd.grad":
+            loss = self._loss(model, x, y)
             gradients = torch.autograd.grad(loss, trainable, allow_unused=True)
             for parameter, gradient in zip(trainable, gradients, strict=True):
                 parameter.grad = gradient

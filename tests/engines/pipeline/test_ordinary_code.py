@@ -146,10 +146,13 @@ def test_hooks_run_also_on_the_modules_that_are_cut_and_stay_after_release(two, 
     two.assert_parity(script, 1e-5, replicas=1, split_points=["blocks.1.down"], schedule=schedule)
 
 
-def test_a_layer_may_be_pruned_after_prepare(two):
+@pytest.mark.parametrize("prepares_again", [False, True])
+def test_a_layer_may_be_pruned_after_prepare(two, prepares_again):
     def script(run):
         model, optimizer = run.prepared(stack())
         prune.custom_from_mask(model[5], "bias", torch.arange(5) % 2)
+        if prepares_again and not run.is_reference:
+            run.engine.prepare(model, optimizer)
         return dict(step(run, model, optimizer))
 
     two.assert_parity(script, replicas=1)
