@@ -455,7 +455,12 @@ class Batches:
     def _plain_backward(self, loss: Tensor, run: Callable[[Tensor], Any]) -> Any:
         if compat.in_backward() or not self._is_of_a_model(loss):
             return run(loss)
-        return run(scaled(loss, self.weigh(loss, is_plain_backward=True)))
+        loss = scaled(loss, self.weigh(loss, is_plain_backward=True))
+        try:
+            return run(loss)
+        except BaseException:
+            self._parallelism.hooks.on_failed_backward()
+            raise
 
     def _is_of_a_model(self, loss: Tensor) -> bool:
         """One rank may train something of its own beside the prepared models."""

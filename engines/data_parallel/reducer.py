@@ -14,8 +14,9 @@ pass that does not reach it. A wrong plan costs overlap, never correctness. Besi
 bucket must not travel at a moment that differs between ranks, among the units' collectives.
 
 A backward that fails loses the gradients that were on their way. One gradient is then made NaN, and while the user
-has not zeroed that, no reduction ends. On a GPU the error of a plain backward reaches the user before this module hears
-of it. Such a mark could then outlast `zero_grad`, so any gradient that is left counts as one.
+has not zeroed that, no reduction ends. On a GPU the error of a plain backward that the engine does not watch
+reaches the user before this module hears of it. Such a mark could then outlast `zero_grad`, so any gradient that is
+left counts as one.
 """
 
 import collections
@@ -84,6 +85,9 @@ class Reducer:
         self._suspects: list[Slot] = []
         self._failing = threading.RLock()
         lockstep.before_message = functools.partial(call_weakly, weakref.ref(self), Reducer._before_message)
+        parallelism.hooks.on_failed_backward = functools.partial(
+            call_weakly, weakref.ref(self), Reducer._mark_failed
+        )
 
     def add(self, buckets: Sequence[Bucket]) -> None:
         self._buckets[:0] = buckets  # a model that is prepared later tends to run later
@@ -188,6 +192,14 @@ class Reducer:
                 self._fail(backward, is_late=True)
 
     @torch.no_grad()
+    def _mark_failed(self) -> None:
+        """As the error of a plain backward passes to the user, who has therefore zeroed nothing yet."""
+        with self._failing:
+            self.forget_failed()
+            suspects, self._suspects = self._suspects, []
+            self._mark(suspects)
+
+    @torch.no_grad()
     def abandon(self, *, mark: bool = True) -> None:
         """After an error in backward on any rank. It waits for none: what is in flight keeps its memory for now."""
         touched, self.touched = self.touched, []
@@ -198,12 +210,9 @@ class Reducer:
         self._parallelism.hooks.due.clear()
         if self.schedule is not None:
             self.schedule.abandon()
-        trainable = [slot for slots in touched for slot in slots if slot.parameter.requires_grad]
-        if mark and trainable:
-            slot = min(trainable, key=lambda slot: slot.shape.numel())
-            slot.poison()
-            self._marked.append(slot.parameter)
-        elif trainable:
+        if mark:
+            self._mark(itertools.chain.from_iterable(touched))
+        elif any(slot.parameter.requires_grad for slots in touched for slot in slots):
             units = self._parallelism.gatherer.units.values()
             self._suspects = [slot for _, slot in self.places.values()] + [
                 one for unit in units for one in unit.shards
@@ -214,6 +223,12 @@ class Reducer:
         # A buffer that is no part of the state_dict is a constant or a cache, whose size may differ by rank.
         held = [buffer for module in self.modules_with_buffers for buffer in compat.saved_buffers(module)]
         self.route.ranks.broadcast_(sorted(held, key=lambda buffer: str(buffer.dtype)))
+
+    def _mark(self, slots: Iterable[Slot]) -> None:
+        if trainable := [slot for slot in slots if slot.parameter.requires_grad]:
+            slot = min(trainable, key=lambda slot: slot.shape.numel())
+            slot.poison()
+            self._marked.append(slot.parameter)
 
     def _open(self) -> None:
         self._recover()
@@ -261,11 +276,7 @@ class Reducer:
     def _recover(self) -> None:
         self._drain()
         suspects, self._suspects = self._suspects, []
-        for slot in suspects:
-            if any(piece.any() for piece in held_by(slot.parameter)):
-                slot.poison()
-                self._marked.append(slot.parameter)
-                break
+        self._mark(slot for slot in suspects if any(piece.any() for piece in held_by(slot.parameter)))
         if self._marked:
             self._marked = [one for one in self._marked if any(piece.isnan().any() for piece in held_by(one))]
 

@@ -33,6 +33,8 @@ class HeldHooks:
         #: The hooks that wait for `run`, by their parameter.
         self.due: dict[Tensor, Iterable[Hook]] = {}
         self.is_holding = self.are_any = False
+        #: Called in the user's thread, when a plain backward that the engine watches raises.
+        self.on_failed_backward: Callable[[], object] = lambda: None
 
     def watch(self, parameter: Tensor, *, always: bool = False) -> None:
         """Hold its hooks inside `held`. With `always` they never run, unless `add` is told of it."""

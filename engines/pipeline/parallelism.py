@@ -225,11 +225,11 @@ class Pipeline(DataParallel):
             return 0
         if tensor not in self._buffer_holders:
             for module in (module for model in self._partitions for module in model.modules()):
-                # One from after prepare, such as a pruning mask, goes with its module.
+                # One from after prepare, such as a pruning mask, goes with its module. A tied weight is elsewhere too.
                 for name, buffer in module.named_buffers(recurse=False):
-                    keys = [(module, name), *module.parameters(recurse=False)]
-                    first = next((self._holders[key][0] for key in keys if key in self._holders), 0)
-                    self._buffer_holders.setdefault(buffer, first)
+                    beside = filter(None, map(self._holders.get, module.parameters(recurse=False)))
+                    holders = self._holders.get((module, name)) or min(beside, key=len, default=[0])
+                    self._buffer_holders.setdefault(buffer, holders[0])
         return self._buffer_holders.get(tensor, 0)
 
     def _run(

@@ -12,7 +12,6 @@ from tests.engines.conformance.harness import Block, mse
 from tests.engines.conformance.operations import OutOfMemory
 
 pytestmark = pytest.mark.only_on("nccl")
-RACES = pytest.mark.xfail(reason="A plain backward raises before the device's thread has told the engine.")
 
 
 @contextlib.contextmanager
@@ -41,7 +40,7 @@ def test_the_host_never_waits_in_a_steady_bf16_step(cluster, master_weights):
     cluster.run(script, precision="bf16", master_weights=master_weights)
 
 
-@pytest.mark.parametrize("plain", [False, pytest.param(True, marks=RACES)], ids=["engine", "plain"])
+@pytest.mark.parametrize("plain", [False, True], ids=["engine", "plain"])
 def test_a_batch_whose_backward_fails_on_one_rank_is_skipped_by_all(several, plain):
     def script(run):
         model, optimizer = run.prepared()
@@ -62,7 +61,6 @@ def test_a_batch_whose_backward_fails_on_one_rank_is_skipped_by_all(several, pla
     several.assert_parity(script)
 
 
-@RACES
 def test_no_step_is_taken_on_what_a_failed_plain_backward_has_left(several):
     def script(run):
         model, optimizer = run.prepared()
