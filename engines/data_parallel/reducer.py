@@ -133,6 +133,11 @@ class Reducer:
             with self.schedule.explaining() if self.schedule else contextlib.nullcontext():
                 yield
             self._close()
+        except BaseException:
+            self._backwards = (
+                set()
+            )  # or a device's thread, which drops it later, would report a second failure
+            raise
         finally:
             self._is_engines = False
 
