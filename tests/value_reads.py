@@ -84,7 +84,7 @@ class ValueReads(TorchDispatchMode):
 
     def _count(self, operation):
         frame = sys._getframe()
-        while frame.f_back and _is_plumbing(frame.f_code.co_filename):
+        while frame.f_back and (_is_plumbing(frame.f_code.co_filename) or _passes_on(frame.f_code)):
             frame = frame.f_back
         self.all.append(Read(operation, frame.f_code.co_filename, frame.f_lineno))
 
@@ -94,6 +94,12 @@ class ValueReads(TorchDispatchMode):
     def _mark(self, values):
         tensors = [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
         self._on_device.update(storage for storage in map(_storage, tensors) if storage is not None)
+
+
+def _passes_on(code):
+    """The watcher runs the program's own read, and looks at the loss while the host waits anyway."""
+    callers = ("_Mode.__torch_function__", "Watcher.handle", "Watcher._note_decision")
+    return code.co_filename.endswith("watcher.py") and code.co_qualname.startswith(callers)
 
 
 def _storage(tensor):
