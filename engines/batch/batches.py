@@ -25,7 +25,7 @@ from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.modules.batches import count_samples, tensors_in
 from shardwise.engines.parallelism import Parallelism
 
-_GRAPH, _WEIGHING = "shardwise.graph", "weighing a loss for backward"
+_WEIGHING = "weighing a loss for backward"
 _COMPLETE_TOGETHER = (
     f"All ranks must take the same statistics of their batches, in the same shapes. {PER_RANK}"
 )
@@ -75,6 +75,8 @@ class Batches:
         self._unused: weakref.WeakSet[Share] = weakref.WeakSet()
         self._fillers: weakref.WeakSet[Share] = weakref.WeakSet()
         self._graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
+        #: Under which a node's metadata holds one. Another engine in the process must not take it for its own.
+        self._graph_key = object()
         self._without_tensors: dict[int, Share] = {}
         self._accumulations: list[Accumulation] = []
         #: The combined batch's value of the last loss, if that was computed, and the factor on this rank's.
@@ -291,7 +293,7 @@ class Batches:
         for node in (
             {one.grad_fn for one in outputs if one.grad_fn is not None} if self.state.is_divided else ()
         ):
-            node.metadata[_GRAPH] = graph  # type: ignore[index]
+            node.metadata[self._graph_key] = graph  # type: ignore[index]
             node.register_prehook(lambda _: graphs.discard(graph))
             graphs.add(graph)
 
@@ -468,7 +470,7 @@ class Batches:
         while waiting:
             if (node := waiting.pop()) is not None and node not in seen:
                 leaf = getattr(node, "variable", None)
-                if _GRAPH in node.metadata or (leaf is not None and self.gradients.are_of(leaf)):  # type: ignore[operator]
+                if self._graph_key in node.metadata or (leaf is not None and self.gradients.are_of(leaf)):  # type: ignore[operator]
                     return True
                 seen.add(node)
                 waiting += [source for source, _ in node.next_functions]

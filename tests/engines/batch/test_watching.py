@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
+import shardwise
 from shardwise.engines import compat
 from shardwise.engines.batch import axes, is_watching
 from shardwise.engines.batch.labels import Label, Share
@@ -42,6 +43,23 @@ def test_a_token_mean_leaves_the_layers_unwatched_and_sends_nothing_in_forward(t
         return watched, sent
 
     assert two.run(script) == [([True, False, False, False], [False] * 4)] * 2
+
+
+def test_an_engine_that_is_still_watching_leaves_another_engines_loss_alone(two):
+    def script(run):
+        x = torch.ones(3, 2)
+        with shardwise.create_engine("ddp") as earlier:
+            waiting = earlier.prepare(nn.Linear(2, 1))(x).sum()
+            model = run.engine.prepare(nn.Linear(2, 1))
+            lockstep = earlier.parallelism.world.lockstep
+            before = lockstep.calls
+            run.engine.backward(model(x).sum())
+            assert is_watching()
+            assert lockstep.calls == before
+            earlier.backward(waiting)
+        return model.bias.grad.item()
+
+    assert two.run(script) == [6.0] * 2
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["the option", "around the model"])
