@@ -20,6 +20,7 @@ from shardwise.engines.batch.labels import PARTIAL, UNKNOWN, Label, Site
 from shardwise.engines.batch.reductions import Reducing, targets_weight
 from shardwise.engines.batch.tape import Input, Node, Reduction
 from shardwise.engines.compat.fsdp import next_node_number
+from shardwise.engines.compat.hooks import settle_order
 from shardwise.engines.modules.activation_checkpoint import Recomputed
 from shardwise.engines.modules.batches import map_leaves, tensors_in
 from shardwise.engines.modules.overrides import overrides_of
@@ -115,6 +116,7 @@ class Hooks:
                 self.module.register_forward_pre_hook(self._before, with_kwargs=True, prepend=True),
                 self.module.register_forward_hook(self._after, prepend=True, always_call=True),
             ]
+            settle_order(self.module)
         if self._keeps_children:
             self._install_children()
 

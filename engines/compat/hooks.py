@@ -25,6 +25,13 @@ def hook_ids(module: nn.Module) -> tuple[int, ...]:
     return (*module._forward_pre_hooks, *module._forward_hooks)
 
 
+def settle_order(module: nn.Module) -> None:
+    """After a hook was prepended. The compiler of torch 2.9 guards hooks by the order in which they were added."""
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        if len(table) > 1:
+            table.update([(key, table.pop(key)) for key in list(table)])
+
+
 def has_pre_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
