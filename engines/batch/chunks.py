@@ -54,6 +54,8 @@ class Chunks:
         self._scales: dict[Any, float] = {}
         #: Whether the last call may have needed a factor, and this one too, once it has finished.
         self.may_rescale = may_rescale
+        #: Whether the factor depended on values. Then any later call may need one, even if the next by chance does not.
+        self.counts_values = False
         self._is_dense = True
         self._has_gradients = False
         self._earlier: dict[Tensor, Tensor] | None = None
@@ -145,7 +147,8 @@ class Chunks:
         batches = self._batches
         if self._is_cut and self._trains and batches.state.completes:
             factor = self._tell(self._factor)
-            self.may_rescale = isinstance(factor, Tensor) or not is_one(factor)
+            self.counts_values = isinstance(factor, Tensor)
+            self.may_rescale = self.counts_values or not is_one(factor)
             if self._has_gradients and self._earlier is None:
                 factor = float(factor)
             if not is_one(factor):
@@ -162,13 +165,13 @@ class Chunks:
             factor = factor * where(
                 assumed > 0, self._among_others(totals) / where(assumed > 0, assumed, 1.0), 1.0
             )
-        if not self._is_dense and not isinstance(factor, Tensor):
-            return torch.full((), factor, device=self._batches.state.replicas.device)
-        if self._is_dense and not self.may_rescale and self._has_gradients and abs(float(factor) - 1) > 1e-5:
+        if not self.may_rescale and self._has_gradients and abs(float(factor) - 1) > 1e-5:
             raise ShardwiseError(
-                "The replicas' batches have become unequal in a call that adds to earlier gradients, and the "
+                "The batches' counts have become unequal in a call that adds to earlier gradients, and the "
                 "pipeline learnt that too late. Draw them from a prepared loader, or through engine.accumulate."
             )
+        if not self._is_dense and not isinstance(factor, Tensor):
+            return torch.full((), factor, device=self._batches.state.replicas.device)
         return factor
 
     def _among_others(self, totals: dict[Any, Number]) -> Number:

@@ -49,7 +49,7 @@ class Pipeline(DataParallel):
         self._holders: dict[Any, list[int]] = {}
         self._buffer_holders = WeakIdKeyDictionary()
         self._ties = Ties(world, self.grid, self.masters.gradients, are_final=not self.reduces_in_backward)
-        self._ties_differ, self._may_rescale = False, True
+        self._ties_differ, self._may_rescale, self._counts_values = False, True, False
 
     @override
     def count_stages(self, ranks: int) -> int:
@@ -178,7 +178,8 @@ class Pipeline(DataParallel):
             with self._ties.summing():
                 loss = self._run(model, batches, loss_fn, autocast, chunks)
             chunks.finish()
-            self._may_rescale = chunks.may_rescale
+            self._counts_values |= chunks.counts_values
+            self._may_rescale = chunks.may_rescale or self._counts_values
             for parameter in model.parameters():
                 # With None there, a norm over the model's gradients would be this stage's alone.
                 if isinstance(parameter, AbsentTensor) and parameter.requires_grad and parameter.grad is None:

@@ -74,6 +74,12 @@ def test_no_16_bit_sequence_passes_if_little_is_learnt(ranks, architecture, prec
         check(ranks(1), "single", options, setting, steps, planted.halves_the_learning_rate)
 
 
+def test_a_pipeline_adds_to_the_gradients_of_a_batch_whose_mask_has_as_many_as_its_rows(ranks):
+    setting = SIMPLEST | {"data": 3, "loss": "mask counted in python"}
+    steps = [(None, "train"), (None, "train"), (None, "backward", "forward_backward")]
+    assert not check(ranks(2), "pipeline", {"precision": "fp32", "chunks": 2}, setting, steps)
+
+
 def test_a_step_that_may_be_refused_excuses_no_other(ranks):
     steps = [(1, "freeze", "0.weight"), (None, "train"), (None, "clip", "engine")]
     assert check(ranks(2), "ddp", {"precision": "fp32"}, SIMPLEST, steps) == steps[:1]
