@@ -104,11 +104,8 @@ class Hooks:
         self._attributes: tuple[list[dict[str, Any]], list[str]] | None = None
         #: For each call that is running, its scope, or None if it needs none.
         self._calls: list[Scope | None] = []
-        #: Programs call the parts of a model too, as Lightning's steps do.
-        self._keeps_children = is_root and type(module).forward not in (
-            nn.Sequential.forward,
-            nn.Module.forward,
-        )
+        #: Programs call the parts of a model too, as Lightning's steps do, or a slice of a Sequential.
+        self._keeps_children = is_root and type(module).forward is not nn.Module.forward
 
     def install(self) -> None:
         if not self._handles:

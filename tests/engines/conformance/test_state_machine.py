@@ -80,6 +80,13 @@ def test_a_pipeline_adds_to_the_gradients_of_a_batch_whose_mask_has_as_many_as_i
     assert not check(ranks(2), "pipeline", {"precision": "fp32", "chunks": 2}, setting, steps)
 
 
+@pytest.mark.parametrize("before", [0, 3])
+def test_a_slice_of_a_sequential_has_the_whole_batch(ranks, before):
+    setting = SIMPLEST | {"data": "uneven", "loss": "root"}
+    steps = [(None, "train")] * before + [(None, "backward", "some layers")]
+    assert not check(ranks(2), "ddp", {"precision": "fp32"}, setting, steps)
+
+
 def test_a_step_that_may_be_refused_excuses_no_other(ranks):
     steps = [(1, "freeze", "0.weight"), (None, "train"), (None, "clip", "engine")]
     assert check(ranks(2), "ddp", {"precision": "fp32"}, SIMPLEST, steps) == steps[:1]
