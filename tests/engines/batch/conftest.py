@@ -1,16 +1,7 @@
 import pytest
 
 from tests.engines.conformance.harness import Cluster
-
-
-@pytest.fixture
-def three(ranks):
-    return Cluster(ranks(3), "ddp", {})
-
-
-@pytest.fixture
-def two(ranks):
-    return Cluster(ranks(2), "ddp", {})
+from tests.engines.data.conftest import three, two  # noqa: F401
 
 
 @pytest.fixture
