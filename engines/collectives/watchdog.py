@@ -10,8 +10,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 
+from shardwise.engines.collectives.clock import Clock
 from shardwise.engines.errors import PeerError, ShardwiseError
 
 T = TypeVar("T")
@@ -42,6 +44,8 @@ class Watchdog:
         self.inspections: list[Callable[[dist.Store, bool], object]] = []
         #: Why the ranks can no longer talk, once that is so.
         self.verdict: ShardwiseError | None = None
+        #: Is told of each wait.
+        self.clock = Clock(torch.device("cpu"))
         self._blocked_since: dict[int, float] = {}
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="shardwise-watchdog", daemon=True)
@@ -56,7 +60,8 @@ class Watchdog:
         if outermost:
             self._blocked_since[thread] = time.monotonic()
         try:
-            yield
+            with self.clock.span("waiting", activity):
+                yield
         except ShardwiseError:
             raise
         except (RuntimeError, OSError) as error:
