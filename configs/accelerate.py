@@ -1,4 +1,19 @@
-"""The file that `accelerate config` writes, and Trainer's `fsdp_config`, as an engine block."""
+"""The file that `accelerate config` writes, and Trainer's `fsdp_config`, as an engine block.
+
+- `distributed_type` selects the engine: `NO` is `single`, `MULTI_GPU` and `MULTI_CPU` are `ddp`, and `FSDP` is `fsdp`.
+  `DEEPSPEED` reads `deepspeed_config` and its `deepspeed_config_file`.
+- `mixed_precision` is `precision`, under FSDP and DeepSpeed with `master_weights`. fp8 is refused.
+- `fsdp_sharding_strategy`, by name or number, and FSDP2's `fsdp_reshard_after_forward` are `sharding`.
+- `fsdp_transformer_layer_cls_to_wrap` is `wrap`, and `fsdp_offload_params` is `cpu_offload`. `fsdp_min_num_params`,
+  `fsdp_activation_checkpointing`, `fsdp_forward_prefetch` and `fsdp_backward_prefetch` lose their prefix.
+- `parallelism_config` gives the sizes of the further parallelisms, and `sharding: hybrid`.
+- `dynamo_backend` is `compile`, and `use_cpu` is `device: cpu`.
+- `fsdp_use_orig_params`, `fsdp_sync_module_states` and `fsdp_state_dict_type` are not needed: parameters keep their
+  identity, rank 0's weights win, and a checkpoint opens whole or in shards.
+
+Keys that say where ranks run, such as `num_processes`, are a launcher's business. Trainer's `fsdp_config` loads with or
+without the prefix `fsdp_`, and so does a mapping with Trainer's `fsdp` and `fsdp_config`.
+"""
 
 import re
 from collections.abc import Iterable, Mapping

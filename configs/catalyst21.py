@@ -1,4 +1,20 @@
-"""The engine classes of Catalyst 21 and their arguments, as an engine block."""
+"""The engine classes of Catalyst 21 and their arguments, as an engine block.
+
+`_target_`, short or dotted, selects the engine. `AMP` or `APEX` in its name means fp16.
+
+- `single`: `DeviceEngine`, `AMPEngine`, `APEXEngine`.
+- `ddp`: `DataParallelEngine`, `DataParallelAMPEngine`, `DataParallelAPEXEngine`, `DistributedDataParallelEngine`,
+  `DistributedDataParallelAMPEngine`, `DistributedDataParallelAPEXEngine`.
+- `sharded_ddp`: `SharedDataParallelFairScaleEngine`, `SharedDataParallelFairScaleAMPEngine`.
+- `fsdp`: `FullySharedDataParallelFairScaleEngine`.
+- `pipeline`: `PipelineParallelFairScaleEngine`.
+- `ShardwiseEngine` has a `name`.
+
+`sync_bn` and `device` stay, `scaler_kwargs` is `scaler`, `apex_kwargs` are read as VISSL's, and `ddp_kwargs` are
+fairscale's arguments. `pipe_kwargs.balance`, `chunks` and `checkpoint` are the pipeline's options, `devices` has no
+effect, and `deferred_batch_norm: true` is refused. Our own options may stand among these. Arguments that say where
+ranks run, such as `world_size`, are no part of the block.
+"""
 
 from collections.abc import Mapping
 from typing import Any

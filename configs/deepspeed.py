@@ -1,4 +1,25 @@
-"""DeepSpeed's JSON file, as an engine block."""
+"""DeepSpeed's JSON file, as an engine block.
+
+- `zero_optimization.stage` 0, 1, 2 and 3 are `ddp`, `oss`, `sharded_ddp` and `fsdp`.
+- `bf16.enabled` and `fp16.enabled` are `precision` with `master_weights`. With `*_master_weights_and_grads`, and as
+  `torch_autocast` or `amp`, they are `precision` alone.
+- `fp16.initial_scale_power` and `loss_scale_window` are `scaler.init_scale` and `scaler.growth_interval`. An
+  `fp16.loss_scale` above 0 never grows, but still backs off after an overflow.
+- `offload_optimizer` and `offload_param` are `cpu_offload`. NVMe gets a warning.
+- `reduce_bucket_size` is `bucket_mb`. It counts elements, of 2 bytes with master weights and otherwise of 4.
+- `communication_data_type` is `reduce_dtype`, `ignore_unused_parameters` is `find_unused_parameters`, and
+  `mics_shard_size` is `sharding: hybrid` with `shard_size`.
+- `gradient_clipping` is `clip_norm`. 0 and `"auto"` leave clipping to the program.
+- `bf16.check_grad_overflow`, true if absent, is `skip_nonfinite` at every stage.
+- `optimizer` is what the program's must be, and what `shardwise train` builds if its config has none. `Adam` is torch's
+  `AdamW` unless `adam_w_mode` is false, and its weight decay is 0 unless given. `"auto"` matches any value.
+- `scheduler` may be `WarmupLR`, `WarmupDecayLR` or `WarmupCosineLR`. The step follows it, and the optimizer's
+  checkpoint holds its place. It replaces Trainer's schedule, and `"auto"` is then what Trainer's arguments say.
+- Any other `"auto"` is our default. For `enabled` that is fp32, with a warning, until `engine.precision` is given.
+  An `"auto"` stage needs `engine.name`.
+
+Keys for logging and profiling are ignored. Batch sizes, and any other key that is switched on, get a warning.
+"""
 
 from collections.abc import Mapping
 from typing import Any

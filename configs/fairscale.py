@@ -1,4 +1,14 @@
-"""The arguments of torch's DDP and of fairscale's wrappers, as every host and older file passed them on."""
+"""The arguments of torch's DDP and of fairscale's wrappers, as every host and older file passed them on.
+
+- `bucket_cap_mb`, and `reduce_buffer_size` in 4-byte elements, are `bucket_mb`. `find_unused_parameters` stays.
+- `reduce_fp16` and `fp32_reduce_scatter` are `reduce_dtype`. `mixed_precision` and `compute_dtype` are `precision`.
+- `reshard_after_forward: false` is `sharding: grad_op`. `move_params_to_cpu` and `cpu_offload` are `cpu_offload`.
+- These never changed the weights, and have no effect: `auto_refresh_trainable`, `warn_on_trainable_params_changed`,
+  `verbose`, `flatten_parameters`, `move_grads_to_cpu`, `clear_autocast_cache`, `gradient_as_bucket_view`,
+  `static_graph`, `device_ids`, `output_device`, `delay_allreduce`, `state_dict_to_cpu`.
+- These did, and a config is refused with the reason: `broadcast_buffers: false`, `sync_models_at_startup: false`,
+  `ddp_comm_hook`, `ddp_comm_state`, `ddp_comm_wrapper`, `model_averaging_period`.
+"""
 
 from typing import Any
 

@@ -1,6 +1,30 @@
 """The settings of VISSL, ClassyVision and MMF, as an engine block.
 
-Their files describe a whole experiment, so only the keys listed here are looked at.
+Their files describe a whole experiment, so only these keys are looked at, at the top level or under `config:`, in a
+file without an `engine` key. `includes` and `defaults` are not followed: list those files as sources. The engine is
+`ddp` unless a key says otherwise, and a later one wins.
+
+- `oss`: `OPTIMIZER.name` is `zero`, `OPTIMIZER.use_zero`, or `optimizer.enable_state_sharding`.
+- `sharded_ddp`: `TRAINER.TASK_NAME` is `self_supervision_sdp_task`, `MODEL.SHARDED_DDP_SETUP.USE_SDP`, whose
+  `reduce_buffer_size` is `bucket_mb`, or `use_sharded_ddp`.
+- `fsdp`: the task `self_supervision_fsdp_task`, or `MODEL.FSDP_CONFIG.AUTO_SETUP_FSDP`. In `MODEL.FSDP_CONFIG`,
+  `AUTO_WRAP_THRESHOLD` is `min_num_params`, `compute_dtype` is `param_dtype`, and the rest are fairscale's arguments.
+- `precision`: `MODEL.AMP_PARAMS` with `USE_AMP: true` and an `AMP_TYPE` of `pytorch`, or of `apex` with `AMP_ARGS`;
+  `amp_args` and its `amp_type`; `training.fp16`; `trainer.params.precision`. Apex's `opt_level` `O1`, `O2` and `O3`
+  become native fp16, with a warning, and `O0` is fp32. A numeric `loss_scale` never grows, but still backs off.
+- `sync_bn`: `MODEL.SYNC_BN_CONFIG.CONVERT_BN_TO_SYNC_BN`, and `batch_norm_sync_mode` or
+  `distributed.batch_norm_sync_mode` unless `disabled`.
+- `activation_checkpointing`: `MODEL.ACTIVATION_CHECKPOINTING.USE_ACTIVATION_CHECKPOINTING`.
+- `find_unused_parameters`: `distributed.find_unused_parameters`, `training.find_unused_parameters`.
+- `bucket_mb` and `reduce_dtype`: `distributed.bucket_cap_mb`, `distributed.fp16_grad_compress`.
+
+These get a warning when they ask for something:
+
+- `MODEL.SYNC_BN_CONFIG.GROUP_SIZE` and `distributed.batch_norm_sync_group_size`, unless 0, because `sync_bn` covers
+  all ranks. VISSL's default is each node, so a file without `DISTRIBUTED.NUM_NODES: 1` is warned of too.
+- `MODEL.GRAD_CLIP.USE_GRAD_CLIP`, `clip_grad_norm`, `training.clip_gradients`, `trainer.params.gradient_clip_val`,
+  `simulated_global_batchsize`, `training.update_frequency` and `trainer.params.accumulate_grad_batches`, because
+  clipping and accumulation belong to the loop, and `OPTIMIZER.use_larc`, which belongs to the optimizer.
 """
 
 from collections.abc import Callable, Mapping

@@ -29,8 +29,17 @@ if TYPE_CHECKING:
 def from_config(source: Source, overrides: Overrides = None) -> "Engine":
     """The engine that a config selects.
 
-    `source` is a path, the name of a bundled config, a mapping such as Hydra's DictConfig, or a list of
-    these in which later ones win. `overrides` are dotted `key=value` strings, applied last.
+    Args:
+        source: A path, a bundled name such as `fsdp_bf16`, a mapping such as Hydra's `DictConfig`, or a list of these
+            in which later ones win, key by key. It may be the `engine` block itself, or another tool's file.
+        overrides: Dotted `key=value` strings, applied last. `engine=fsdp` changes the name and keeps the options.
+
+    Returns:
+        The engine, as from `create_engine`.
+
+    Raises:
+        ConfigError: A source cannot be read, or has a typo, a wrong type, a duplicate key or tab indentation. A file
+            may have 1 MiB, 20,000 keys and values and 32 levels, with aliases and interpolations counted as expanded.
     """
     return engines.create_engine(**engine_block(source, overrides))
 
@@ -39,13 +48,34 @@ def load_config(source: Source, overrides: Overrides = None) -> DictConfig:
     """The whole merged config, with `engine` in its long form and every other key as it was written.
 
     Interpolations stay unresolved, and the engine block is not validated: `engine_block` does both.
+
+    Args:
+        source: As for `from_config`.
+        overrides: As for `from_config`.
+
+    Returns:
+        The merged sources and overrides.
+
+    Raises:
+        ConfigError: A source or an override cannot be read.
     """
     with _hidden():
         return _load(source, overrides)[0]
 
 
 def engine_block(source: Source, overrides: Overrides = None) -> dict[str, Any]:
-    """The name and every option of the selected engine: resolved, validated and in canonical spelling."""
+    """The name and every option of the selected engine: resolved, validated and in canonical spelling.
+
+    Args:
+        source: As for `from_config`.
+        overrides: As for `from_config`.
+
+    Returns:
+        Keywords for `create_engine`, or for a host's adapter.
+
+    Raises:
+        ConfigError: As for `from_config`.
+    """
     with _hidden():
         return _validated(*_load(source, overrides, foreign_keys=False))
 

@@ -40,7 +40,11 @@ def plain(value: Any) -> Any:
 
 
 def json_schema() -> dict[str, Any]:
-    """A JSON Schema (draft 7) of a file with an `engine` block, for completion and checks in editors."""
+    """A JSON Schema (draft 7) of a file with an `engine` block, for completion and checks in editors.
+
+    Returns:
+        The schema, with the options of every registered engine.
+    """
     spellings = engine_spellings()
     name = {"description": "The engine.", "anyOf": [{"enum": list(spellings)}, _INTERPOLATION]}
     per_engine = []

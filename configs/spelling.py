@@ -1,5 +1,12 @@
 """Option names and values as people type them, to the spelling that the option classes take.
 
+- Keys and choices may have any letter case, and `-` for `_`. Class names and module patterns keep their case.
+- `fp16` is also `16`, `16-mixed`, `float16` and `half`. `bf16` is also `bf16-mixed` and `bfloat16`. `fp32` is also
+  `32`, `32-true` and `float32`.
+- A number may be `1e7` or `10_000_000`, quoted or not. `0600` is 600.
+- True and false are also `yes`, `no`, `on`, `off`, `1` and `0`, quoted or not.
+- A list may be one entry alone, or entries with commas: `wrap: Attention, MLP`.
+
 What is not recognised passes through unchanged, and the option class refuses it with the valid choices.
 """
 
