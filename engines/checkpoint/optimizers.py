@@ -19,7 +19,7 @@ from shardwise.engines.sharding.shards import Shard
 from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.shard_state import SHARD_KEY, unmarked
 from shardwise.engines.training.state import Part, optimizer_parts
-from shardwise.engines.training.update import parameters_of
+from shardwise.engines.training.update import parameters_of, stored_state
 
 #: A parameter's name is `keyword/key`: the keyword of the module that holds it, and its key there.
 Names = Mapping[Tensor, str]
@@ -110,7 +110,7 @@ def plan_optimizer(
     def load() -> None:
         optimizer.load_state_dict(plain)
         for parameter, state in exact:
-            _undo_casts(optimizer.state[parameter], state)
+            _undo_casts(stored_state(optimizer)[parameter], state)
         fill_weights()
 
     return load

@@ -1,4 +1,4 @@
-"""What `parameter.grad` is while no rank holds that gradient whole."""
+"""What `parameter.grad` is while no rank holds that gradient whole. Optimizer state borrows the class."""
 
 import dataclasses
 import weakref
@@ -32,6 +32,8 @@ class GradientPieces:
     reduced: Tensor | None = None
     #: The whole gradient of this rank's own batches since then.
     unreduced: Tensor | None = None
+    #: False for optimizer state, which is a shard alone.
+    is_sum: bool = True
 
     def add(self, gradient: Tensor) -> None:
         if self.unreduced is None:
@@ -144,11 +146,11 @@ class ShardedGradient(GatheredOnDemand):
         call_on_whole(Operation(Tensor.copy_, (self, values)))
 
     def shortcut(self, operation: Operation) -> Any:
-        if not operation.rescales:
+        if not (operation.rescales or (not self.pieces.is_sum and operation.edits_each_element)):
             return super().shortcut(operation)
         expire_views()
         for piece in self.pieces.held():
-            operation.function(piece, *operation.args[1:])
+            operation.function(piece, *operation.args[1:], **operation.kwargs)
         return self
 
     @classmethod

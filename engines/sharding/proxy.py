@@ -112,6 +112,15 @@ class Operation:
         return isinstance(factor, int | float) or (type(factor) is Tensor and factor.ndim == 0)
 
     @property
+    def edits_each_element(self) -> bool:
+        """Whether it changes each element of its only tensor in the same way, and so can be done to a shard."""
+        if self.effect is not Effect.WRITES or len(self.tensors) > 1:
+            return False
+        operator = getattr(torch.ops.aten, self.name, None)
+        tags = [getattr(operator, name).tags for name in operator.overloads()] if operator else []
+        return self.name == "fill_" or any(torch.Tag.pointwise in one for one in tags)
+
+    @property
     def converts_nothing(self) -> bool:
         """Whether it is a call such as `to` that would return its first argument. Ask without overrides."""
         if self.name not in _CONVERSIONS:

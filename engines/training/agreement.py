@@ -27,6 +27,7 @@ from shardwise.engines.sharding.shards import Shard, is_composite, is_dtensor, l
 from shardwise.engines.training.binding import Binding
 from shardwise.engines.training.checksums import StateVersions, checksum
 from shardwise.engines.training.prepared import Prepared
+from shardwise.engines.training.update import stored_state
 
 FIRST_STEPS = 3
 #: Steps between comparisons of everything. With many tensors there are more, since each costs some kernels.
@@ -284,7 +285,10 @@ class Agreement:
     def _held(self, subject: _Subject) -> tuple[Shard | None, list[Tensor]]:
         parallelism, parameter = self._parallelism, subject.parameter
         if subject.optimizer is not None:
-            shard, entry = parallelism.state_shard(parameter), subject.optimizer.state.get(parameter, {})
+            shard, entry = (
+                parallelism.state_shard(parameter),
+                stored_state(subject.optimizer).get(parameter, {}),
+            )
             leaves = compat.tree_leaves([entry[name] for name in sorted(entry, key=str)])
             leaves = [part for leaf in leaves for part in _plain_parts(leaf)]
             return shard, [leaf for leaf in leaves if isinstance(leaf, Tensor)] if shard else []

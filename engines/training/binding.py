@@ -17,7 +17,8 @@ from shardwise.engines.modules.replaced import current
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.training.shard_state import SHARD_KEY, loaded_shard, mark, only_a_shard, unmarked
 from shardwise.engines.training.state import full_optimizer_state_dict, local_state
-from shardwise.engines.training.update import mark_touched_rows, parameters_of, rekey
+from shardwise.engines.training.update import mark_touched_rows, parameters_of, rekey, stored_state
+from shardwise.engines.training.whole_state import WholeState
 
 _PATCHED = ("step", "add_param_group")
 
@@ -41,6 +42,7 @@ class Binding:
         self.own_step: Callable[..., Any] = optimizer.step
         #: The parameters as of the last `refresh`.
         self.parameters: list[Any] = []
+        self._whole_state: WholeState | None = None
         self._replaced = {name: vars(optimizer).get(name) for name in _PATCHED}
         own_add = optimizer.add_param_group
 
@@ -76,7 +78,12 @@ class Binding:
                     with compat.trainable(parameter):
                         self.on_undo.enter_context(parameter.register_hook(mark_touched_rows))
             self.parameters = parameters
+            self._show_whole_state()
         return self.parameters
+
+    def stepping(self) -> contextlib.AbstractContextManager[None]:
+        """Around the optimizer's own step."""
+        return contextlib.nullcontext() if self._whole_state is None else self._whole_state.hidden()
 
     def follow_replacements(self) -> None:
         successors: dict[Tensor, Tensor] = {
@@ -89,13 +96,14 @@ class Binding:
 
     def shard_state(self, parameters: set[Tensor]) -> None:
         """Cut whole state that predates sharding: Adagrad's, or that of an optimizer that has stepped."""
-        state = self.optimizer.state
+        state = stored_state(self.optimizer)
         if loaded_shard(self.optimizer) is not None:  # this rank's own, as `prepare` has checked
             self.optimizer.param_groups[0] = unmarked(vars(self.optimizer))["param_groups"][0]
         for parameter in parameters & state.keys():
             entry, shard = state.pop(parameter), self._parallelism.state_shard(parameter)
             if shard is not None:
                 state[parameter] = local_state(parameter, shard, entry)
+        self._show_whole_state()
 
     def whole_state(self) -> dict[str, Any]:
         return full_optimizer_state_dict(self.optimizer, self._parallelism, everywhere=True)
@@ -106,6 +114,17 @@ class Binding:
             if method is not None:
                 vars(self.optimizer)[name] = method
         self.on_undo.close()
+        if self._whole_state is not None:
+            self._whole_state.hide()
+
+    def _show_whole_state(self) -> None:
+        """Each stage of a pipeline has all the state of the parameters that it can reach."""
+        parallelism = self._parallelism
+        is_cut = parallelism.reduces_in_backward and not (
+            parallelism.whole_gradients or parallelism.splits_forward
+        )
+        if is_cut and "state" in vars(self.optimizer):
+            self._whole_state = WholeState(self.optimizer, parallelism)
 
     def _patch(self, name: str, function: Callable[..., Any]) -> None:
         """A bound method with the old one's attributes, which is what torch's schedulers look for."""
@@ -146,8 +165,10 @@ class Binding:
         self.loads += 1
         while self._loading:
             parameter, saved = self._loading.popitem()
-            entry = optimizer.state[parameter]
+            entry = stored_state(optimizer)[parameter]
             entry.update({name: compat.tree_map(exact, entry[name], value) for name, value in saved.items()})
+        if self._whole_state is not None:
+            self._whole_state.show()
 
 
 def shard_name(parallelism: Parallelism) -> str | None:

@@ -14,7 +14,7 @@ from shardwise.engines import compat
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.shards import Box, Shard, as_bytes, is_composite, one_box
 from shardwise.engines.training.shard_state import unmarked
-from shardwise.engines.training.update import parameters_of
+from shardwise.engines.training.update import parameters_of, stored_state
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -65,18 +65,27 @@ def optimizer_parts(optimizer: Optimizer, parallelism: Parallelism) -> dict[tupl
     """
     parts: dict[tuple[int, str], Any] = {}
     for index, parameter in enumerate(parameters_of(optimizer)):
-        entry, shard = optimizer.state.get(parameter), parallelism.state_shard(parameter)
+        entry, shard = stored_state(optimizer).get(parameter), parallelism.state_shard(parameter)
         if not entry or shard is None:
             continue
         for name, value in entry.items():
-            if not isinstance(value, Tensor) or value.layout != torch.strided or is_composite(value):
-                if shard.leads:
-                    parts[index, name] = value
-            elif not shard.whole and value.shape == shard.values.shape:
-                parts[index, name] = Part.of(parameter, shard, value)
-            else:
-                parts[index, name] = Part(value.shape, value.dtype, one_box(value), shard.leads)
+            if isinstance(part := state_part(parameter, shard, value), Part) or shard.leads:
+                parts[index, name] = part
     return parts
+
+
+def state_part(parameter: Tensor, shard: Shard, value: Any) -> Any:
+    """One value of the state that this rank holds: a `Part` for a dense tensor, and else the value itself."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided or is_composite(value):
+        return value
+    if not shard.whole and value.shape == shard.values.shape:
+        return Part.of(parameter, shard, value)
+    return Part(value.shape, value.dtype, one_box(value), shard.leads)
+
+
+def on_cpu(value: Any) -> Any:
+    """With a copy of each tensor in it."""
+    return compat.tree_map(lambda one: one.to("cpu", copy=True) if isinstance(one, Tensor) else one, value)
 
 
 def local_state(parameter: Tensor, shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,9 +154,7 @@ def gather(parts: Mapping[Key, Any], parallelism: Parallelism, activity: str) ->
             part.shape, part.dtype, [(b.offsets, b.values.shape) for b in part.boxes if part.primary]
         )
         if isinstance(part, Part)
-        else compat.tree_map(
-            lambda value: value.to("cpu", copy=True) if isinstance(value, Tensor) else value, part
-        )
+        else on_cpu(part)
         for key, part in parts.items()
     }
     everyones = world.lockstep.gather_to(activity, outlines)

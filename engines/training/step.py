@@ -132,7 +132,11 @@ class Stepper:
             return parallelism.masters.publish(binding.parameters)
 
         try:
-            with self._precision.exact(parallelism.device), compat.without_step_hooks(optimizer):
+            with (
+                self._precision.exact(parallelism.device),
+                compat.without_step_hooks(optimizer),
+                binding.stepping(),
+            ):
                 parallelism.update(optimizer, step)
         finally:
             parallelism.masters.gradients.forget(binding.parameters)

@@ -22,6 +22,11 @@ def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def stored_state(optimizer: Optimizer) -> dict[Any, Any]:
+    """What this rank stores. Between steps, `optimizer.state` may stand for the whole."""
+    return getattr(optimizer.state, "stored", optimizer.state)
+
+
 def is_elementwise(optimizer: Optimizer) -> bool:
     """Whether an element's update depends on no other element, so that a tensor may be cut anywhere.
 
@@ -175,7 +180,7 @@ def _set_gradients(pairs: list[tuple[Tensor, Tensor | None]]) -> None:
 def _tables(optimizer: Optimizer) -> list[Any]:
     """The dicts and sets in which an optimizer, or one that it wraps, may keep something by parameter."""
     inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
-    values = [value for one in (optimizer, *inner) for value in vars(one).values()]
+    values = [value for one in (optimizer, *inner) for value in (stored_state(one), *vars(one).values())]
     return list({id(value): value for value in values if isinstance(value, dict | set)}.values())
 
 

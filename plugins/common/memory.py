@@ -91,9 +91,10 @@ def _figures(path: Path) -> dict[str, int]:
 def _whole_state_bytes(engine: Engine, optimizer: Optimizer) -> float:
     """From the bytes that this rank holds for each of its elements."""
     held = elements = total = 0
+    stored = dict(optimizer.state.items())
     for parameter in parameters_of(optimizer):
         total += parameter.numel() * parameter.requires_grad
-        shard, entry = engine.parallelism.state_shard(parameter), optimizer.state.get(parameter)
+        shard, entry = engine.parallelism.state_shard(parameter), stored.get(parameter)
         if shard is not None and entry:
             held += sum(local(one).nbytes for one in entry.values() if isinstance(one, Tensor) and one.ndim)
             elements += shard.values.numel()
