@@ -9,7 +9,7 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lint test test-strict test-scripts test-install test-xla test-emulated-gpu test-gpu ci
-.PHONY: test-transformers bench bench-gpu
+.PHONY: test-transformers docs bench bench-gpu
 
 # pip 24.1 and later reject the metadata of Catalyst 22.4.
 $(VENV)/.base: pyproject.toml constraints.txt
@@ -19,7 +19,7 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(PIP) --editable ".[lightning,catalyst,transformers,tensorboard,dev]"
+	$(PIP) --editable ".[lightning,catalyst,transformers,tensorboard,docs,dev]"
 	touch $@
 
 # These ship as source and import torch to build. They get a folder that only the benchmarks search, because
@@ -45,6 +45,9 @@ lint: $(VENV)/.dev
 
 test: lint
 	$(BIN)/python $(PYTEST) $(ARGS)
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 test-strict: $(VENV)/.dev
 	$(BIN)/python $(PYTEST) tests/engines/conformance -k 3-strict $(ARGS)
@@ -78,8 +81,8 @@ test-xla: $(XLA_VENV)/.xla
 
 # Every test runs, without the cases that repeat others. In each further setting it runs once more.
 ci: $(VENV)/.dev
-	$(MAKE) --jobs 2 lint $(XLA_VENV)/.xla
-	$(BIN)/python $(PYTEST) -m 'not gpu and not xla' --cases each-value --durations 20
+	$(MAKE) --jobs 2 docs $(XLA_VENV)/.xla
+	$(MAKE) test ARGS="-m 'not gpu and not xla' --cases each-value --durations 20"
 	$(MAKE) test-strict ARGS='--cases one'
 	$(MAKE) test-emulated-gpu ARGS='--cases one tests/engines/conformance tests/test_emulated_cuda.py'
 	$(MAKE) --jobs 2 --output-sync test-transformers

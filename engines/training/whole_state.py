@@ -78,7 +78,7 @@ class WholeState(MutableMapping[Any, Any]):
         return bool(self[key]) if self._is_parameter(key) else key in self.stored
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return (self[key] or default) if self._is_parameter(key) else self.stored.get(key, default)
 
     def __setitem__(self, key: Any, entry: Any) -> None:
         if not self._is_parameter(key):
