@@ -16,7 +16,16 @@ ModuleClasses = list[str | type]
 
 
 def option(default: Any, description: str, *, above: float | None = None) -> Any:
-    """A dataclass field with the description that the schema shows and, for numbers, an exclusive bound."""
+    """Declare an option, as a field of a subclass of `Options`.
+
+    Args:
+        default: Its value if none is given, or a dataclass of nested options.
+        description: What the schema and the reference say of it.
+        above: An exclusive lower bound, for a number.
+
+    Returns:
+        The dataclass field.
+    """
     metadata = {"description": description, "above": above}
     if dataclasses.is_dataclass(default) and isinstance(default, type):
         return dataclasses.field(default_factory=default, metadata=metadata)

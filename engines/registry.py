@@ -42,7 +42,16 @@ def _entries() -> dict[str, _Entry]:
 
 
 def register_parallelism(name: str, parallelism: type[Parallelism], *, aliases: Iterable[str] = ()) -> None:
-    """Make `parallelism` an engine named `name`, in this process."""
+    """Make `parallelism` an engine named `name`, in this process.
+
+    Args:
+        name: In lower case, with underscores.
+        parallelism: A subclass of `Parallelism`.
+        aliases: Further names for it.
+
+    Raises:
+        ConfigError: A name is taken, or is spelled otherwise.
+    """
     entry = _Entry(parallelism, tuple(aliases))
     if _entries().get(name) == entry:
         return

@@ -1,4 +1,12 @@
-"""The sharded engines that Catalyst 22 dropped, by their old names, arguments and methods."""
+"""The sharded engines that Catalyst 22 dropped, by their old names, arguments and methods.
+
+`SharedDataParallelFairScaleEngine` is `sharded_ddp`, and `SharedDataParallelFairScaleAMPEngine` the same in fp16.
+`FullySharedDataParallelFairScaleEngine` is `fsdp`. `PipelineParallelFairScaleEngine` is `pipeline`, by default with one
+rank for each entry of `balance`. Arguments after `address` and `port` are keywords.
+
+They keep `zero_grad`, `backward_loss` and `optimizer_step`, each with `(loss, model, optimizer)`, and `autocast`,
+`sync_device`, `rank`, `world_size` and `is_master_process`. A `DistributedSampler` may stay, but is not needed.
+"""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

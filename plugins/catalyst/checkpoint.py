@@ -30,9 +30,20 @@ _PATIENCE = ("best_score", "num_no_improvement_epochs")
 class ShardwiseCheckpointCallback(ICheckpointCallback):
     """After each epoch and on a signal, saves all that a run needs to go on, under any engine and size.
 
-    `logdir` is a path or a URL, and `logdir/last` is that checkpoint. `resume` is the path of one, or True
-    for `logdir/last` if it exists. With `metric_key`, `logdir/model.best.pth` holds the whole
-    weights of the best epoch.
+    That includes the scheduler, the loss scale, metrics and early stopping. On a signal it saves within the epoch, once
+    the optimizer callbacks have completed a step, and exits. The resumed epoch's training metrics then cover only its
+    remaining batches, and gradients that your own `handle_batch` was still adding up are not saved.
+
+    Args:
+        logdir: A folder that all nodes see, or a URL. `logdir/last` is the checkpoint.
+        loader_key: The loader that has the metric.
+        metric_key: With it, `logdir/model.best.pth` holds the whole weights of the best epoch, for `torch.load`.
+        minimize: Whether a lower value is better.
+        resume: A checkpoint's path, or True for `logdir/last` if it exists. Without it, a run refuses to overwrite one.
+        load_best_on_end: End on the best epoch's weights.
+
+    Raises:
+        ConfigError: `load_best_on_end` has no `metric_key`.
     """
 
     def __init__(

@@ -37,11 +37,34 @@ from shardwise.plugins.common.state import made_whole
 
 
 class ShardwiseEngine:
-    """Runs a Catalyst runner under the shardwise engine `name`, to which `options` go.
+    """Runs a Catalyst runner under a shardwise engine, which is `self.core`.
 
-    It starts `world_size` ranks, by default one for each GPU, or joins those of torchrun. For several nodes,
-    give each the first node's `address` and `port`, the rank of its first worker as `workers_dist_rank`, and
-    its `num_node_workers`. `process_group_kwargs` go to `torch.distributed.init_process_group`.
+    Under torchrun, srun or mpirun it joins the ranks that exist, unless a task gives `num_node_workers`. After `train`,
+    every rank then has whole weights on its CPU, also if all have raised. Ranks that it started hand back the model,
+    criterion, optimizer, scheduler, metrics and counters, and one that `get_model` built arrives as `runner.model`.
+
+    Numbers in `loader_metrics` are averaged over the ranks that have that name, weighted by samples, before they are
+    logged. Those in `epoch_metrics` are averaged before a checkpoint, scheduler or early stop reads them.
+    `need_early_stop` on one rank stops all. `batch_step` and `sample_step` are those of one process. In fp32 and bf16
+    this adds no read from the device. Under `pipeline`, outputs that a callback reads go through the CPU.
+
+    Some faults of Catalyst 22.4 are repaired for the one run, without patching its classes. `SupervisedRunner` gets a
+    `SchedulerCallback` for its `scheduler=`, `model.best.pth` holds the best epoch and not the last, AUC takes fp16,
+    and CMC takes several ranks. The trial of an `OptunaPruningCallback` stays in the calling process, and a pruned one
+    ends all ranks and raises `TrialPruned`.
+
+    Args:
+        name: The engine.
+        world_size: The ranks of all nodes, by default one for each GPU, or 1. One rank runs in the calling process.
+        address: Where nodes meet, by default `MASTER_ADDR`.
+        port: By default `MASTER_PORT`. One node takes a free one.
+        workers_dist_rank: The rank of this node's first process.
+        num_node_workers: The ranks on this node.
+        process_group_kwargs: For `torch.distributed.init_process_group`. `timeout` may be in seconds.
+        **options: The engine's options.
+
+    Raises:
+        ConfigError: A name, an option or a value is unknown.
     """
 
     def __init__(
@@ -68,7 +91,19 @@ class ShardwiseEngine:
 
     @staticmethod
     def from_config(source: Source, overrides: ConfigOverrides = None, **ranks: Any) -> "ShardwiseEngine":
-        """The engine that a config selects. `ranks` are `world_size` and the other arguments of its kind."""
+        """Read the name and the options from a config's `engine` block.
+
+        Args:
+            source: As for `shardwise.from_config`.
+            overrides: Likewise.
+            **ranks: `world_size`, and the other arguments that say where ranks run.
+
+        Returns:
+            The engine for a runner.
+
+        Raises:
+            ConfigError: The config is not valid.
+        """
         return ShardwiseEngine(**engine_block(source, overrides), **ranks)
 
     @property
@@ -169,7 +204,17 @@ class ShardwiseEngine:
         self.core.backward(loss, **kwargs)
 
     def forward_backward(self, model: nn.Module, inputs: Any, targets: Any, loss_fn: LossFunction) -> Tensor:
-        """Add the gradients of `loss_fn(model(inputs), targets)` and return that loss, under any engine."""
+        """Add the gradients of `loss_fn(model(inputs), targets)`, under any engine. All ranks must call.
+
+        Args:
+            model: The runner's.
+            inputs: As for `Engine.forward_backward`.
+            targets: The second argument of `loss_fn`.
+            loss_fn: Such as the runner's criterion.
+
+        Returns:
+            The loss, which a callback does not backpropagate again.
+        """
         return self._running().forward_backward(model, inputs, targets, loss_fn)
 
     def unscale_gradients(self, optimizer: Optimizer | None = None) -> None:

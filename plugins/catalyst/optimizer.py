@@ -14,8 +14,17 @@ from shardwise.engines.errors import ConfigError
 class ShardwiseOptimizerCallback(OptimizerCallback, IBackwardCallback):
     """Stands in for both `BackwardCallback` and `OptimizerCallback`, neither of which can clip.
 
-    A step uses the mean of the losses of `accumulation_steps` batches, and an epoch ends with a step.
-    `max_norm` clips the global, unscaled gradient norm, and logs it as `gradient/norm`.
+    Args:
+        metric_key: The loss, in `batch_metrics`.
+        optimizer_key: Which optimizer, if the runner has a dict of them.
+        accumulation_steps: A step uses the mean of so many batches' losses, where Catalyst's callback takes their sum.
+            An epoch ends with a step.
+        max_norm: Clips the global, unscaled gradient norm, and logs it as `gradient/norm`.
+        norm_type: The order of that norm.
+        clip_value: Clamps each element of the gradients.
+
+    Raises:
+        ConfigError: A count or a bound is not above 0.
     """
 
     def __init__(

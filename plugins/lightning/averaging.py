@@ -28,6 +28,9 @@ class ShardedWeightAveraging(_Callback):
         decay: The share of the old average in the new one. ``None`` weighs all steps equally.
         update_every_n_steps: Optimizer steps between updates.
         update_starting_at_step: The first step to take in, counted from 0.
+
+    Raises:
+        ConfigError: `update_every_n_steps` is below 1.
     """
 
     def __init__(

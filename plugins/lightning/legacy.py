@@ -1,4 +1,14 @@
-"""The names under which Lightning 1.9 offered fairscale, with their old arguments."""
+"""The names under which Lightning 1.9 offered fairscale, with their old arguments.
+
+- `ddp_sharded` and `DDPShardedStrategy` run `sharded_ddp`, and `ddp_sharded_spawn` and `DDPSpawnShardedStrategy` spawn
+  it. Either string may end in `_find_unused_parameters_false`.
+- `ddp_fully_sharded`, `fsdp_native` and `DDPFullyShardedStrategy` run `fsdp`, and `fsdp_native_full_shard_offload` adds
+  `cpu_offload`.
+- `ShardedNativeMixedPrecisionPlugin(16, device, scaler)` is `precision="fp16"` with the scaler's settings, and `"bf16"`
+  works likewise.
+
+The classes translate fairscale's arguments. One that has no effect now warns once, and says why.
+"""
 
 import warnings
 from collections.abc import Mapping

@@ -25,15 +25,42 @@ _UNTIL_CHOSEN = {"precision": "bf16"}
 
 
 class ShardwiseStrategy(_Strategy):
-    """Train with the engine called `name`.
+    """Train with the engine called `name`, which is then `self.engine`.
+
+    What one rank alone decides or knows, all follow:
+
+    - After `trainer.should_stop`, they stop where one device would. If `val_check_interval` is a time, they validate
+      when any rank's clock says so.
+    - A value that `ModelCheckpoint`, `EarlyStopping` or `ReduceLROnPlateau` monitors is combined as with
+      `sync_dist=True`, and one with `rank_zero_only` is rank 0's. `Tuner.lr_find` sees the combined batch's loss.
+    - The logger's version, and which checkpoint is `last` or `best`, are rank 0's.
+    - After a signal to stop, or SLURM's to requeue, they finish the optimizer step and save. Then they raise
+      `SIGTERMException` with 128 plus the signal, or requeue.
+    - `trainer.log_dir`, `save_checkpoint` or `all_gather` on one rank alone is an error that says where each rank is.
+
+    A rank with no sample left runs a filler. What that step logs, adds to a torchmetric or appends to a list of the
+    module's is undone, but hooks and callbacks see it, with `engine.batch_weight == 0`. `predict` keeps Lightning's own
+    sampler, so that a `BasePredictionWriter` gets indices. `trainer.train_dataloader` gives the loader's own batches,
+    and needs no other rank.
+
+    A checkpoint within an epoch holds every rank's position, random state and `DataModule` state, and resumes with the
+    next batch. Streams that split themselves resume there only on as many ranks, and on one device the loader starts
+    over. `on_save_checkpoint` runs on all ranks, and rank 0's result is saved. Where weights are sharded, the others
+    see blank tensors in `state_dict`.
 
     Args:
-        name: The engine, such as ``sharded_ddp`` or ``fsdp``.
-        start_method: How Lightning starts the ranks. ``auto`` forks in a notebook, and else is ``popen``.
-        checkpoint_format: ``full`` writes an ordinary file. ``sharded`` writes a folder, from all ranks.
-        keep_sharded: Leave the model sharded when a run ends, instead of whole on each rank's CPU.
-        process_group_backend: As for Lightning's ``DDPStrategy``.
-        options: The engine's options.
+        name: The engine, such as `sharded_ddp` or `fsdp`.
+        start_method: How Lightning starts the ranks. `auto` forks in a notebook, and else is `popen`. The strings
+            `shardwise_<name>_spawn` and `shardwise_<name>_fork` choose it too.
+        checkpoint_format: `full` writes an ordinary file. `sharded` writes a folder, from all ranks. Both are always
+            read. Lightning's own state in a folder is read with `weights_only=True`, unless you say otherwise.
+        keep_sharded: Leave the model sharded when a run ends, instead of whole on each rank's CPU. Only this Trainer
+            can then use it. Needs `popen`.
+        process_group_backend: As for Lightning's `DDPStrategy`.
+        **options: The engine's options.
+
+    Raises:
+        ConfigError: A name, an option or a value is unknown.
     """
 
     def __init__(
@@ -62,7 +89,19 @@ class ShardwiseStrategy(_Strategy):
 
     @classmethod
     def from_config(cls, source: Source, overrides: Overrides = None, **arguments: Any) -> Self:
-        """The strategy for a config's `engine` block. `arguments` go to the constructor."""
+        """Read the name and the options from a config's `engine` block.
+
+        Args:
+            source: As for `shardwise.from_config`.
+            overrides: Likewise.
+            **arguments: For the constructor.
+
+        Returns:
+            The strategy.
+
+        Raises:
+            ConfigError: The config is not valid.
+        """
         block = configs.engine_block(source, overrides)
         written = configs.load_config(source, overrides).engine
         defaults = dataclasses.asdict(create_engine(block["name"]).options)
