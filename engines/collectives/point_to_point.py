@@ -75,7 +75,12 @@ class PointToPointCollectives(Collectives):
             return self._share(parts, tag ^ 1, ALL_REDUCE)
 
         job = self._worker.submit(reduce_and_share)
-        return lambda: job.result()()
+
+        def finish() -> None:
+            with self._waiting(ALL_REDUCE):
+                job.result()()
+
+        return finish
 
     def _share(self, parts: Sequence[Tensor], tag: int, activity: str) -> Finish:
         works = self._swap([parts[self.rank]] * len(self._peers), [parts[peer] for peer in self._peers], tag)
