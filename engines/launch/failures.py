@@ -23,7 +23,12 @@ _LOST_PEER = re.compile(
 
 
 class RankError(ShardwiseError):
-    """A launched rank failed. `rank` failed first; `error` is what it raised, where that could be carried."""
+    """A launched rank failed.
+
+    Attributes:
+        rank: The rank that failed first.
+        error: What it raised, or None if it was killed or that could not be carried.
+    """
 
     def __init__(self, message: str, rank: int | None = None, error: BaseException | None = None) -> None:
         super().__init__(message)

@@ -60,16 +60,41 @@ def launch(
     first_rank: int = 0,
     local_world_size: int | None = None,
 ) -> Result:
-    """Call `fn(*args)` on `world_size` new processes and return rank 0's result.
+    """Call `fn(*args)` on `world_size` new processes, which get torchrun's variables.
 
-    Each rank gets its own copy of `fn` and `args`, and torchrun's variables, from which an engine sets
-    itself up. In a process that is a rank already, `fn` is just called; a task of srun or mpirun is one
-    unless it gives `local_world_size`. If a rank fails, all are ended and `RankError` gives the first cause.
-    SIGTERM, SIGUSR1, SIGHUP and Ctrl-C are passed on to the ranks, and a second Ctrl-C kills them.
+    In a process that is a rank already, `fn` is just called. A task of srun or mpirun is one unless it gives
+    `local_world_size`. For several nodes, call this on each.
 
-    `world_size` defaults to the number of GPUs, or 1. For several nodes, call this on each with the first
-    node's `address` and `port`, and the node's own `first_rank` and `local_world_size`. The nodes without
-    rank 0 return None.
+    Ranks do not run the script again. They inherit the environment, the working directory, `sys.path`, `sys.argv`,
+    imported plugins and registered parallelisms. Of torch they inherit the default dtype and device, the matmul
+    precision, deterministic mode, the random state if the script has seeded it, and the switches of `torch.backends`,
+    such as `benchmark`, `deterministic`, `allow_tf32`, `fp32_precision` and the enabled attention kernels. Unless
+    `OMP_NUM_THREADS` is set, they split the CPU's threads evenly. Whatever a rank has started ends with it.
+
+    The launcher serves the store on which ranks meet, so that it outlives any rank. On one machine the store and gloo
+    listen on loopback only. Nodes wait 15 minutes for the first one, which at the end waits as long as they answer.
+
+    Args:
+        fn: It travels by cloudpickle, as `args` do, so closures work and each rank gets a copy of its own.
+        world_size: The ranks of all nodes together. By default one for each GPU, or 1.
+        *args: For `fn`.
+        address: Where the node with rank 0 listens.
+        port: Its port. One node takes a free one.
+        first_rank: The global rank of this node's first process.
+        local_world_size: The ranks on this node, by default all.
+
+    Returns:
+        Rank 0's result, and None on the other nodes. A process that was a rank already gets its own.
+
+    Raises:
+        RankError: A rank raised, was killed or stalled, and all were ended. If a node is cut off, every launcher
+            raises within 30 seconds of the engine's `timeout`. If only ranks got a signal and stopped for it, its
+            `error` is `Preempted`.
+        KeyboardInterrupt: Ctrl-C was passed on, and the ranks have ended. Once one has left by it, the others get
+            3 seconds. A second Ctrl-C kills them, as does SIGKILL to the launcher.
+        Preempted: SIGTERM, SIGUSR1 or SIGHUP was passed on, and the ranks did not handle it and return. A launcher
+            that is cut off ends even those that handle it, once the other nodes have been silent for 15 seconds.
+        ConfigError: The sizes do not fit together, nodes disagree on them, or the system is not POSIX.
     """
     if not callable(fn):
         raise ConfigError(f"launch takes a function, not {fn!r}. Write launch(train, 2), without calling it.")

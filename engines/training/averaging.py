@@ -66,7 +66,11 @@ class WeightAverage:
         self._write(self._averages)
 
     def full_state_dict(self) -> dict[str, Any]:
-        """All ranks must call. The model's state_dict with averaged weights, on rank 0."""
+        """All ranks must call.
+
+        Returns:
+            The model's `state_dict` with averaged weights on rank 0, and `{}` elsewhere.
+        """
         parts = model_parts(self.model, self._parallelism)
         parts.update(self.parts(tied=True))
         return gather_named(parts, self._parallelism, "full_state_dict of a weight average")

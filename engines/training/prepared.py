@@ -1,4 +1,20 @@
-"""The models and optimizers that one engine holds, and the order in which they are taken in and let go."""
+"""The models and optimizers that one engine holds, and the order in which they are taken in and let go.
+
+`release` undoes all that `prepare` changes. No module, optimizer or scheduler changes its class.
+
+- Parameters move to the device with rank 0's values, and lose their `grad`. Except under `single` they get a hook after
+  accumulation and an attribute that keeps the reducer alive. The user's such hooks wait for the reduction, and under
+  fp16 until the gradient is unscaled. Their `data` lies in a bucket under `oss` and `sharded_ddp`, and is narrowed by
+  `master_weights`, with two hooks that sum whole gradients in fp32. `overlap_all_gather` gives them a class that waits
+  for the new weights. `fsdp`, `tensor_parallel` and `pipeline` replace them, and old references pass every use on.
+- Modules get an instance's `forward` for recomputation, `compile`, `pipeline` and BatchNorm. They get forward hooks as
+  units, as split layers, for watching the batch, for norms under `master_weights` on a CPU, and to refuse a weight that
+  only a folder can fill. Sharded or narrowed ones get a `load_state_dict` hook. A sharded Hugging Face model gets an
+  instance's `save_pretrained`, and the mark `_is_fsdp_managed_module`, which `generate` reads.
+- The thread has a torch function mode from a draw or a forward until its backward. `close` removes it too.
+- An optimizer gets an instance's `step` and `add_param_group` and three `state_dict` hooks, and its state is cut to
+  this rank's part. A scheduler gets an instance's `step`, `state_dict` and `__getstate__`.
+"""
 
 import dataclasses
 import warnings

@@ -15,6 +15,12 @@ def pad(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Pads each sequence on the right, `labels` with -100 and others with 0, and adds `attention_mask`.
 
     Samples of `Documents(packing=True)` share rows instead, and `position_ids` say where each begins.
+
+    Args:
+        samples: Dicts of token ids.
+
+    Returns:
+        One batch, with the samples' keys.
     """
     if PACK_TO in samples[0]:
         # transformers keeps documents apart only where it gets neither a mask nor a cache.

@@ -37,12 +37,26 @@ def assert_parity(
     weight: Callable[[Batch], float | Tensor] | None = None,
     **options: Any,
 ) -> None:
-    """Raise `AssertionError` unless each engine, on `world_size` CPU ranks, trains as one plain process does.
+    """Train a model under each engine on CPU ranks, and compare every step with one plain process.
 
-    `model` is copied, or called if it is a function. `optimizer(model)` makes its optimizer. Each of `batches` is
-    one step's (inputs, targets), for all ranks together. `training=False` runs the model in `eval()` mode, without
-    dropout. `tolerance` bounds the relative error of each gradient and update. `weight(batch)` counts what the loss is
-    a mean over, if not samples. Each of the `options` goes to the engines that take it.
+    Every rank builds the whole model, and rank 0 a second one, so check a large model with fewer layers. LBFGS cannot
+    be checked.
+
+    Args:
+        model: It is copied, or called if it is a function.
+        batches: For each step, the `(inputs, targets)` of all ranks together.
+        loss_fn: Takes the model's output and the targets.
+        optimizer: Makes the optimizer from the model.
+        engines: The names of those to check.
+        world_size: The number of ranks.
+        clip_norm: The norm to which each step clips.
+        training: False runs the model in `eval()` mode, without dropout.
+        tolerance: Bounds the relative error of each gradient and update. By default it follows the precision.
+        weight: Counts what a batch's loss is a mean over, if not samples, as in `Engine.accumulate`.
+        **options: Each goes to the engines that take it.
+
+    Raises:
+        AssertionError: An engine differs or refuses. The message is the report of `shardwise check`.
     """
     __tracebackhide__ = True
     task = Task(model, list(batches), loss_fn, optimizer, clip_norm, training, weight=weight)

@@ -1,6 +1,10 @@
 """Judges one sequence of operations: what may be refused, and how near one process's result the rest must end.
 
 A step is `(rank, operation, *arguments)`. The rank is that which does it alone, or None.
+
+- Only a step that the docs let the engine refuse may be refused. That step is then taken out, and the rest runs again.
+- What one rank did alone counts wholly or not at all.
+- In 16 bits the error may be a fifth of what was learnt, which is the distance from a run whose learning rate is 0.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""`release` undoes everything that docs/architecture.md lists under what `prepare` changes."""
+"""`release` undoes everything that `prepare` changes, as engines/training/prepared.py lists it."""
 
 import pickle
 
