@@ -122,12 +122,6 @@ def main_suite(arguments):
     if not arguments.time_only:
         held = footprint_table(PEERS + OURS, Workload(arguments.model, tokens=8), arguments)
         checks += footprint_checks(held, "fp32")
-    if arguments.plot:
-        from benchmarks.plot import draw
-
-        draw(
-            {label: (held[label]["peak"], ratio(runs, label, "torch DDP")) for label in held}, arguments.plot
-        )
     target_table(checks)
 
 
@@ -249,7 +243,6 @@ def main():
     part = parser.add_mutually_exclusive_group()
     part.add_argument("--time-only", action="store_true")
     part.add_argument("--memory-only", action="store_true")
-    part.add_argument("--plot", metavar="FILE.png")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {unknown.pop()}")

@@ -64,7 +64,7 @@ class _Session:
         self.hooks = ParameterHooks(
             self.parallelism, self.prepared, self.gradients, self.batches.state.replicas
         )
-        self.batches.before_backward += [lambda _: self.hooks.follow(), self.agreement.note_leaves]
+        self.batches.before_backward += [self.hooks.follow, self.agreement.note_leaves]
         self.prepared.before_adopting = self.agreement.verify_newcomers
         self.prepared.after_adopting = self.gradients.unscale_adopted
         self.stepper: Stepper = Stepper(

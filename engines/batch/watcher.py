@@ -24,6 +24,7 @@ from shardwise.engines.batch.state import State
 from shardwise.engines.batch.tape import Input, Node, substitute
 from shardwise.engines.errors import ShardwiseError
 
+_CLIPS = frozenset(["linalg_vector_norm", "clamp_", "_foreach_clamp_min_"])
 _SIZES = frozenset(["shape", "size", "__len__", "numel", "nelement"])
 _READS = frozenset(["item", "__int__", "__float__", "tolist"])
 #: They give no tensor that holds their tensor's values.
@@ -181,8 +182,8 @@ class Watcher:
             return func(*args, **kwargs)
         if name == "__set__" and func.__self__.__name__ != "data":
             return func(*args, **kwargs)
-        if name == "linalg_vector_norm" and self._has_own_gradients and _is_torchs_clip(sys._getframe(2)):
-            return self._require_common(func(*args, **kwargs))
+        if name in _CLIPS and self._has_own_gradients and _is_torchs_clip(sys._getframe(2)):
+            self._require_common(tensors_among([args[0]]))
         if name in _SIZES or name in _READS:
             return self._read(name, func(*args, **kwargs), args[0])
         operation = Operation(func, args, kwargs, state.rows)
@@ -416,15 +417,15 @@ class Watcher:
                 labels.set(gradient, Label(label.share, label.axis, self._state.scope))
         return gradients
 
-    def _require_common(self, norm: Tensor) -> Tensor:
+    def _require_common(self, gradients: list[Tensor]) -> None:
         replicas = self._state.replicas
-        norms = replicas.sum_(replicas.in_own_row(norm.detach().to(replicas.device)))
+        own = torch.stack([one.detach().norm().to(replicas.device, torch.float32) for one in gradients])
+        norms = replicas.sum_(replicas.in_own_row(own))
         if not torch.allclose(norms, norms[0], equal_nan=True):
             raise ShardwiseError(
-                "torch's clip_grad_norm_ was given gradients that the program has assigned, which are still each "
-                "rank's own. Use engine.clip_grad_norm, or call engine.unscale(optimizer) first."
+                "torch's clipping was given gradients that the program has assigned, which are still each rank's "
+                "own. Use engine.clip_grad_norm or clip_grad_value, or call engine.unscale(optimizer) first."
             )
-        return norm
 
     def _is_statistic(self, operation: Operation, what: str) -> bool:
         """Whether an operation that keeps statistics of its first tensor must share them."""

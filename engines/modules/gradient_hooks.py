@@ -110,3 +110,19 @@ def _unless_held(reference: Callable[[], Any], hook: Hook, parameter: Tensor) ->
 def call_weakly(reference: Callable[[], Any], function: Callable[..., object], *arguments: object) -> None:
     if (owner := reference()) is not None:
         function(owner, *arguments)
+
+
+def leaves_of(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors to whose `grad` its backward would add, outside reentrant checkpoints."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+            if (leaf := getattr(node, "variable", None)) is not None:
+                yield leaf
+
+
+def is_the_engines(hook: object) -> bool:
+    """Such hooks work on this rank's part of a gradient."""
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("shardwise.engines.")

@@ -13,6 +13,7 @@ from shardwise.engines import compat
 from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.compat import fsdp as dtensor
 from shardwise.engines.compat import hooks
+from shardwise.engines.modules.gradient_hooks import is_the_engines
 from shardwise.engines.sharding.on_demand import (
     Gathered,
     ShardedWeight,
@@ -41,7 +42,7 @@ class SplitParameter(SplitTensor, ShardedWeight):
         part = _spread(whole.detach(), mesh, [placement])
         parameter = cls._adopt(nn.Parameter(part, whole.requires_grad), lockstep)
         table = hooks.gradient_hooks(whole) or {}
-        table.update({key: functools.partial(_on_whole_gradient, hook) for key, hook in table.items()})
+        table.update({key: functools.partial(_on_whole_gradient, hook=hook) for key, hook in table.items()})
         hooks.share_hooks(whole, parameter)
         return parameter
 
@@ -57,8 +58,8 @@ class SplitParameter(SplitTensor, ShardedWeight):
             return None if self.grad is None else self._adopt(self.grad, self._lockstep)
         if name == "grad=" and value is not None and not isinstance(value, DTensor):
             return operation.function(self, _spread(value.detach(), self.device_mesh, self.placements))
-        if name == "register_hook" and value is not None and not _is_the_engines(value):
-            return self.register_hook(functools.partial(_on_whole_gradient, value))
+        if name == "register_hook" and value is not None and not is_the_engines(value):
+            return self.register_hook(functools.partial(_on_whole_gradient, hook=value))
         if operation.rescales and not isinstance(value, Tensor):
             expire_views()
             return operation.run()
@@ -100,16 +101,11 @@ def _spread(whole: Tensor, mesh: Any, placements: Any) -> Tensor:
     return DTensor.from_local(whole, mesh, [Replicate()], run_check=False).redistribute(placements=placements)
 
 
-def _is_the_engines(hook: Any) -> bool:
-    """Such hooks work on this rank's part."""
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("shardwise.engines.")
-
-
 def _whole(value: Any) -> Any:
     return value.full_tensor() if isinstance(value, DTensor) else value
 
 
-def _on_whole_gradient(hook: Callable[[Tensor], Tensor | None], gradient: Any) -> Tensor | None:
+def _on_whole_gradient(gradient: Any, *, hook: Callable[[Tensor], Tensor | None]) -> Tensor | None:
     if not isinstance(gradient, DTensor):  # under fsdp, and after release
         return hook(gradient)
     whole = gradient.full_tensor().clone()

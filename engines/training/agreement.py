@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.gradient_hooks import leaves_of
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.on_demand import is_gathered_copy
 from shardwise.engines.sharding.shards import Shard, is_composite, is_dtensor, local
@@ -166,16 +167,11 @@ class Agreement:
         """Such as a criterion's temperature, which another optimizer may train on each rank's own gradient."""
         if self._steps or self._is_alone or self._parallelism.splits_forward:
             return
-        seen, waiting = set(), [loss.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                waiting += [source for source, _ in node.next_functions]
-                leaf: Any = getattr(node, "variable", None)
-                is_foreign = type(leaf) is nn.Parameter and not is_gathered_copy(leaf)
-                is_foreign = is_foreign and leaf not in self._prepared.parameters
-                if is_foreign and not any(leaf is known() for known, _ in self._unprepared):
-                    self._unprepared.append((weakref.ref(leaf), checksum(leaf)))
+        for leaf in leaves_of(loss):
+            is_foreign = type(leaf) is nn.Parameter and not is_gathered_copy(leaf)
+            is_foreign = is_foreign and leaf not in self._prepared.parameters
+            if is_foreign and not any(leaf is known() for known, _ in self._unprepared):
+                self._unprepared.append((weakref.ref(leaf), checksum(leaf)))
 
     def _unprepared_sums(self, held: Collection[Tensor]) -> list[tuple[Any, ...]]:
         """For each that is not `held`: its shape, and its checksum at first and now."""

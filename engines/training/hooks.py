@@ -1,12 +1,13 @@
 """Lets a `register_hook` on a parameter do what it would in one process, where it sees the whole batch's gradient.
 
-A mask or a factor gives the same on each rank's gradient as on their mean, and costs nothing here. A hook that is
-seen to change the gradient in any other way, as a clamp does, gets the ranks' mean from then on.
+Where all ranks have a hook and their losses reach its parameter, it is shown the ranks' mean, at the cost of an
+all-reduce. A mask or a factor gives the same on each rank's own gradient, so once it is seen to be one it costs
+nothing. A hook that only some ranks run cannot wait for the others, and must be of that kind or only look.
 """
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from shardwise.engines.batch.completion import Replicas
 from shardwise.engines.compat.hooks import gradient_hooks
 from shardwise.engines.compat.subclasses import DispatchMode
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.gradient_hooks import is_the_engines, leaves_of
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.proxy import Operation
 from shardwise.engines.training.gradients import OwnedGradients
@@ -40,22 +42,27 @@ class ParameterHooks:
     ) -> None:
         self._parallelism, self._prepared = parallelism, prepared
         self._gradients, self._replicas = gradients, replicas
+        #: For the coming backward: a bit for each hooked parameter, and the ranks' masks of them.
+        self._shared: tuple[dict[Tensor, int], Callable[[], tuple[int, int]]] | None = None
+        self._backward: int | None = None
 
-    def follow(self) -> None:
+    def follow(self, loss: Tensor | None = None) -> None:
         """Before a backward: take over the hooks that are new. Their handles go on working."""
-        parameters = self._prepared.parameters
+        parameters, hooked, asking = self._prepared.parameters, {}, 0
         with compat.without_subclass_overrides():
             tables = list(map(gradient_hooks, parameters))
-        for parameter, table in itertools.compress(zip(parameters, tables, strict=True), tables):
-            for key, hook in list((table or {}).items()):
-                if isinstance(hook, _Hook) and (
-                    hook.owner() is not self or hook.parameter() is not parameter
-                ):
-                    hook = hook.function  # from before a `release`
-                if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(
-                    "shardwise.engines."
-                ):
-                    table[key] = _Hook(hook, self, parameter)  # type: ignore[index]
+        for at, parameter in itertools.compress(enumerate(parameters), tables):
+            for hook in self._take_over(tables[at] or {}, parameter):
+                hooked[parameter] = 1 << at
+                asking |= (not hook.scales) << at
+        self._shared, self._backward = None, None
+        options, parallelism = self._parallelism.options, self._parallelism
+        if loss is None or self._replicas.size == 1 or parallelism.splits_forward:
+            return
+        if options.batch_statistics == "whole":  # so weighing the loss is about to send a message
+            leaves = set(leaves_of(loss)) if hooked else set()
+            reached = sum(bit for one, bit in hooked.items() if _graph_leaf(one) in leaves)
+            self._shared = hooked, parallelism.world.lockstep.carry("hooks", (reached, asking), _merge)
 
     def run(self, hook: "_Hook", parameter: Tensor, gradient: Tensor) -> Tensor | None:
         scale = self._gradients.running_scale
@@ -63,24 +70,58 @@ class ParameterHooks:
         if parameter not in self._prepared.parameters or not (is_partial or scale != 1):
             return hook.function(gradient)
         true = gradient if scale == 1 else gradient.float() / scale
-        if hook.is_linear:
-            with _Linearity(own := true.clone()) as watch:
-                result = hook.call(own)
-            if result is own and not watch.has_written:  # it only looks
+        is_shared = self._is_shared(parameter)
+        if is_shared or hook.is_linear:
+            with _Linearity(shown := self._mean(true) if is_shared else true.clone()) as watch:
+                result = hook.call(shown)
+            only_looks = result is shown and not watch.has_written
+            hook.scales = watch.is_linear and not only_looks
+            if only_looks:
                 return None
             hook.is_linear = watch.is_linear or not is_partial
-        if not hook.is_linear:
+        if not (is_shared or hook.is_linear):
             if self._parallelism.splits_forward:
                 raise ShardwiseError(
                     f"A hook on {self._prepared.describe(parameter)} is not linear in the gradient, of which a "
                     "pipeline shows it one microbatch's at a time. Edit `grad` afterwards, or use clip_grad_value."
                 )
-            mean = self._replicas.sum(true.float() if true.itemsize < 4 else true) / self._replicas.size
-            result = hook.call(mean.to(true.dtype))
+            result = hook.call(self._mean(true))
         if scale == 1:
             return result
         # A clamp would hide an overflow from the step.
         return torch.where(gradient.isfinite(), (result * scale).to(gradient.dtype), gradient)
+
+    def _take_over(self, table: dict[Any, Any], parameter: Tensor) -> Iterator["_Hook"]:
+        for key, hook in list(table.items()):
+            if isinstance(hook, _Hook) and (hook.owner() is not self or hook.parameter() is not parameter):
+                hook = hook.function  # from before a `release`
+            if callable(hook) and not is_the_engines(hook):
+                table[key] = hook = _Hook(hook, self, parameter)
+            if isinstance(hook, _Hook):
+                yield hook
+            else:  # one of the engine's may run a user's, which it then takes by keyword
+                yield from self._take_over(getattr(hook, "keywords", {}), parameter)
+
+    def _is_shared(self, parameter: Tensor) -> bool:
+        """Whether all ranks run its hooks in this backward, and one of them needs the mean."""
+        if self._backward is None:
+            self._backward = compat.backward_id()
+        if self._shared is None or self._backward != compat.backward_id():
+            return False
+        bits, (on_all, on_any) = self._shared[0], self._shared[1]()
+        return bool(bits.get(parameter, 0) & on_all & on_any)
+
+    def _mean(self, gradient: Tensor) -> Tensor:
+        total = self._replicas.sum(gradient.float() if gradient.itemsize < 4 else gradient)
+        return (total / self._replicas.size).to(gradient.dtype)
+
+
+def _merge(one: tuple[int, int], other: tuple[int, int]) -> tuple[int, int]:
+    return one[0] & other[0], one[1] | other[1]
+
+
+def _graph_leaf(parameter: Any) -> Tensor:
+    return parameter.graph_leaf() if hasattr(parameter, "graph_leaf") else parameter
 
 
 class _Hook:
@@ -90,7 +131,8 @@ class _Hook:
         self, function: Callable[[Tensor], Tensor | None], owner: ParameterHooks, parameter: Tensor
     ) -> None:
         self.function, self.owner, self.parameter = function, weakref.ref(owner), weakref.ref(parameter)
-        self.is_linear = True
+        #: Whether nothing else has been seen, and whether it was seen to change the gradient so.
+        self.is_linear, self.scales = True, False
 
     def __call__(self, gradient: Any) -> Tensor | None:
         owner, parameter = self.owner(), self.parameter()

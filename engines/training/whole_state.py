@@ -34,7 +34,9 @@ class WholeState(MutableMapping[Any, Any]):
         parameters = parameters_of(optimizer)
         lacks = [parallelism.state_shard(parameter) is None for parameter in parameters]
         #: Whether some rank has no part of a parameter's state, and so has to be told what it consists of.
-        self.is_lacking = dict(zip(parameters, parallelism.world.lockstep.any("prepare", lacks), strict=True))
+        self.is_lacking: dict[Tensor, bool] = dict(
+            zip(parameters, parallelism.world.lockstep.any("prepare", lacks), strict=True)
+        )
         self._outlines: dict[Tensor, dict[str, Any]] | None = None
         self.show()
 

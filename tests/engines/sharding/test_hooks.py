@@ -15,9 +15,9 @@ HOOKS = {
 }
 
 
-def hooked(hook, *, before=True):
+def hooked(hook, *, before=True, make=Net):
     def script(run):
-        model = Net()
+        model = make()
         handles = [one.register_hook(hook) for one in model.parameters() if before]
         model, optimizer = run.prepared(model)
         handles += [one.register_hook(hook) for one in model.parameters() if not before]
@@ -41,6 +41,52 @@ def test_it_does_not_see_the_loss_scale(ranks, kind):
     plain = cluster.run(hooked(HOOKS[kind]))
     scaled = cluster.run(hooked(HOOKS[kind]), precision="fp16", scaler={"init_scale": 256.0})
     torch.testing.assert_close(scaled, plain, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["ddp", "sharded_ddp", "fsdp"])
+def test_one_that_only_looks_sees_the_whole_batchs_gradient_once(cluster):
+    def script(run):
+        (model, optimizer), seen = run.prepared(), []
+        model.stem.weight.register_hook(seen.append)
+        model.head.bias.register_hook(lambda gradient: seen.append(gradient.norm()))
+        torch.autograd.graph.register_multi_grad_hook(list(model.blocks[1].up.parameters()), seen.extend)
+        for seed in range(2):
+            run.loss(model, seed).backward()
+            run.step(optimizer)
+        return sorted(seen, key=lambda one: (one.shape, one.sum())), run.weights(model)
+
+    cluster.assert_parity(script)
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_a_mask_needs_no_rank_that_does_not_use_its_parameter(cluster):
+    def script(run):
+        model, optimizer = run.prepared(nn.ModuleList(nn.Linear(7, 5) for _ in range(2)))
+        mask = torch.arange(7, device=run.engine.device) % 2
+        for head in model:
+            head.weight.register_hook(lambda gradient: gradient * mask)
+        for seed in range(2):
+            losses = [model[rank % 2](run.batch(seed, rank)[0]).square().mean() for rank in run.ranks]
+            run.engine.backward(sum(losses) / len(losses))
+            run.step(optimizer)
+        return run.weights(model)
+
+    cluster.assert_parity(script, find_unused_parameters=True)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["clamp", "normalise"])
+def test_it_sees_all_of_a_layer_that_tensor_parallelism_splits(ranks, engine, kind):
+    split = {"size": 2, "plan": {"0": "colwise", "2": "rowwise"}}
+    cluster = Cluster(ranks(4), engine, {"tensor_parallel": split})
+    cluster.assert_parity(
+        hooked(
+            HOOKS[kind],
+            before=kind == "clamp",
+            make=lambda: nn.Sequential(nn.Linear(7, 8), nn.Tanh(), nn.Linear(8, 5)),
+        ),
+        replicas=2,
+    )
 
 
 def test_one_rank_alone_may_look_and_a_pipeline_refuses_a_clamp(ranks):
@@ -92,7 +138,8 @@ def test_sparse_adam_steps_a_row_whose_gradient_is_zero(cluster):
 
 
 @pytest.mark.parametrize("name", ["ddp", "sharded_ddp"])
-def test_torchs_clipping_refuses_assigned_gradients_until_they_are_reduced(cluster):
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+def test_torchs_clipping_refuses_assigned_gradients_until_they_are_reduced(cluster, clip):
     def script(run, reduces=False):
         model, optimizer = run.prepared(nn.Sequential(nn.Linear(7, 6), nn.Linear(6, 5)))
         parameters = list(model.parameters())
@@ -102,7 +149,7 @@ def test_torchs_clipping_refuses_assigned_gradients_until_they_are_reduced(clust
             parameter.grad = gradient
         if reduces and not run.is_reference:
             run.engine.unscale(optimizer)
-        nn.utils.clip_grad_norm_(parameters, 0.01)
+        clip(parameters, 0.01)
         run.step(optimizer)
         return run.weights(model)
 
