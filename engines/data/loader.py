@@ -122,13 +122,26 @@ class PreparedLoader:
         """The position in the epoch, counted in samples of all ranks. Needs no other rank.
 
         Rank 0's serves all ranks. Where each reads its own data, its own state also has its order and cursor.
+
+        Returns:
+            What `load_state_dict` takes.
         """
         if self._is_restored and self._current is not self._resumed:
             return dict(self._restored or {})
         return dict(self._current.epoch.position or self._state(self._current))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next iteration goes on with the rest of that epoch, or is the next epoch if none of it is left."""
+        """The next iteration goes on with the rest of that epoch, or is the next epoch if none of it is left.
+
+        A look at one batch, as by `next(iter(loader))`, does not move the position. If a wrapper had fetched ahead, it
+        resumes after the last batch that was trained on, provided that was known by its tensors.
+
+        Args:
+            state: From `state_dict`, also on another number of ranks.
+
+        Raises:
+            CheckpointError: The position does not fit this loader. A stream tells that only when it is iterated.
+        """
         state, reader = dict(state), self._reader
         if state["ranks"] not in (None, self._parallelism.data_size):
             if state["samples"] and not state.get("is_finished"):

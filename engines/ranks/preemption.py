@@ -41,6 +41,8 @@ class Preemption:
     A signal that the program ignores stays ignored. One that it handles stays its own, except for SIGTERM,
     which both hear. Of nested blocks only the outermost hears anything. A signal that comes after the last
     `agree` takes its usual course when the block ends.
+
+    Forked loader workers leave these signals to their rank.
     """
 
     _outermost: "Preemption | None" = None
@@ -66,7 +68,14 @@ class Preemption:
             signal.raise_signal(self.noted)
 
     def agree(self, engine: Any) -> int:
-        """All ranks must call, between two steps. Returns on all the signal that any has noted, or 0."""
+        """All ranks must call, between two steps. It costs one small message.
+
+        Args:
+            engine: The engine whose ranks are to agree.
+
+        Returns:
+            On all ranks, the signal that any has noted, or 0.
+        """
         return self.follow(engine.parallelism.world.lockstep.reduce("asking for a signal", self.noted, max))
 
     def follow(self, highest: int) -> int:
@@ -77,7 +86,11 @@ class Preemption:
         return self.agreed
 
     def exit_if_agreed(self) -> None:
-        """Raise `Preempted` if the ranks have agreed to stop. Call it once they have saved."""
+        """Call it once the ranks have saved.
+
+        Raises:
+            Preempted: They have agreed to stop.
+        """
         if self.agreed:
             raise Preempted(self.agreed)
 

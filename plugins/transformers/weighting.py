@@ -38,9 +38,13 @@ class Weighting(_Trainer):
     _trained_share = Share()
 
     def loss_weight(self, inputs: Any) -> Tensor | float | None:
-        """What the loss of this batch is a mean over: its labels that are not -100, or if None, its samples.
+        """Override it for a loss that is a mean over something else, if the engine cannot see that itself.
 
-        Override it for a loss that is another mean. Training needs that only if the engine cannot see into it.
+        Args:
+            inputs: This rank's batch.
+
+        Returns:
+            What its loss is a mean over: by default its labels that are not -100. None stands for its samples.
         """
         if (items := self._get_num_items_in_batch([inputs], self.args.device)) is not None:
             return items
