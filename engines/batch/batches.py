@@ -459,7 +459,8 @@ class Batches:
             return run(loss)
         loss = scaled(loss, self.weigh(loss, is_plain_backward=True))
         try:
-            return run(loss)
+            with self._parallelism.world.clock.span("backward"):
+                return run(loss)
         except BaseException:
             self._parallelism.hooks.on_failed_backward()
             raise

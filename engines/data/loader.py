@@ -86,10 +86,10 @@ class PreparedLoader:
     def __iter__(self) -> Iterator[Any]:
         iteration, outer, exhausted = _Iteration(), self._current, False
         epoch, rank, batches = iteration.epoch, self._parallelism.data_rank, self._batches
-        rounds = self._rounds(iteration)
+        rounds, clock = self._rounds(iteration), self._parallelism.world.clock
         try:
             while True:
-                with batches.watcher.switched(False), naming_full_shm():
+                with batches.watcher.switched(False), naming_full_shm(), clock.span("data"):
                     if (drawn := next(rounds, None)) is None:
                         break
                     batch, samples, rows = drawn

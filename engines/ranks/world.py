@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.engines.collectives import Collectives, connect
+from shardwise.engines.collectives.clock import Clock
 from shardwise.engines.collectives.links import GlooLinks, SocketLinks, connect_locally
 from shardwise.engines.collectives.lockstep import Lockstep, cut_short
 from shardwise.engines.collectives.recovery import Recovery
@@ -56,6 +57,7 @@ class World:
         self._watchdog: Watchdog | None = None
         self._recovery: Recovery | None = None
         self.device = choose_device(options.device)
+        self.clock = Clock(self.device)
         self._cleanup = contextlib.ExitStack()
         self._groups = Groups(self.device, options.timeout)
         if self.device.type == "cuda":
@@ -76,6 +78,7 @@ class World:
         group = self._groups.make(None, "gloo", interruptible=False)
         self._watchdog = watchdog = self._watch(group)
         watchdog.interrupts.append(self._groups.interrupt)
+        watchdog.clock = self.clock
         lockstep = self._connect_lockstep(group)
         self._recovery = Recovery(lockstep, watchdog, self.device)
         self._cleanup.callback(self._recovery.close)
