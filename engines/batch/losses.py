@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise.engines import compat
 from shardwise.engines.batch import algebra, completion
 from shardwise.engines.batch.completion import PER_RANK, Key, Replicas
 from shardwise.engines.batch.labels import Label, Share
@@ -228,7 +229,11 @@ class Loss:
         if self.node is None or not (values[self.node].requires_grad and self._loss.requires_grad):
             return self._factor * weight
         weight = weight if part is None else weight * part.fraction
-        gradients = torch.autograd.grad(values[self.node].sum(), list(leaves.values()), allow_unused=True)
+        total = values[self.node].sum()
+        with (
+            compat.without_subclass_overrides()
+        ):  # as autograd has them: of a sliced sequence, this rank's slice
+            gradients = torch.autograd.grad(total, list(leaves.values()), allow_unused=True)
         probes = [
             values[call.probe] for call in self._calls if call.probe and self._keys[call.probe] in form.shared
         ]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardwise.engines.compat import trainable
@@ -10,6 +11,11 @@ from shardwise.engines.compat import trainable
 def gradient_hooks(tensor: Any) -> dict[int, Any] | None:
     """The live table of `register_hook`, which the hooks' handles refer to."""
     return tensor._backward_hooks
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The functions that pack and unpack what autograd saves now, which a further pair would replace."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def share_hooks(source: Any, target: Any) -> None:

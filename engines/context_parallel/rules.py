@@ -1,0 +1,342 @@
+"""The operations that are known to treat each position by itself, and where their results have the positions.
+
+A rule returns `NotImplemented` for a call that it does not cover, whose tensors are then gathered. So a missing
+rule costs memory and never the result.
+"""
+
+import contextlib
+import functools
+import math
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.engines.batch.axes import DIM_POSITIONS, Operation, names, tensors_among
+from shardwise.engines.batch.reductions import targets_weight
+from shardwise.engines.context_parallel.attention import attend
+from shardwise.engines.context_parallel.cuts import Cut
+from shardwise.engines.context_parallel.sliced import Sliced, on_slices, own, piece, sliced, whole
+
+Rule = Callable[[Operation], Any]
+
+_RANDOM = names("dropout alpha_dropout rand_like randn_like randint_like bernoulli normal uniform")
+#: Beside those that torch tags as pointwise.
+_POINTWISE = _RANDOM | names(
+    """radd rmul rdiv rtruediv truediv floordiv rpow mod and or xor invert iand ior multiply divide subtract negative
+    absolute float double half bfloat16 long int bool type contiguous clone detach data copy fill zero zeros_like
+    ones_like full_like empty_like masked_fill gelu silu mish softplus elu selu celu relu6 leaky_relu hardtanh
+    hardsigmoid hardswish log_sigmoid softsign complex polar real imag conj"""
+)
+#: Where each takes the dimensions that it works along, and its default. None stands for all.
+_ALONG: dict[str, tuple[int, int | None]] = {
+    **{name: (position, None) for name, position in DIM_POSITIONS.items()},
+    **dict.fromkeys(names("softmax log_softmax cumsum cumprod logcumsumexp select narrow"), (1, None)),
+    **dict.fromkeys(names("sort argsort glu"), (1, -1)),
+    **dict.fromkeys(names("chunk split split_with_sizes tensor_split"), (2, 0)),
+    **dict.fromkeys(names("kthvalue topk"), (2, -1)),
+    **{"unbind": (1, 0), "normalize": (2, 1), "repeat_interleave": (2, None)},
+}
+
+
+def apply(operation: Operation) -> Any:
+    module = getattr(operation.function, "__module__", None) or "torch"
+    is_torchs = module.partition(".")[0] == "torch" and not module.startswith(
+        ("torch._ops", "torch.distributed")
+    )
+    if not is_torchs or operation.kwargs.get("out") is not None:
+        return NotImplemented
+    rule = _RULES.get(operation.name) or (_pointwise if _is_pointwise(operation.name) else None)
+    is_covered = rule is not None and (rule is _pointwise or not operation.writes)
+    return rule(operation) if rule and is_covered else NotImplemented
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, one) for one in getattr(packet, "overloads", list)()]
+    return name in _POINTWISE or any(torch.Tag.pointwise in one.tags for one in overloads)
+
+
+def _first(operation: Operation) -> Any:
+    """The first argument, if it is sliced."""
+    tensor = operation.args[0] if operation.args else None
+    return tensor if isinstance(tensor, Sliced) else None
+
+
+def _largest(tensors: Sequence[Tensor]) -> Any:
+    return max(
+        (one for one in tensors if isinstance(one, Sliced)), key=lambda one: (one.numel(), one.itemsize)
+    )
+
+
+def _results(result: Any, cut: Cut, dim: Callable[[Tensor], int]) -> Any:
+    for one in tensors_among([result]):
+        sliced(one, cut.at(dim(one)))
+    return result
+
+
+def _pointwise(operation: Operation) -> Any:
+    """Tensors are aligned at their ends."""
+    lead = _first(operation) if operation.writes else _largest(operation.tensors)
+    if lead is None or (operation.name == "where" and len(operation.args) + len(operation.kwargs) == 1):
+        return NotImplemented
+    cut, back = lead.cut, lead.ndim - lead.cut.dim
+    dims = [one.ndim - back if one.ndim >= back else None for one in operation.tensors]
+    draws = (
+        operation.name in _RANDOM and operation.kwargs.get("training", True) and operation.kwargs.get("p", 1)
+    )
+    if draws and operation.kwargs.get("generator") is not None:
+        return NotImplemented
+    with cut.group.own_noise() if draws else contextlib.nullcontext():
+        result = on_slices(operation, cut, dims)
+    return lead if operation.writes else _results(result, cut, lambda one: one.ndim - back)
+
+
+def _converted(operation: Operation) -> Any:
+    """Other tensors only lend their dtype and device."""
+    result, tensor = operation.map(own).run(), _first(operation)
+    if tensor is None or operation.name.startswith("new_"):
+        return result
+    return sliced(result, tensor.cut) if result.device == tensor.device else NotImplemented
+
+
+def _along(operation: Operation) -> Any:
+    """Along other dimensions than the positions'."""
+    name, tensor = operation.name, _first(operation)
+    if name in ("max", "min") and len(operation.tensors) == 2:
+        return _pointwise(operation)
+    if tensor is None or len(operation.tensors) > 1 or "quantile" in name:
+        return NotImplemented
+    cut, (position, default) = tensor.cut, _ALONG[name]
+    given = operation.argument(position, "dim", "axis", default=default)
+    given = [given] if type(given) is int else given
+    is_given = isinstance(given, list | tuple) and given
+    dims = [dim % tensor.ndim for dim in given] if is_given else list(range(tensor.ndim))
+    if cut.dim in dims:
+        return _summed(operation, tensor, dims) if name in ("sum", "mean") else NotImplemented
+    shift = sum(dim < cut.dim for dim in dims)
+    return _results(operation.map(own).run(), cut, lambda one: cut.dim - shift * (one.ndim < tensor.ndim))
+
+
+def _summed(operation: Operation, tensor: Sliced, dims: list[int]) -> Any:
+    dtype = operation.kwargs.get("dtype") or tensor.dtype
+    if not dtype.is_floating_point:
+        return NotImplemented
+    keeps, wide = (
+        bool(operation.argument(2, "keepdim", "keepdims")),
+        torch.promote_types(dtype, torch.float32),
+    )
+    total = tensor.cut.group.sum(own(tensor).sum(dims, keeps, dtype=wide))
+    if operation.name == "mean":
+        total = total / math.prod(tensor.shape[dim] for dim in dims)
+    is_widened = operation.name == "sum" and tensor.is_cuda and torch.is_autocast_enabled("cuda")
+    return total if is_widened and "dtype" not in operation.kwargs else total.to(dtype)
+
+
+def _over_last(operation: Operation) -> Any:
+    """Works on the last dimensions of its first tensor, or adds one. Its other tensors are weights."""
+    name, tensor = operation.name, _first(operation)
+    if tensor is None or operation.kwargs.get("max_norm") or operation.kwargs.get("scale_grad_by_freq"):
+        return NotImplemented
+    touched = int(name in ("linear", "view_as_complex"))
+    if name in ("layer_norm", "rms_norm"):
+        shape = operation.argument(1, "normalized_shape")
+        touched = 1 if isinstance(shape, int) else len(shape)
+    elif name == "pad":
+        widths = operation.argument(1, "pad")
+        touched = max(((at // 2) + 1 for at, width in enumerate(widths) if width), default=0)
+    elif name == "one_hot" and operation.argument(1, "num_classes", default=-1) < 0:
+        return NotImplemented
+    elif name == "embedding" and operation.function is not torch.nn.functional.embedding:
+        return NotImplemented  # torch.embedding takes the weight first
+    if tensor.cut.dim >= tensor.ndim - touched:
+        return NotImplemented
+    return sliced(on_slices(operation, tensor.cut, [tensor.cut.dim]), tensor.cut)
+
+
+def _shape_of(operation: Operation, tensor: Tensor) -> torch.Size:
+    """That of the whole result."""
+    if operation.name.endswith("_as"):
+        return operation.argument(1, "other").shape
+    probe = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return operation.function(probe, *operation.args[1:], **operation.kwargs).shape
+
+
+def _reshaped(operation: Operation) -> Any:
+    if (tensor := _first(operation)) is None:
+        return _like(operation)
+    if any(isinstance(one, torch.dtype) for one in (*operation.args, *operation.kwargs.values())):
+        return NotImplemented
+    cut, shape = tensor.cut, _shape_of(operation, tensor)
+    before = math.prod(tensor.shape[: cut.dim]) * cut.outer
+    for dim in range(len(shape)) if tensor.numel() else ():
+        outer, rest = divmod(before, math.prod(shape[:dim]))
+        if outer and not rest and not shape[dim] % (outer * cut.length):
+            cut = Cut(cut.group, cut.bounds, dim, outer, shape[dim] // (outer * cut.length))
+            return sliced(own(tensor).reshape(cut.resized(shape, cut.own_size)), cut)
+    return NotImplemented
+
+
+def _expanded(operation: Operation) -> Any:
+    if (tensor := _first(operation)) is None:
+        return _like(operation)
+    shape = _shape_of(operation, tensor)
+    cut = tensor.cut.at(tensor.cut.dim + len(shape) - tensor.ndim)
+    if shape[cut.dim] != cut.whole_size:
+        return NotImplemented
+    return sliced(own(tensor).expand(cut.resized(shape, cut.own_size)), cut)
+
+
+def _like(operation: Operation) -> Any:
+    """A whole tensor takes the shape of a sliced one."""
+    if not operation.name.endswith("_as"):
+        return NotImplemented
+    return getattr(operation.args[0], operation.name[:-3])(operation.argument(1, "other").shape)
+
+
+def _reordered(operation: Operation) -> Any:
+    if (tensor := _first(operation)) is None:
+        return NotImplemented
+    probe = torch.empty(tensor.cut.resized([1] * tensor.ndim, 2), device="meta")
+    dim = operation.function(probe, *operation.args[1:], **operation.kwargs).shape.index(2)
+    return sliced(operation.map(own).run(), tensor.cut.at(dim))
+
+
+def _joined(operation: Operation) -> Any:
+    """A key-value cache starts from an empty vector, which `cat` passes over."""
+    lead, stacks = _largest(operation.tensors), operation.name == "stack"
+    dims = [lead.cut.dim if one.ndim == lead.ndim and one.numel() else None for one in operation.tensors]
+    dim = operation.argument(1, "dim", "axis", default=0) % (lead.ndim + stacks)
+    if not stacks and dim == lead.cut.dim and len(dims) - dims.count(None) > 1:
+        return NotImplemented
+    if any(one.ndim > 1 and not one.numel() for one in operation.tensors):
+        return NotImplemented
+    cut = lead.cut.at(lead.cut.dim + (stacks and dim <= lead.cut.dim))
+    return sliced(on_slices(operation, lead.cut, dims), cut)
+
+
+def _indexed(operation: Operation) -> Any:
+    tensor, index = operation.args
+    if not isinstance(tensor, Sliced):
+        is_lookup = isinstance(index, Sliced) and index.dtype in (torch.int32, torch.int64)
+        return sliced(tensor[own(index)], index.cut) if is_lookup else NotImplemented
+    entries, cut = list(index) if type(index) is tuple else [index], tensor.cut
+    if not all(one is None or one is ... or type(one) in (int, slice) for one in entries):
+        return NotImplemented
+    rest = [slice(None)] * (tensor.ndim - sum(type(one) in (int, slice) for one in entries))
+    at = entries.index(...) if ... in entries else len(entries)
+    entries[at : at + 1] = rest
+    at = [at for at, one in enumerate(entries) if one is not None][cut.dim]
+    is_one, positions = type(entries[at]) is int, range(cut.whole_size)[entries[at]]
+    positions = range(positions, positions + 1) if is_one else positions
+    if positions == range(cut.whole_size):
+        entries[at] = slice(None)
+    elif positions and positions.step == 1 and not cut.is_merged:
+        cut, entries[at] = cut.narrowed(positions.start, positions.stop)
+    else:
+        return NotImplemented
+    cut = cut.at(sum(type(one) is not int for one in entries[:at]))
+    result = sliced(own(tensor)[tuple(entries)], cut)
+    return result.squeeze(cut.dim) if is_one else result
+
+
+def _picked(operation: Operation) -> Any:
+    """`gather` and `scatter`, where all tensors have all the positions."""
+    lead, tensors = _largest(operation.tensors), operation.tensors
+    position = 2 if operation.name == "take_along_dim" else 1
+    cut, dim = lead.cut, operation.argument(position, "dim")
+    if dim is None or dim % lead.ndim == cut.dim:
+        return NotImplemented
+    if any(one.ndim != lead.ndim or one.shape[cut.dim] != cut.whole_size for one in tensors):
+        return NotImplemented
+    return sliced(on_slices(operation, cut, [cut.dim] * len(tensors)), cut)
+
+
+def _contracted(operation: Operation, terms: Sequence[str], output: str) -> Any:
+    """As `einsum` names dimensions. A tensor whose positions are others than the result's is gathered."""
+    for tensor, term in zip(operation.tensors, terms, strict=True):
+        if isinstance(tensor, Sliced) and (letter := term[tensor.cut.dim]) in output:
+            if any(one.count(letter) > 1 for one in terms):
+                break
+            dims = [one.index(letter) if letter in one else None for one in terms]
+            return sliced(on_slices(operation, tensor.cut, dims), tensor.cut.at(output.index(letter)))
+    return NotImplemented
+
+
+def _product(operation: Operation) -> Any:
+    *added, left, right = (one.ndim for one in operation.tensors)
+    if min(left, right) < 2 or len(operation.args) < len(operation.tensors):
+        return NotImplemented
+    stack = string.ascii_uppercase[: max(left, right) - 2]
+    terms = [(stack + "ij")[len(stack) + 2 - ndim :] for ndim in added]
+    return _contracted(operation, [*terms, (stack + "ik")[-left:], (stack + "kj")[-right:]], stack + "ij")
+
+
+def _einsum(operation: Operation) -> Any:
+    if not isinstance(equation := operation.args[0], str) or "->" not in equation:
+        return NotImplemented
+    inputs, output = equation.replace(" ", "").split("->")
+    terms = [
+        term.replace("...", string.digits[10 - (one.ndim - len(term) + 3) :])
+        for one, term in zip(operation.tensors, inputs.split(","), strict=True)
+    ]
+    rest = "".join(digit for digit in string.digits if any(digit in term for term in terms))
+    return _contracted(operation, terms, output.replace("...", rest))
+
+
+def _loss(operation: Operation) -> Any:
+    """Each rank computes the losses of its positions."""
+    options, name = operation.kwargs, operation.name
+    if len(operation.args) != 2 or "reduction" not in options or _first(operation) is None:
+        return NotImplemented
+    if options.get("size_average") is not None or options.get("reduce") is not None:
+        return NotImplemented
+    (input, target), reduction, weight = operation.args, options["reduction"], options.get("weight")
+    each = Operation(operation.function, operation.args, options | {"reduction": "none"}, 0)
+    if name not in ("cross_entropy", "nll_loss"):
+        if weight is not None or input.shape != target.shape:
+            return NotImplemented
+        losses = _pointwise(each)
+    elif input.ndim < 2 or input.cut.dim == 1:
+        return NotImplemented
+    else:
+        cut = input.cut.at(max(input.cut.dim - 1, 0))
+        if target.shape[cut.dim + (target.ndim == input.ndim and cut.dim > 0)] != cut.whole_size:
+            return NotImplemented
+        targets = piece(target, input.cut if target.ndim == input.ndim else cut)
+        losses = sliced(
+            operation.function(own(input), targets, **each.kwargs | {"weight": whole(weight)}), cut
+        )
+    if reduction not in ("sum", "mean", "batchmean"):
+        return losses if reduction == "none" else NotImplemented
+    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    if reduction == "mean" and target.ndim < input.ndim:
+        total = total / targets_weight(whole(target), whole(weight), options["ignore_index"])
+    elif reduction != "sum":
+        total = total / (losses.numel() if reduction == "mean" else len(input))
+    return total.to(losses.dtype)
+
+
+def _each(rule: Rule, text: str) -> dict[str, Rule]:
+    return dict.fromkeys(names(text), rule)
+
+
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(_ALONG, _along),
+    **_each(_converted, "to type_as cuda new_zeros new_ones new_full new_empty"),
+    **_each(_over_last, "linear embedding layer_norm rms_norm one_hot pad view_as_real view_as_complex"),
+    **_each(_reshaped, "view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze"),
+    **_each(_expanded, "expand expand_as broadcast_to"),
+    **_each(_reordered, "permute transpose swapaxes swapdims movedim moveaxis t T mT"),
+    **_each(_joined, "cat concat concatenate stack"),
+    **_each(_picked, "gather take_along_dim scatter scatter_add"),
+    **_each(_product, "matmul mm bmm addmm baddbmm"),
+    **_each(_loss, "cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss huber_loss"),
+    **_each(_loss, "binary_cross_entropy binary_cross_entropy_with_logits"),
+    "getitem": _indexed,
+    "einsum": _einsum,
+    "scaled_dot_product_attention": attend,
+}

@@ -1,0 +1,208 @@
+"""The tensor that holds a slice of the sequence and stands for the whole, and its slow, right way."""
+
+import math
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from shardwise.engines import compat
+from shardwise.engines.batch.axes import Operation, tensors_among
+from shardwise.engines.batch.labels import Site
+from shardwise.engines.context_parallel.cuts import Cut
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.sharding import proxy
+
+#: Gathering a tensor of this size is worth a warning.
+_LARGE_BYTES = 32 * 2**20
+_warned: dict[Any, Any] = {}
+
+#: By the storage of a slice: for each view that was taken of its gathered copy, the copy, a tensor that shares its
+#: version counter, that version, and the line.
+_views: weakref.WeakKeyDictionary[Any, list[tuple[weakref.ref[Tensor], Tensor, int, Site]]]
+_views = weakref.WeakKeyDictionary()
+
+
+class Sliced(proxy.Proxy):
+    """Autograd and the memory know only this rank's positions. Python sees the whole shape."""
+
+    cut: Cut
+    #: Computes an operation from the slices, or returns `NotImplemented`.
+    rule: ClassVar[Callable[[Operation], Any]]
+
+    def shortcut(self, operation: proxy.Operation) -> Any:
+        name = operation.name
+        if name in ("shape", "size", "__len__", "numel", "nelement"):
+            shape = self.cut.resized(self.shape, self.cut.whole_size)
+            if name in ("numel", "nelement"):
+                return math.prod(shape)
+            dim = 0 if name == "__len__" else [*operation.args[1:], *operation.kwargs.values(), None][0]
+            return shape if dim is None else shape[dim]
+        if name == "__repr__":
+            chunks = " and ".join(f"{one.start}:{one.stop}" for one in self.cut.chunks())
+            return f"Sliced(positions {chunks} of {self.cut.length} in dim {self.cut.dim}, {own(self)})"
+        if name == "data_ptr" and self.is_cuda:
+            _refuse_inside_function("hands a slice to a kernel")
+        return NotImplemented
+
+    @classmethod
+    def compute(cls, called: proxy.Operation) -> Any:
+        operation = Operation(called.function, called.args, called.kwargs, 0)
+        if compat.in_backward() and _is_given_slices(operation):
+            return called.map(own).run()
+        if operation.function is torch.autograd.grad or operation.name == "data=":
+            return _without_rule(operation)
+        slices = [one for one in operation.tensors if isinstance(one, Sliced)]
+        if _views:
+            _refuse_stale_views(slices, operation)
+        if (
+            all(all(one.cut.counts) for one in slices)
+            and (result := cls.rule(operation)) is not NotImplemented
+        ):
+            return result
+        return on_whole_tensors(operation)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return whole(self.detach()).__reduce_ex__(protocol)
+
+
+def own(value: Any) -> Any:
+    """The plain tensor of this rank's positions, for a `Sliced`."""
+    if not isinstance(value, Sliced):
+        return value
+    with compat.without_subclass_overrides():
+        return value.as_subclass(Tensor)
+
+
+def sliced(tensor: Any, cut: Cut) -> Any:
+    """Turns a plain tensor, which nothing else may refer to, into a `Sliced`."""
+    assert tensor.shape[cut.dim] == cut.own_size, (tensor.shape, cut)
+    tensor.__class__, tensor.cut = Sliced, cut
+    return tensor
+
+
+def whole(value: Any) -> Any:
+    """All ranks of the group must call, for a `Sliced`."""
+    if not isinstance(value, Sliced):
+        return value
+    if value.requires_grad and not torch.is_grad_enabled():
+        _refuse_inside_function("mixes the positions of a sequence")
+    return value.cut.gather(own(value))
+
+
+def piece(tensor: Tensor, cut: Cut) -> Tensor:
+    """This rank's positions of any tensor. One that is broadcast along them stays as it is."""
+    if isinstance(tensor, Sliced) and tensor.cut == cut:
+        return own(tensor)
+    if (size := tensor.shape[cut.dim]) not in (1, cut.whole_size):
+        raise ShardwiseError(
+            f"A tensor of shape {tuple(tensor.shape)} meets a sequence of {cut.whole_size} positions in dimension "
+            f"{cut.dim} ({Site.here()}). Under context_parallel all tensors show their whole shape. If code that "
+            "torch cannot see into, such as an extension, has made this one of a slice, use torch's operations."
+        )
+    return whole(tensor) if size == 1 else cut.take(whole(tensor))
+
+
+def on_slices(operation: Operation, cut: Cut, dims: Iterable[int | None]) -> Any:
+    """The plain result. `dims` says where each of the operation's tensors has the positions, if it has them."""
+    places = iter(dims)
+
+    def local(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return whole(value) if (dim := next(places, None)) is None else piece(value, cut.at(dim))
+
+    return operation.map(local).run()
+
+
+def on_whole_tensors(operation: Operation) -> Any:
+    slices = {id(one): one for one in operation.tensors if isinstance(one, Sliced)}
+    copies = {key: whole(one) for key, one in slices.items()}
+    counters = {key: _version_counter(one) for key, one in copies.items()}
+    result = operation.map(lambda value: copies.get(id(value), value)).run()
+    storages = [
+        one.untyped_storage() for one in tensors_among([result]) if type(one) is Tensor and not one.is_sparse
+    ]
+    for key, copy in copies.items():
+        tensor, (counter, version) = slices[key], counters[key]
+        if copy.nbytes >= _LARGE_BYTES and copy.requires_grad:
+            site = Site.here()
+            warnings.warn_explicit(
+                f"'{operation.name}' is not known to treat each position by itself, so context_parallel gathers "
+                "the whole sequence for it on every rank. The result is right, and saves no memory here.",
+                UserWarning,
+                site.code.co_filename,
+                site.line,
+                registry=_warned,
+            )
+        if compat.version(counter) != version:
+            own(tensor).copy_(tensor.cut.take(copy))
+            result = tensor if result is copy else result
+        elif any(storage is copy.untyped_storage() for storage in storages):
+            view = weakref.ref(copy), counter, version, Site.here()
+            _views.setdefault(tensor.untyped_storage(), []).append(view)
+    return result
+
+
+def _version_counter(tensor: Tensor) -> tuple[Tensor, int]:
+    """Tells of writes to the tensor without keeping its memory."""
+    with torch.inference_mode(False):
+        counter = tensor.detach()
+        counter.data = tensor.new_empty(0)
+    return counter, compat.version(counter)
+
+
+def _refuse_stale_views(slices: list[Sliced], operation: Operation) -> None:
+    for tensor in slices:
+        for copy, counter, version, site in _views.get(tensor.untyped_storage(), ()):
+            is_written = operation.writes and tensor is operation.args[0] and copy() is not None
+            if is_written or compat.version(counter) != version:
+                raise ShardwiseError(
+                    f"A view across the positions of a sequence ({site}) is a copy under context_parallel, and "
+                    "either it or its source is changed in place. Clone the view, or assign to an index."
+                )
+
+
+def _without_rule(operation: Operation) -> Any:
+    """These name a tensor's place in the graph or in memory, which a gathered copy does not have."""
+    is_grad = operation.function is torch.autograd.grad
+    if not is_grad or any(
+        isinstance(one, Sliced) for one in tensors_among([operation.argument(1, "inputs")])
+    ):
+        what = (
+            "A gradient with respect to a sliced sequence"
+            if is_grad
+            else "Assigning a sliced sequence's data"
+        )
+        raise ShardwiseError(
+            f"{what} ({Site.here()}) would cover one rank's positions under context_parallel. Use the tensor "
+            "that was given to the model or to split_sequence, which is whole."
+        )
+    return on_whole_tensors(operation)
+
+
+def _running_function() -> tuple[Any, bool]:
+    """The innermost autograd function that is running, unless it is a checkpoint, and whether in its backward."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and (module := frame.f_globals.get("__name__")) != "torch.utils.checkpoint":
+        if module == "torch.autograd.function" and frame.f_code.co_name.startswith("apply"):
+            return frame.f_locals.get("cls"), "cls" not in frame.f_locals
+        frame = frame.f_back
+    return None, False
+
+
+def _is_given_slices(operation: Operation) -> bool:
+    """Autograd gives a function's backward, and a reentrant checkpoint, the gradient of this rank's positions."""
+    return operation.name == "backward" or (not torch.is_grad_enabled() and _running_function()[1])
+
+
+def _refuse_inside_function(what: str) -> None:
+    if (function := _running_function()[0]) is not None:
+        raise ShardwiseError(
+            f"The autograd function {function.__name__} {what} ({Site.here()}), and context_parallel cannot see "
+            "into its backward. Use the model's implementation in plain torch, or remove context_parallel."
+        )
