@@ -58,11 +58,23 @@ class Parallelism:
 
     @functools.cached_property
     def replicas(self) -> Collectives:
-        """The ranks that hold the same layers as this one and get other batches."""
+        """The ranks that hold the same layers as this one, and average their gradients."""
         return self.world.collectives(self.replica_groups())
 
     def replica_groups(self) -> list[list[int]]:
         return [list(range(self.world.size))]
+
+    @functools.cached_property
+    def data_ranks(self) -> Collectives:
+        """The replicas that get other batches. That is all of them, unless some share their sequences."""
+        return self.world.collectives(self.data_groups())
+
+    def data_groups(self) -> list[list[int]]:
+        return self.replica_groups()
+
+    def split_sequence(self, tensor: Tensor, dim: int) -> Tensor:
+        """The tensor, of which this rank holds only its own positions along `dim`."""
+        return tensor
 
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         """Refuse what `wrap` could not do, while nothing has changed. `earlier` models are prepared already."""

@@ -8,13 +8,38 @@ import torch
 from torch import nn
 
 from shardwise.engines.errors import ConfigError
-from shardwise.engines.options import ModuleClasses, Options, option
+from shardwise.engines.options import Checked, ModuleClasses, Options, option
 from shardwise.engines.precision import DTYPES
 from shardwise.engines.tensor_parallel.layers import ComposableOptions
 
 
 @dataclasses.dataclass(kw_only=True)
-class ZeroOptions(Options):
+class ContextParallelOptions(Checked):
+    size: int = option(1, "The ranks that get one batch, and each compute a slice of its sequences.", above=0)
+
+
+@dataclasses.dataclass(kw_only=True)
+class SplitOptions(Options):
+    """The further ways in which ddp, oss, sharded_ddp and fsdp can divide their ranks."""
+
+    context_parallel: ContextParallelOptions | None = option(None, "Split each sequence over ranks.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.context_parallel and self.context_parallel.size > 1:
+            tensor = self.tensor_parallel if isinstance(self, ComposableOptions) else None
+            if self.compile or (tensor and tensor.size > 1):
+                other = "compile" if self.compile else "tensor_parallel"
+                raise ConfigError(f"context_parallel does not compose with {other}. Remove one of them.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class ReplicatedOptions(SplitOptions, ComposableOptions):
+    """Those of ddp."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class ZeroOptions(SplitOptions):
     overlap_all_gather: bool = option(
         False,
         "Let the new weights travel during the next forward. Each use of a weight waits for its bucket.",
@@ -47,7 +72,7 @@ class WrapOptions(Options):
 
 
 @dataclasses.dataclass(kw_only=True)
-class FullyShardedOptions(WrapOptions, ComposableOptions):
+class FullyShardedOptions(WrapOptions, ReplicatedOptions):
     sharding: Literal["full", "grad_op", "none", "hybrid"] = option(
         "full",
         "full frees a unit after forward, grad_op keeps it until backward, none replicates everything, "

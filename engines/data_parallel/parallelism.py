@@ -17,11 +17,17 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from shardwise.engines import compat
+from shardwise.engines.context_parallel import ContextParallel
 from shardwise.engines.data.same_batch import SameBatch
 from shardwise.engines.data_parallel.buckets import Bucket, SegmentBucket, WholeBucket
 from shardwise.engines.data_parallel.gatherer import Gatherer
 from shardwise.engines.data_parallel.layout import Scheme, lay_out_buckets, splittable
-from shardwise.engines.data_parallel.options import FullyShardedOptions, ZeroOptions
+from shardwise.engines.data_parallel.options import (
+    FullyShardedOptions,
+    ReplicatedOptions,
+    SplitOptions,
+    ZeroOptions,
+)
 from shardwise.engines.data_parallel.reducer import Reducer
 from shardwise.engines.data_parallel.weights import WholeWeights
 from shardwise.engines.errors import ConfigError, ShardwiseError
@@ -52,7 +58,7 @@ if TYPE_CHECKING:
 class DataParallel(Parallelism):
     """Whatever a preset cannot shard, such as a parameter that no model holds, stays whole as under `ddp`."""
 
-    options_class: ClassVar[type[Options]] = ComposableOptions
+    options_class: ClassVar[type[Options]] = ReplicatedOptions
     #: Its key in `layout.PRESETS`.
     preset = "ddp"
 
@@ -60,9 +66,14 @@ class DataParallel(Parallelism):
         super().__init__(name, options, world)
         wanted = options.tensor_parallel if isinstance(options, ComposableOptions) else None
         size = wanted.size if wanted else 1
-        self.grid = Grid(world.size, world.rank, self.count_stages(max(world.size // size, 1)), size)
+        context = options.context_parallel if isinstance(options, SplitOptions) else None
+        stages, slices = self.count_stages(max(world.size // size, 1)), context.size if context else 1
+        self.grid = Grid(world.size, world.rank, stages, size, slices)
         self.data_rank, self.data_size = self.grid.index("data"), self.grid.size("data")
         self.tensor_parallel = TensorParallel(wanted, self.grid, world) if wanted and size > 1 else None
+        self.context_parallel = (
+            ContextParallel(self.grid, world, self.before_own_collective) if slices > 1 else None
+        )
         self.gatherer = Gatherer(world)
         #: Made with the first model whose weights are sharded.
         self.units: Units | None = None
@@ -76,7 +87,7 @@ class DataParallel(Parallelism):
 
     def use_preset(self, preset: str, options: Options) -> None:
         """Before the first model is spread."""
-        node = 0
+        node, ranks = 0, self.grid.size("replica")
         if isinstance(options, FullyShardedOptions):
             if options.cpu_offload:
                 self.world.require_group()
@@ -86,7 +97,7 @@ class DataParallel(Parallelism):
                 # Counting takes a message, which would make the first use of the engine wait for all ranks.
                 node = int(os.environ.get("LOCAL_WORLD_SIZE") or self.world.local_size)
                 node = max(node // self.grid.size("tensor"), 1)
-        scheme = Scheme.of(preset, options, self.data_size, on_gpu=self.device.type != "cpu", node=node)
+        scheme = Scheme.of(preset, options, ranks, on_gpu=self.device.type != "cpu", node=node)
         self.preset, self.options = preset, options
         self.scheme = scheme.replicated() if scheme.preset.weight and not dist.is_initialized() else scheme
         self.whole_gradients = not (self.scheme.preset.state or self.tensor_parallel or self.splits_forward)
@@ -102,7 +113,19 @@ class DataParallel(Parallelism):
 
     @override
     def replica_groups(self) -> list[list[int]]:
+        return self.grid.groups("replica")
+
+    @override
+    def data_groups(self) -> list[list[int]]:
         return self.grid.groups("data")
+
+    @override
+    def split_sequence(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor if self.context_parallel is None else self.context_parallel.split(tensor, dim)
+
+    @functools.cached_property
+    def _is_first_replica(self) -> bool:
+        return self.grid.index("replica") == 0
 
     @functools.cached_property
     def reducer(self) -> Reducer:
@@ -114,6 +137,8 @@ class DataParallel(Parallelism):
     @override
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         options = self.options
+        if self.context_parallel is not None:
+            self.context_parallel.check(model)
         for optimizer in optimizers if self.tensor_parallel_layers(model) else ():
             require_elementwise(optimizer, "tensor_parallel")
         if isinstance(options, FullyShardedOptions) and isinstance(options.wrap, list):
@@ -139,6 +164,8 @@ class DataParallel(Parallelism):
         self.spread(model, optimizers)
         if self.tensor_parallel is not None and not self.splits_forward:
             self.tensor_parallel.guard_entries(model, self.before_forward)
+        if self.context_parallel is not None:
+            self.context_parallel.attach(model)
         self._parameters[model] = list(model.parameters())
         self._hook_ids[model] = range(first_hook, compat.next_hook_id())
         self.reducer.modules_with_buffers += filter(compat.own_buffers, model.modules())
@@ -235,7 +262,7 @@ class DataParallel(Parallelism):
     @property
     @override
     def backward_is_collective(self) -> bool:
-        return self.sync or self.tensor_parallel is not None or bool(self.gatherer.units)
+        return self.sync or bool(self.tensor_parallel or self.context_parallel or self.gatherer.units)
 
     @override
     def backward_failed(self) -> None:
@@ -260,7 +287,7 @@ class DataParallel(Parallelism):
     def replica(self, parameter: Tensor) -> tuple[Shard | None, Tensor | None]:
         if (place := self.gatherer.whole.get(parameter)) is None:
             return super().replica(parameter)
-        return Shard(parameter.detach(), self.data_rank == 0), place[0].take_history(place[1])
+        return Shard(parameter.detach(), self._is_first_replica), place[0].take_history(place[1])
 
     @override
     def gradient(self, parameter: Tensor) -> Tensor | None:
@@ -330,7 +357,7 @@ class DataParallel(Parallelism):
         if self.units is not None and (access := self.units.accesses.get(tensor)) is not None:
             access.shard.follow_thaw()
             return access.shard.own
-        primary = self.data_rank == 0 and self.leads_tensor_group(tensor)
+        primary = self._is_first_replica and self.leads_tensor_group(tensor)
         return (
             dtensor_shard(tensor, primary=primary) if is_dtensor(tensor) else Shard(tensor.detach(), primary)
         )
