@@ -194,6 +194,7 @@ def guarded_backward(parallelism: Parallelism) -> Iterator[None]:
     together, world = parallelism.backward_is_collective, parallelism.world
     try:
         with (
+            world.clock.span("backward"),
             world.failing_together() if together else contextlib.nullcontext(),
             parallelism.hooks.held(),
             parallelism.loss_scaled(is_backward=True),

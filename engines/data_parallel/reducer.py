@@ -344,8 +344,7 @@ class Reducer:
             bucket = self._plan[len(self._sent)]
             if only_full and bucket.awaited > 0:
                 return
-            self.touched.append(bucket.slots)
-            self._sent[bucket] = bucket.start()
+            self._sent[bucket] = self._send(bucket)
 
     @torch.no_grad()
     def _end_plan(self) -> None:
@@ -380,11 +379,15 @@ class Reducer:
     def _send_now(self, unreduced: dict[Bucket, list[bool]]) -> None:
         buckets = [bucket for bucket in self._buckets if any(unreduced[bucket])]
         for bucket in buckets:
-            self.touched.append(bucket.slots)
-            bucket.start()
+            self._send(bucket)
         for bucket in buckets:
             bucket.finish()
             bucket.attach(unreduced[bucket])
+
+    def _send(self, bucket: Bucket) -> list[bool]:
+        self.touched.append(bucket.slots)
+        with self._parallelism.world.clock.span("reduce"):
+            return bucket.start()
 
     def _learn_order(self) -> None:
         """The order of definition is only a guess, and a bucket that fills late holds up all behind it."""

@@ -331,7 +331,8 @@ class Schedule:
             if shard.whole.grad is not None or shard.has_deferred
         )
         if unit.shards and (bits := self.order.reduce(unit, own)):
-            self._start_reductions(unit, bits, contributes=True)
+            with self._parallelism.world.clock.span("reduce", unit.name):
+                self._start_reductions(unit, bits, contributes=True)
 
     def _start_reductions(self, unit: Unit, bits: int, *, contributes: bool) -> None:
         expire_views()
