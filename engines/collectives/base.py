@@ -1,5 +1,6 @@
 """What every transport offers. The base class is itself the transport of a rank that is alone."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -20,7 +21,7 @@ Finish = Callable[[], None]
 Waiting = Callable[[str], AbstractContextManager[None]]
 
 REDUCE_SCATTER, ALL_GATHER, ALL_REDUCE = "a reduce-scatter", "an all-gather", "an all-reduce"
-SUM, BROADCAST = "a sum over the ranks", "a broadcast"
+SUM, BROADCAST, ALL_TO_ALL = "a sum over the ranks", "a broadcast", "an all-to-all"
 
 _BROADCAST_BYTES = 4 * 2**20
 #: Few enough elements for their fp32 copies to stay in cache.
@@ -52,6 +53,11 @@ class Collectives:
         self._signature = 0
         self._unfinished: dict[int, Finish] = {}
 
+    @staticmethod
+    def alone(device: torch.device) -> "Collectives":
+        """For this rank by itself, which takes no process group."""
+        return Collectives(None, device, contextlib.nullcontext)
+
     def start_reduce_scatter(self, output: Tensor, flat: Tensor, sizes: Sequence[int]) -> Finish:
         """Put the ranks' mean of this rank's segment in `output`, which may be that segment itself.
 
@@ -69,6 +75,11 @@ class Collectives:
         if flat.ndim != 1:
             flat, source = flat.view(-1), None if source is None else source.reshape(-1)
         return self._start(ALL_REDUCE, flat, [flat.numel()], lambda: self._all_reduce(flat, source))
+
+    def all_to_all(self, output: Tensor, flat: Tensor, sizes: Sequence[Sequence[int]]) -> None:
+        """`sizes[i][j]` bytes go from rank i's `flat` to rank j's `output`. Both hold theirs in the ranks' order."""
+        listed = list(itertools.chain.from_iterable(sizes))
+        self._start(ALL_TO_ALL, flat, listed, lambda: self._all_to_all(output, flat, sizes))()
 
     def sum_(self, tensor: Tensor) -> None:
         if self.size > 1:
@@ -106,7 +117,11 @@ class Collectives:
     def stand_in(self, operation: Collective) -> None:
         """Take part in a collective that another rank has started: with zeros, which must not pass for weights."""
         kind, sizes = operation.kind, operation.sizes
-        flat = torch.zeros(sum(sizes), dtype=getattr(torch, operation.dtype), device=self.device)
+        by_pair = [sizes[at : at + self.size] for at in range(0, len(sizes), self.size)]
+        length = sum(by_pair[self.rank] if kind == ALL_TO_ALL else sizes)
+        flat = torch.zeros(length, dtype=getattr(torch, operation.dtype), device=self.device)
+        if kind == ALL_TO_ALL:
+            flat.fill_(0xFF)  # NaN in every dtype
         if kind == ALL_GATHER and flat.is_floating_point():
             flat.fill_(torch.nan)
         self.journal.add(operation)
@@ -117,6 +132,9 @@ class Collectives:
             ALL_REDUCE: lambda: self._all_reduce(flat, None),
             SUM: lambda: self._sum(flat),
             BROADCAST: lambda: self._broadcast(flat, operation.source),
+            ALL_TO_ALL: lambda: self._all_to_all(
+                flat.new_empty(sum(sizes[self.rank :: self.size])), flat, by_pair
+            ),
         }
         starts[kind]()()
 
@@ -191,6 +209,15 @@ class Collectives:
         if source is not None:
             flat.copy_(source)
         return finished
+
+    def _all_to_all(self, output: Tensor, flat: Tensor, sizes: Sequence[Sequence[int]]) -> Finish:
+        if self.size == 1:
+            output.copy_(flat)
+            return finished
+        arriving, leaving = [one[self.rank] for one in sizes], list(sizes[self.rank])
+        with self._waiting(ALL_TO_ALL):
+            work = dist.all_to_all_single(output, flat, arriving, leaving, group=self.group, async_op=True)
+        return self._finish(ALL_TO_ALL, [work])
 
     def _sum(self, tensor: Tensor) -> Finish:
         with self._waiting(SUM):

@@ -18,6 +18,7 @@ from typing_extensions import override
 from shardwise.engines.collectives.base import (
     ALL_GATHER,
     ALL_REDUCE,
+    ALL_TO_ALL,
     REDUCE_SCATTER,
     Collectives,
     Finish,
@@ -81,6 +82,18 @@ class PointToPointCollectives(Collectives):
                 job.result()()
 
         return finish
+
+    @override
+    def _all_to_all(self, output: Tensor, flat: Tensor, sizes: Sequence[Sequence[int]]) -> Finish:
+        leaving, arriving = (
+            segments(flat, sizes[self.rank]),
+            segments(output, [one[self.rank] for one in sizes]),
+        )
+        works = self._swap(
+            [leaving[at] for at in self._peers], [arriving[at] for at in self._peers], self._signature
+        )
+        arriving[self.rank].copy_(leaving[self.rank])
+        return self._finish(ALL_TO_ALL, works)
 
     def _share(self, parts: Sequence[Tensor], tag: int, activity: str) -> Finish:
         works = self._swap([parts[self.rank]] * len(self._peers), [parts[peer] for peer in self._peers], tag)

@@ -26,6 +26,7 @@ from typing_extensions import override
 from shardwise.engines import compat
 from shardwise.engines.collectives.base import (
     ALL_GATHER,
+    ALL_TO_ALL,
     REDUCE_SCATTER,
     Collectives,
     Finish,
@@ -102,6 +103,28 @@ class SharedMemoryCollectives(Collectives):
         sizes = even_sizes(flat.numel(), self.size)
         self._reduce_scatter(segments(flat, sizes)[self.rank], flat if source is None else source, sizes)
         return self._all_gather(flat, sizes)
+
+    @override
+    def _all_to_all(self, output: Tensor, flat: Tensor, sizes: Sequence[Sequence[int]]) -> Finish:
+        leaving, arriving = (
+            segments(flat, sizes[self.rank]),
+            segments(output, [one[self.rank] for one in sizes]),
+        )
+        step = self._capacity(flat) // len(self._peers)
+        longest = max(size for at, row in enumerate(sizes) for to, size in enumerate(row) if at != to)
+        for start in range(0, longest, step):
+            staging = self._next_round(flat.dtype)
+            for place, peer in enumerate(self._peers):
+                chunk = leaving[peer][start : start + step]
+                staging[self.rank][place * step : place * step + chunk.numel()].copy_(chunk)
+            chunks = [arriving[peer][start : start + step] for peer in self._peers]
+            staged = [
+                staging[peer][(self.rank - (self.rank > peer)) * step :][: chunk.numel()]
+                for peer, chunk in zip(self._peers, chunks, strict=True)
+            ]
+            self._post(ALL_TO_ALL, functools.partial(compat.foreach_copy_, chunks, staged))
+        arriving[self.rank].copy_(leaving[self.rank])
+        return self._catch_up
 
     @override
     def interrupt(self) -> None:
