@@ -50,15 +50,9 @@ class _Graph:
 class Batches:
     def __init__(self, parallelism: Parallelism, gradients: Callable[[], Gradients]) -> None:
         self._parallelism, self._gradients = parallelism, gradients
-        world, groups = parallelism.world, parallelism.replica_groups()
-        replicas = Replicas(
-            parallelism.data_size,
-            parallelism.data_rank,
-            parallelism.device,
-            functools.partial(world.collectives, groups, lane="batch"),
-            parallelism.before_own_collective,
-            lambda activity: self._lockstep(activity, _COMPLETE_TOGETHER).barrier(activity),
-        )
+        #: All that average their gradients. Those of the state have a batch each, and may be fewer.
+        self.replicas = self._among(parallelism.replica_groups())
+        replicas = self._among(parallelism.data_groups())
         self.state = State(parallelism.options, replicas)
         self.noise = Noise(parallelism.data_rank, parallelism.device, is_shared=replicas.size > 1)
         self.watcher = Watcher(self.state, self.noise, self._plain_backward)
@@ -82,6 +76,18 @@ class Batches:
         #: The combined batch's value of the last loss, if that was computed, and the factor on this rank's.
         self._last_loss: tuple[Tensor | None, Number] = None, 1.0
 
+    def _among(self, groups: list[list[int]]) -> Replicas:
+        parallelism, world = self._parallelism, self._parallelism.world
+        ranks = next(one for one in groups if world.rank in one)
+        return Replicas(
+            len(ranks),
+            ranks.index(world.rank),
+            parallelism.device,
+            functools.partial(world.collectives, groups, lane="batch"),
+            parallelism.before_own_collective,
+            lambda activity: self._lockstep(activity, _COMPLETE_TOGETHER).barrier(activity),
+        )
+
     @property
     def current(self) -> Share:
         return self.state.current
@@ -93,6 +99,8 @@ class Batches:
     def add(self, model: nn.Module) -> None:
         """Before the model is spread. All ranks must call."""
         state, modules = self.state, list(model.modules())
+        if self.replicas.size > 1:
+            self.replicas.connect()
         if state.replicas.size > 1:
             state.replicas.connect()
             if self._parallelism.splits_forward:
