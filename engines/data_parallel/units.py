@@ -57,7 +57,7 @@ class Units:
             across = [ranks[offset::size] for ranks in groups for offset in range(size)]
             self._route = Route(world.collectives(within), world.collectives(across))
         self.accesses: dict[Tensor, Access] = {}
-        self._is_first_copy = parallelism.data_rank < size
+        self._is_first_copy = parallelism.grid.index("replica") < size
         primary = self._is_first_copy and parallelism.grid.index("tensor") == 0
         self.owners = Owners(parallelism, self._route.ranks, self.accesses, primary=primary)
         self._schedule = Schedule(
