@@ -45,3 +45,32 @@ def test_noise_on_the_device_leaves_the_cpus_generator_alone():
     torch.cuda.set_rng_state(device)
     assert torch.equal(torch.rand(4, device="cuda"), first)
     assert torch.equal(torch.get_rng_state(), host)
+
+
+def test_an_event_ends_only_the_earlier_copies_of_its_stream():
+    values, event = torch.ones(2, device="cuda"), torch.cuda.Event()
+    with torch.cuda.stream(torch.cuda.Stream("cuda:0")):
+        other = values.to("cpu", non_blocking=True)
+    earlier = values.to("cpu", non_blocking=True)
+    event.record()
+    later = values.to("cpu", non_blocking=True)
+    event.synchronize()
+    assert [bool(copy.isnan().all()) for copy in (earlier, later, other)] == [False, True, True]
+    torch.cuda.synchronize()
+
+
+def test_writing_to_pinned_memory_that_the_device_is_reading_raises():
+    source = torch.ones(2, pin_memory=True)
+    source.to("cuda", non_blocking=True)
+    source.zero_()
+    with pytest.raises(RuntimeError, match="wrote to pinned memory"):
+        torch.cuda.synchronize()
+
+
+def test_the_bytes_on_a_device_are_counted():
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    kept = torch.empty(100, device="cuda")
+    torch.empty(1000, device="cuda")
+    assert torch.cuda.memory_allocated() - before == kept.nbytes
+    assert torch.cuda.max_memory_allocated() - before == 4400

@@ -230,7 +230,7 @@ def test_an_engine_that_refuses_the_model_fails_with_its_reason(check):
         ({"batches": batches(1)}, "without a sample"),
         ({"engines": []}, "no engine"),
         ({"engines": "fspd"}, "Did you mean 'fsdp'"),
-        ({"engines": "ddp", "cpu_offload": True}, "belongs to engine 'fsdp'"),
+        ({"engines": "ddp", "shard_size": 2}, "belongs to engine 'fsdp'"),
         ({"optimizer": torch.optim.SGD(net()().parameters())}, "a function that makes the optimizer"),
         ({"tolerance": 0}, "between 0 and 1"),
     ],

@@ -14,9 +14,11 @@ from typing_extensions import override
 
 from shardwise.engines import compat
 from shardwise.engines.collectives import Collectives, Finish
+from shardwise.engines.collectives.base import finished
 from shardwise.engines.data_parallel.layout import FlatBuffer, Layout
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.masters import MasterGradients
+from shardwise.engines.modules.offload import start_download
 from shardwise.engines.sharding.gradient import GradientPieces, ShardedGradient
 from shardwise.engines.sharding.on_demand import Gathered
 from shardwise.engines.sharding.shards import is_dtensor, local
@@ -101,6 +103,8 @@ class Route:
     ranks: Collectives
     #: Those that hold the same shards as this rank, under hybrid sharding.
     copies: Collectives | None = None
+    #: Of the bucket that was last to give its buffer back and go on to the host.
+    finish_download: Finish = finished
     _lent: collections.deque[tuple[Tensor | None, Finish]] = dataclasses.field(
         default_factory=collections.deque
     )
@@ -298,11 +302,18 @@ class WholeBucket(Bucket):
 
 
 class ShardedBucket(Bucket):
-    """Reduce-scattered, and then all-reduced among the copies of each shard. A subclass knows the cut."""
+    """Reduce-scattered, all-reduced among the copies of each shard, and brought to where the state lies.
+
+    A subclass knows the cut.
+    """
 
     slots: Sequence[ShardedSlot]
     #: This rank's shard of each slot's mean, from `finish` until `attach`.
     _means: Sequence[Tensor] = ()
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self.buffer.layout.state.device == "host" and self.route.ranks.device.type == "cuda"
 
     @override
     def attach(self, used: Sequence[bool]) -> None:
@@ -323,6 +334,10 @@ class ShardedBucket(Bucket):
         del wire
         if route.copies is not None:
             finish = route.copies.start_all_reduce(mean)
+            yield True
+            finish()
+        if self.is_offloaded:  # widened first, since a GPU does that at no cost
+            mean, finish = start_download(mean.to(self.slots[0].layout.sum_dtype))
             yield True
             finish()
         means, sums, terms = self._split(mean), [], []
@@ -384,9 +399,13 @@ class SegmentBucket(ShardedBucket):
                 slot.parameter.grad = view.copy_(gradient).data
 
     def widen(self) -> None:
-        """Beside master weights, move the reduced gradients to fp32 memory that `zero_grad` frees."""
+        """Let `zero_grad` free the reduced gradients that are not in the bucket's own memory.
+
+        Beside master weights that is all of them, which first move to fp32.
+        """
         wide: list[Tensor] = []
-        for at, slot in enumerate(self.slots if self.buffer.layout.sum_dtype != self.dtype else ()):
+        stays = self._mean is not None and self.buffer.layout.sum_dtype == self.dtype
+        for at, slot in enumerate(() if stays else self.slots):
             if type(gradient := slot.attached) is ShardedGradient and gradient is slot.parameter.grad:
                 pieces, slot.attached = gradient.pieces, None
                 if self._mean is not None and pieces.reduced is self._parts[at]:
@@ -408,7 +427,9 @@ class SegmentBucket(ShardedBucket):
                 pieces, slot.attached = slot.pieces(), gradient
                 gradient, pieces.unreduced, earlier = pieces.unreduced, None, pieces.reduced
                 carried |= earlier is not None
-                if earlier is not None and self._in_place:  # where it is about to be overwritten
+                if (
+                    earlier is not None and self._in_place and not self.is_offloaded
+                ):  # where it is about to be overwritten
                     pieces.reduced = earlier.to(slot.layout.sum_dtype, copy=earlier.dtype == self.dtype)
             else:
                 slot.parameter.grad = None
@@ -417,22 +438,30 @@ class SegmentBucket(ShardedBucket):
         # Only the CPU transports leave what they send as it was.
         wire = self._as_flat(gradients[0]) if route.ranks.device.type == "cpu" else None
         if wire is not None or self._in_place:
-            route.await_turn(self.finish)
+            route.await_turn(self._vacate)
         if wire is None:
             wire = (
-                self._resident() if self._in_place else route.borrow(self.numel, self.wire_dtype, self.finish)
+                self._resident()
+                if self._in_place
+                else route.borrow(self.numel, self.wire_dtype, self._vacate)
             )
             views = self._views
             if not views or views[0].data_ptr() != wire.data_ptr():
                 views = [slot.within(wire) for slot in self.slots]
                 self._views = views if len(views) > _FEW else []  # which keep a borrowed buffer alive
             self._pack(views, gradients)
-        if not self._in_place and (carried or self.wire_dtype != self.dtype):
+        if self.is_offloaded or (not self._in_place and (carried or self.wire_dtype != self.dtype)):
             return wire, sizes, self._new_mean(sizes[route.ranks.rank])
         if self._mean is None:
             mean = self._resident()[self._own] if self._in_place else wire.new_zeros(sizes[route.ranks.rank])
             self._parts, self._mean = [part.data for part in self._split(mean)], mean
         return wire, sizes, self._mean
+
+    def _vacate(self) -> None:
+        """End the collective. A download that follows is waited for one bucket later, so the device stays busy."""
+        if self.advance():
+            earlier, self.route.finish_download = self.route.finish_download, self.finish
+            earlier()
 
     @override
     def _keeps(self, mean: Tensor) -> bool:
@@ -482,8 +511,7 @@ class RowBucket(ShardedBucket):
 
     @override
     def _split(self, mean: Tensor) -> list[Tensor]:
-        first, parts, start = self.slots[0], [], 0
-        mean = mean.to(first.padded.device, first.layout.sum_dtype)
+        mean, parts, start = mean.to(self.slots[0].layout.sum_dtype), [], 0
         for slot in self.slots:
             parts.append(slot.unpadded(mean, start))
             start += slot.length

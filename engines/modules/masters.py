@@ -3,6 +3,8 @@
 The model's weight is always its master, rounded. Where the two disagree, the user has edited the weight, and that
 element of the master follows. This needs no version counter, so it also sees edits through `.data`. The same holds for
 a whole gradient. A weight or a gradient that is itself sharded needs no copy: its shard is simply kept in fp32.
+
+Under `cpu_offload` every whole weight that trains has a master, whatever its dtype, and that lies on the host.
 """
 
 import collections
@@ -19,6 +21,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.engines import compat
+from shardwise.engines.modules import offload
 from shardwise.engines.modules.gradient_hooks import after_accumulation
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.options import Options
@@ -61,6 +64,8 @@ class _Master:
     exact: Tensor | None
     #: False for a frozen weight that lost nothing, which needs no master until it thaws.
     kept: bool = False
+    dtype: torch.dtype = torch.float32
+    on_host: bool = False
     values: Any = None
     #: The tensor that `values` shares with other masters, if it does.
     flat: Tensor | None = None
@@ -75,22 +80,24 @@ class Masters:
         self, options: Options, weights_of: Callable[[Tensor], Shard | None], *, alone: bool
     ) -> None:
         self._options, self._dtype, self._weights_of = options, DTYPES[options.precision], weights_of
+        self._all: dict[Tensor, _Master] = {}
+        #: Those of them that `master_weights` has cast to 16 bits.
         self.narrowed: dict[Tensor, _Master] = {}
         self.with_sharded_gradients: set[Tensor] = set()
         self.gradients = MasterGradients(alone=alone)
         self._hooks: dict[nn.Module, contextlib.ExitStack] = {}
 
     def __bool__(self) -> bool:
-        return bool(self.narrowed)
+        return bool(self._all)
 
     def __contains__(self, parameter: Tensor) -> bool:
         """Whether some rank holds a master of it."""
-        return parameter in self.narrowed and self.narrowed[parameter].kept
+        return parameter in self._all and self._all[parameter].kept
 
     def dtype(self, tensor: Tensor) -> torch.dtype:
         """That of `shard(tensor).values`, also on a rank that has none."""
         self._weights_of(tensor)  # a sharded weight that has thawed is widened
-        return torch.float32 if tensor in self else local(tensor).dtype
+        return self._all[tensor].dtype if tensor in self else local(tensor).dtype
 
     def narrow(self, model: nn.Module, parameters: Iterable[Tensor] | None = None) -> None:
         """Cast `parameters`, or all of the model's, to 16 bits. Does nothing without `master_weights`.
@@ -100,37 +107,48 @@ class Masters:
         cast = narrowed(model, self._options) - self.narrowed.keys()
         for parameter in filter(cast.__contains__, model.parameters() if parameters is None else parameters):
             exact = None if parameter.dtype == self._dtype else parameter.data
-            self.narrowed[parameter] = _Master(parameter.dtype, exact, kept=exact is not None)
+            master = _Master(parameter.dtype, exact, kept=exact is not None)
+            self._all[parameter] = self.narrowed[parameter] = master
             parameter.data = parameter.data.to(self._dtype)
+
+    def offload(self, parameters: Iterable[Tensor]) -> None:
+        """Have their masters on the host. Call it after `narrow`."""
+        for parameter in parameters:
+            plain = _Master(parameter.dtype, None, dtype=parameter.dtype)
+            self._all.setdefault(parameter, plain).on_host = True
 
     @torch.no_grad()
     def cut(self, model: nn.Module) -> None:
         """Keep only this rank's part of the exact values."""
-        if not self._options.master_weights:
+        if not (self._all or self._options.master_weights):
             return
-        self.narrowed = {current(parameter): master for parameter, master in self.narrowed.items()}
+        self._all, self.narrowed = (
+            {current(parameter): master for parameter, master in table.items()}
+            for table in (self._all, self.narrowed)
+        )
         self.absorb(model.parameters())
         for parameter in self._known(model.parameters()):
-            self.narrowed[parameter].exact = None
+            self._all[parameter].exact = None
             if parameter not in self.with_sharded_gradients:
                 self.gradients.watch(parameter)
         hooks = self._hooks[model] = contextlib.ExitStack()
         for module in model.modules():
             if self._known(module.parameters(recurse=False)):
                 hooks.enter_context(module.register_load_state_dict_pre_hook(_Loader(self)))
-            if isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None:
+            is_norm = isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None
+            if is_norm and self._options.master_weights:
                 hooks.enter_context(module.register_forward_pre_hook(_input_as_weight))
 
     def adopt(self, parameters: Iterable[Tensor]) -> None:
         """Give masters, from their first step on, to 16-bit parameters that belong to no prepared model."""
         for parameter in parameters if self._options.master_weights else ():
             if parameter.dtype == self._dtype and parameter not in self.narrowed:
-                self.narrowed[parameter] = _Master(parameter.dtype, None)
+                self._all[parameter] = self.narrowed[parameter] = _Master(parameter.dtype, None)
                 self.gradients.watch(parameter)
 
     def over(self, parameter: Tensor, weights: Shard | None) -> Shard | None:
         """The shard `weights` with the master in place of its values, if there is one."""
-        master = self.narrowed.get(parameter)
+        master = self._all.get(parameter)
         if weights is None or master is None or master.values is None:
             return weights
         return Shard(master.values, weights.primary, weights.boxes)
@@ -144,21 +162,22 @@ class Masters:
     @torch.no_grad()
     def absorb(self, parameters: Iterable[Tensor] | None = None) -> None:
         """Bring edits of the weights to their masters, and give a master to each weight that has thawed."""
-        new = []
+        new, on_host = [], []
         by_flat: dict[Any, list[tuple[_Master, Tensor]]] = collections.defaultdict(list)
         for parameter in self._known(parameters):
-            master = self.narrowed[parameter]
+            master = self._all[parameter]
             master.kept |= parameter.requires_grad
             if not master.kept or (shard := self._weights_of(parameter)) is None:
                 continue
             if master.values is None:
                 new.append((master, shard))
-            elif (
-                compat.version(master.values) == master.version
-            ):  # else it is ahead of its weight until `publish`
-                by_flat[master.flat].append((master, shard.values))
+            # With another version it is ahead of its weight, until `publish`.
+            elif compat.version(master.values) == master.version:
+                (on_host if master.on_host else by_flat[master.flat]).append((master, shard.values))
         with torch.inference_mode(False), torch.no_grad():
-            _allocate(new)
+            for _, alike in itertools.groupby(new, lambda pair: (pair[0].dtype, pair[0].on_host)):
+                _allocate(list(alike))
+            _exchange(on_host, _follow_edits)
             for master, weights in by_flat.pop(None, ()):
                 widened(weights, master.values)
                 master.version = compat.version(master.values)
@@ -170,8 +189,10 @@ class Masters:
     @torch.no_grad()
     def publish(self, parameters: Iterable[Tensor]) -> None:
         """Round the masters into this rank's weights."""
-        found = [(self.narrowed[one], self._weights_of(one)) for one in self._known(parameters)]
+        found = [(self._all[one], self._weights_of(one)) for one in self._known(parameters)]
         pairs = [(master, shard.values) for master, shard in found if shard and master.values is not None]
+        _exchange([pair for pair in pairs if pair[0].on_host], _upload)
+        pairs = [pair for pair in pairs if not pair[0].on_host]
         _copy([weights for _, weights in pairs], [master.values for master, _ in pairs], pairs)
 
     def remove(self, model: nn.Module) -> None:
@@ -179,33 +200,39 @@ class Masters:
             self._hooks.pop(model).close()
         self.with_sharded_gradients.difference_update(model.parameters())
         for parameter in self._known(model.parameters()):
-            del self.narrowed[parameter]
+            del self._all[parameter]
+            self.narrowed.pop(parameter, None)
             self.gradients.unwatch(parameter)
 
     @torch.no_grad()
     def load(self, parameter: Tensor, whole: Tensor) -> None:
         """Set the master from values that are about to be rounded into the weight."""
-        master = self.narrowed.get(parameter)
+        master = self._all.get(parameter)
         if master is not None and master.values is not None and (shard := self._weights_of(parameter)):
             master.version = compat.version(shard.fill(master.values, whole))
 
     def _known(self, parameters: Iterable[Tensor] | None) -> list[Tensor]:
-        if parameters is None or not self.narrowed:
-            return list(self.narrowed)
-        return [parameter for parameter in parameters if parameter in self.narrowed]
+        if parameters is None or not self._all:
+            return list(self._all)
+        return [parameter for parameter in parameters if parameter in self._all]
 
 
 def _allocate(new: list[tuple[_Master, Shard]]) -> None:
+    """For masters of one dtype and home."""
+    how: dict[str, Any] = {"dtype": new[0][0].dtype}
+    how |= {"device": "cpu", "pin_memory": True} if new[0][0].on_host else {}
     while new:
         lengths = (-(-shard.values.numel() // 16) * 16 for _, shard in new)  # aligned to 64 bytes
         capacity = _FLAT_ELEMENTS.get(new[0][1].values.device.type, 0)
         starts = list(itertools.takewhile(capacity.__ge__, itertools.accumulate(lengths, initial=0)))
-        flat = new[0][1].values.new_zeros(starts[-1], dtype=torch.float32) if len(starts) > 2 else None
+        flat = new[0][1].values.new_empty(starts[-1], **how).zero_() if len(starts) > 2 else None
         group, new = new[: max(len(starts) - 1, 1)], new[max(len(starts) - 1, 1) :]
         for (master, shard), start in zip(group, starts, strict=False):
-            values = torch.empty_like(shard.values, dtype=torch.float32)
-            if flat is not None:  # through `data`, so that it has a version counter of its own
-                values = flat.as_strided(values.shape, values.stride(), start).data
+            if flat is None:
+                values = torch.empty_like(shard.values, **how)
+            else:  # through `data`, so that it has a version counter of its own
+                like = torch.empty_like(shard.values, device="meta")
+                values = flat.as_strided(like.shape, like.stride(), start).data
             values = values.copy_(shard.values) if master.exact is None else shard.fill(values, master.exact)
             master.values, master.flat, master.exact = values, flat, None
             master.version = compat.version(values)
@@ -216,6 +243,27 @@ def _copy(targets: list[Tensor], sources: list[Tensor], matched: Collection[tupl
         compat.foreach_copy_(targets, sources)
     for master, _ in matched:
         master.version = compat.version(master.values)
+
+
+def _exchange(pairs: list[tuple[_Master, Tensor]], move: Callable[[Tensor, Tensor], None]) -> None:
+    """Between masters on the host and their weights. The host waits once, for all of them."""
+    for master, weights in pairs:
+        for on_host, on_device in offload.pieces(master.values, weights):
+            move(on_host, on_device)
+    if pairs:
+        offload.wait_for(pairs[0][1].device)
+    _copy([], [], pairs)
+
+
+def _upload(master: Tensor, weights: Tensor) -> None:
+    weights.copy_(master, non_blocking=True)
+
+
+def _follow_edits(master: Tensor, weights: Tensor) -> None:
+    """On the device: comparing on the host would take about as long as the update."""
+    if master.dtype != weights.dtype:
+        weights = widened(weights, master.to(weights.device, non_blocking=True))
+    master.copy_(weights, non_blocking=True)
 
 
 class MasterGradients:

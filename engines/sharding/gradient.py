@@ -150,7 +150,11 @@ class ShardedGradient(GatheredOnDemand):
             return super().shortcut(operation)
         expire_views()
         for piece in self.pieces.held():
-            operation.function(piece, *operation.args[1:], **operation.kwargs)
+            # An offloaded piece takes no factor from the device.
+            others = (
+                one.cpu() if piece.is_cpu and type(one) is Tensor else one for one in operation.args[1:]
+            )
+            operation.function(piece, *others, **operation.kwargs)
         return self
 
     @classmethod

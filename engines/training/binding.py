@@ -151,14 +151,20 @@ class Binding:
                 entry, shard = state.pop(key), parallelism.state_shard(parameter)
                 if shard is not None:
                     state[key] = local_state(parameter, shard, entry)
-            if key in state and parallelism.masters.dtype(parameter) != parameter.dtype:
+            shard = parallelism.state_shard(parameter) if key in state else None
+            if shard is not None and shard.values.is_cpu and not parameter.is_cpu:
+                self._loading[parameter] = compat.tree_map(_on_host, state[key])
+                state[key] = compat.tree_map(_without_values, state[key])
+            elif key in state and parallelism.masters.dtype(parameter) != parameter.dtype:
                 self._loading[parameter] = state[key]
         return unmarked(saved) | {"state": state}
 
     def _undo_narrowing(self, optimizer: Optimizer) -> None:
-        """torch casts loaded state to the parameter's dtype, and a master's belongs in fp32."""
+        """torch gives loaded state the parameter's dtype and device, and a master's belongs with the master."""
 
         def exact(cast: Any, saved: Any) -> Any:
+            if isinstance(cast, Tensor) and cast.shape != saved.shape:  # it was kept from the device
+                return saved
             is_narrowed = isinstance(cast, Tensor) and cast.dtype in (torch.bfloat16, torch.float16)
             return saved.to(cast.device, torch.float32) if is_narrowed else cast
 
@@ -169,6 +175,15 @@ class Binding:
             entry.update({name: compat.tree_map(exact, entry[name], value) for name, value in saved.items()})
         if self._whole_state is not None:
             self._whole_state.show()
+
+
+def _on_host(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _without_values(value: Any) -> Any:
+    """torch would copy offloaded state to the device, which has no room for it."""
+    return value.new_empty(0) if type(value) is Tensor and value.ndim else value
 
 
 def shard_name(parallelism: Parallelism) -> str | None:

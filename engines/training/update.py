@@ -98,6 +98,8 @@ class ShardView:
                     shard = shards[id(parameter)] if id(parameter) in shards else self._shard_of(parameter)
                     if shard is None or ((gradient := self._gradient_of(parameter)) is None and known):
                         continue
+                    if shard.values.is_cpu and not parameter.is_cpu:
+                        _move_to_host(optimizer.state.get(parameter, {}))
                     held = parameter.grad if shard.whole else None
                     shown.append(one := _stand_in(parameter, shard, undo, known=known))
                     earlier.append((one, held if one is parameter else None))
@@ -149,7 +151,7 @@ def _stand_in(parameter: Tensor, shard: Shard, undo: contextlib.ExitStack, *, kn
     """The parameter itself where that is possible, since an optimizer may know it by identity."""
     values = shard.values
     if shard.whole and (type(parameter) is nn.Parameter or not is_dtensor(parameter)):
-        if values.dtype == parameter.dtype:
+        if (values.dtype, values.device) == (parameter.dtype, parameter.device):
             return parameter
         if not known:
             undo.callback(setattr, parameter, "data", parameter.data)
@@ -164,6 +166,13 @@ def _stand_in(parameter: Tensor, shard: Shard, undo: contextlib.ExitStack, *, kn
         undo.callback(values.requires_grad_, False)
         values.requires_grad_(parameter.requires_grad)
     return values
+
+
+def _move_to_host(state: dict[str, Any]) -> None:
+    """Hosts and optimizers move loaded state to the parameter's device, which is not that of an offloaded shard."""
+    state.update(
+        {name: one.cpu() for name, one in state.items() if isinstance(one, Tensor) and not one.is_cpu}
+    )
 
 
 def _keep_in(memory: Tensor, stand_in: Tensor) -> None:

@@ -110,7 +110,7 @@ def test_other_keys_keep_their_case_and_their_values(saved):
         ("engine:\n  name: ddp\n  scaler:\n    init_scale: 1,024", ["engine.scaler.init_scale", "a number"]),
         ("engine:\n  name: ddp\n  timeout: -1", ["line 3", "engine.timeout", "above 0"]),
         ("engine:\n  name: ddp\n  sync_bn: maybe", ["engine.sync_bn", "true or false"]),
-        ("engine:\n  name: ddp\n  cpu_offload: true", ["engine.cpu_offload", "belongs to engine 'fsdp'"]),
+        ("engine:\n  name: ddp\n  shard_size: 2", ["engine.shard_size", "belongs to engine 'fsdp'"]),
         ("engine:\n  nmae: ddp", ["'nmae' meant to be 'name'"]),
         ("engine:\n  precision: bf16", ["engine.name is missing", "sharded_ddp"]),
         ("engine:\nname: ddp", ["engine.name is missing"]),

@@ -4,10 +4,13 @@
 - Backward, and so every hook, runs on autograd's thread for the device.
 - New memory holds NaN, and using freed memory raises.
 - The devices share a random generator, which is not the CPU's.
-- A copy to the host that does not block arrives only when the host next waits.
+- A copy to the host that does not block arrives only when the host waits for it: for the device, or for a later event
+  of its stream. Writing to pinned memory before then, while the device copies from it, raises.
+- `torch.cuda.memory_allocated` and its peak count the bytes of the tensors, but not what a kernel needs inside.
 - Under `torch.cuda.set_sync_debug_mode("error")`, whatever makes the host wait raises.
 
-It shows neither streams nor speed, and the kernels are the CPU's. The pool's NCCL is `tests/strict_nccl.py`.
+It shows neither the order of kernels on several streams nor speed, and the kernels are the CPU's. The pool's
+NCCL is `tests/strict_nccl.py`.
 """
 
 import ctypes

@@ -1,6 +1,8 @@
 """`torch.cuda` for the emulated devices. A CPU build lacks its C functions, but has those of `torch.accelerator`."""
 
+import contextlib
 import ctypes
+import time
 
 import torch
 import torch._dynamo  # which would look for Triton and real streams if it saw a GPU while being imported
@@ -11,6 +13,7 @@ from tests.emulated_cuda import library
 assert torch.version.cuda is None, "The emulated devices need torch's CPU build."
 generator = torch.Generator()
 library.emulated_set_generator(ctypes.c_void_p(generator._cdata))
+library.emulated_allocated.restype = library.emulated_most_allocated.restype = ctypes.c_size_t
 _resize_on_host = torch.UntypedStorage.resize_
 
 
@@ -31,6 +34,21 @@ def _resize(storage, size):
     return storage
 
 
+@contextlib.contextmanager
+def _on_stream(stream):
+    before = accelerator.current_stream()
+    accelerator.set_stream(stream)
+    try:
+        yield
+    finally:
+        accelerator.set_stream(before)
+
+
+def copies_in_background():
+    """Between the host and a device, on other streams than the default one, and not yet waited for."""
+    return library.emulated_copies_in_background()
+
+
 class Device(accelerator.device_index):
     def __init__(self, device):
         super().__init__(None if device is None else _index(device))
@@ -39,6 +57,13 @@ class Device(accelerator.device_index):
 class Event(torch.Event):
     def __new__(cls, *_, **__):
         return super().__new__(cls, "cuda")
+
+    def record(self, stream=None):
+        super().record(stream or accelerator.current_stream())
+        self.seconds = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1000 * (end.seconds - self.seconds)
 
 
 torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = _new_storage, _resize
@@ -57,6 +82,11 @@ vars(torch.cuda).update(
     current_stream=lambda device=None: accelerator.current_stream(device),
     synchronize=lambda device=None: accelerator.synchronize(device),
     Event=Event,
+    Stream=torch.Stream,
+    stream=_on_stream,
+    memory_allocated=lambda device=None: library.emulated_allocated(_index(device)),
+    max_memory_allocated=lambda device=None: library.emulated_most_allocated(_index(device)),
+    reset_peak_memory_stats=lambda device=None: library.emulated_reset_most_allocated(_index(device)),
     default_generators=(generator, generator),
     manual_seed=generator.manual_seed,
     manual_seed_all=generator.manual_seed,

@@ -12,6 +12,8 @@
 
 #include <atomic>
 #include <cstring>
+#include <deque>
+#include <map>
 #include <mutex>
 #include <set>
 
@@ -22,6 +24,7 @@ using c10::Device, c10::DeviceIndex, c10::DispatchKey, c10::IntArrayRef, c10::IV
 
 constexpr DeviceIndex DEVICES = 2;
 thread_local DeviceIndex current_index = 0;
+thread_local c10::StreamId current_stream = 0;
 std::atomic<bool> waits_are_errors = false;
 c10::GeneratorImpl* device_generator = nullptr;
 
@@ -32,7 +35,18 @@ Device current() { return {c10::kCUDA, current_index}; }
 // Never destroyed, because tensors are freed until the process ends.
 auto& lock = *new std::recursive_mutex;
 auto& pinned_blocks = *new std::set<const void*>;
-auto& downloads = *new std::vector<std::pair<Tensor, Tensor>>;  // destinations, and what is on its way there
+auto& device_blocks = *new std::map<const void*, std::pair<DeviceIndex, size_t>>;
+size_t allocated[DEVICES] = {}, most_allocated[DEVICES] = {};
+
+// A copy between pinned memory and a device that the host has not waited for.
+struct Transfer {
+  size_t number;
+  c10::StreamId stream;
+  bool is_download;
+  Tensor pinned, values;
+};
+auto& transfers = *new std::deque<Transfer>;
+size_t transfers_started = 0;
 
 struct Allocator : c10::Allocator {
   const bool is_pinned;
@@ -43,11 +57,16 @@ struct Allocator : c10::Allocator {
     if (block) std::memset(block, 0xFF, bytes);  // NaN in every floating-point dtype
     std::lock_guard held(lock);
     if (block && is_pinned) pinned_blocks.insert(block);
+    if (block && !is_pinned) {
+      device_blocks[block] = {current_index, bytes};
+      most_allocated[current_index] = std::max(most_allocated[current_index], allocated[current_index] += bytes);
+    }
     return {block, block, release, is_pinned ? Device(c10::kCPU) : current()};
   }
   static void release(void* block) {
     std::lock_guard held(lock);
     pinned_blocks.erase(block);
+    if (auto entry = device_blocks.extract(block)) allocated[entry.mapped().first] -= entry.mapped().second;
     ::operator delete(block, std::align_val_t(512));
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
@@ -72,11 +91,11 @@ void resize_storage(c10::StorageImpl* storage, size_t bytes) {
   storage->set_nbytes(bytes);
 }
 
-// The same memory as a CPU tensor.
-Tensor on_host(const Tensor& t) {
+// The same memory as a CPU tensor. As for a real kernel, only a write ends a storage's copy-on-write.
+Tensor on_host(const Tensor& t, bool writes = true) {
   if (!t.is_cuda()) return t;
   TORCH_CHECK(bytes_needed(t) <= t.storage().nbytes(), "CUDA error: an illegal memory access was encountered");
-  c10::DataPtr borrowed(t.storage().mutable_data(), Device(c10::kCPU));
+  c10::DataPtr borrowed(writes ? t.storage().mutable_data() : const_cast<void*>(t.storage().data()), c10::kCPU);
   c10::Storage storage({}, t.storage().nbytes(), std::move(borrowed), c10::GetAllocator(c10::kCPU), true);
   auto alias = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), DispatchKey::CPU, t.dtype());
   alias.unsafeGetTensorImpl()->set_sizes_and_strides(t.sizes(), t.strides(), t.storage_offset());
@@ -87,16 +106,30 @@ Tensor on_host(const Tensor& t) {
 
 // --- Waiting for the device
 
-void finish_downloads() {
-  std::unique_lock held(lock);
-  auto arrived = std::exchange(downloads, {});
-  held.unlock();
-  for (auto& [destination, values] : arrived) destination.copy_(values);
+struct Event {
+  size_t after = SIZE_MAX;  // so many transfers
+  std::optional<c10::StreamId> stream;
+};
+
+void finish_transfers(const Event& event = {}) {
+  std::vector<Transfer> ended;
+  {
+    std::lock_guard held(lock);
+    std::erase_if(transfers, [&](const Transfer& one) {
+      bool ends = one.number < event.after && event.stream.value_or(one.stream) == one.stream;
+      return ends && (ended.push_back(one), true);
+    });
+  }
+  for (auto& [number, stream, is_download, pinned, values] : ended) {
+    if (is_download) pinned.copy_(values);
+    TORCH_CHECK(is_download || !std::memcmp(pinned.contiguous().const_data_ptr(), values.const_data_ptr(), values.nbytes()),
+                "The host wrote to pinned memory while the device was copying from it");
+  }
 }
 
 void wait_for_device(const std::string& cause) {
   TORCH_CHECK(!waits_are_errors, "called a synchronizing CUDA operation: ", cause);
-  finish_downloads();
+  finish_transfers();
 }
 
 // --- The kernels that know of memory
@@ -139,17 +172,17 @@ Tensor& set_storage(Tensor& t, c10::Storage storage, int64_t offset, IntArrayRef
 
 Tensor& set_nothing(Tensor& t) { return t.set_(t.new_empty(0)); }
 
-// A copy into pinned memory that does not block arrives when the host next waits.
+// Only a copy from or to pinned memory can go on in the background. It ends when the host waits for it.
 Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   if (to.is_meta()) return to;
-  if (to.is_cpu() && non_blocking && is_pinned(to.storage().data())) {
-    std::pair download(to.tensor_data(), on_host(from).clone());
+  if (const Tensor& host = to.is_cpu() ? to : from; non_blocking && is_pinned(host.storage().data())) {
+    Tensor values = on_host(from, false).clone(at::MemoryFormat::Contiguous);
     std::lock_guard held(lock);
-    downloads.push_back(std::move(download));
-    return to;
+    transfers.push_back({transfers_started++, current_stream, to.is_cpu(), host.tensor_data(), values});
+    if (to.is_cpu()) return to;
   }
   if (to.numel() && (to.is_cpu() || (from.is_cpu() && !non_blocking))) wait_for_device("a blocking copy");
-  on_host(to).copy_(on_host(from));
+  on_host(to).copy_(on_host(from, false));
   return to;
 }
 
@@ -195,13 +228,14 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (size_t i = first; i < stack->size(); ++i) {
     IValue& argument = (*stack)[i];
     const bool are_indices = argument.isOptionalTensorList();
+    const auto* aliasing = schema.arguments()[i - first].alias_info();
     if (argument.isDevice()) device = std::exchange(argument, Device(c10::kCPU)).toDevice();
     argument = with_tensors(argument, [&](const Tensor& t) {
       if (t.is_cpu() && (are_indices || !t.dim())) return t;
       TORCH_CHECK(t.is_cuda() && device.value_or(t.device()) == t.device(),
                   "Expected all tensors to be on the same device, but ", name, " got one on ", t.device());
       device = t.device();
-      return aliases.emplace_back(t, on_host(t)).second;
+      return aliases.emplace_back(t, on_host(t, aliasing && aliasing->isWrite())).second;
     });
   }
 
@@ -227,7 +261,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
-// --- What torch asks about devices. Each has one stream, on which everything has happened already.
+// --- What torch asks about devices. On all streams, every kernel has run already.
 
 struct Guard : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return c10::kCUDA; }
@@ -245,14 +279,26 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   }
 
   Stream getStream(Device device) const override {
-    return Stream(Stream::DEFAULT, device.has_index() ? device : current());
+    return Stream(Stream::UNSAFE, device.has_index() ? device : current(), current_stream);
   }
-  Stream getDefaultStream(Device device) const override { return getStream(device); }
-  Stream exchangeStream(Stream stream) const override { return stream; }
-  void record(void**, const Stream&, DeviceIndex, c10::EventFlag) const override {}
+  Stream getDefaultStream(Device device) const override { return Stream(Stream::DEFAULT, getStream(device).device()); }
+  Stream getNewStream(Device device, int) const override {
+    static std::atomic<c10::StreamId> made = 0;
+    return Stream(Stream::UNSAFE, getStream(device).device(), ++made);
+  }
+  Stream exchangeStream(Stream stream) const override {
+    return Stream(Stream::UNSAFE, stream.device(), std::exchange(current_stream, stream.id()));
+  }
+  void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
+    std::lock_guard held(lock);
+    delete static_cast<Event*>(std::exchange(*event, new Event{transfers_started, stream.id()}));
+  }
+  void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return finish_downloads(), true; }
-  void synchronizeEvent(void*) const override { finish_downloads(); }
+  bool queryEvent(void* event) const override { return synchronizeEvent(event), true; }
+  void synchronizeEvent(void* event) const override {
+    if (event) finish_transfers(*static_cast<Event*>(event));
+  }
   void synchronizeStream(const Stream&) const override { wait_for_device("synchronize"); }
   void synchronizeDevice(DeviceIndex) const override { wait_for_device("synchronize"); }
 };
@@ -302,5 +348,12 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
 extern "C" {
 void emulated_resize_storage(c10::StorageImpl* storage, size_t bytes) { resize_storage(storage, bytes); }
 void emulated_set_generator(c10::GeneratorImpl* generator) { device_generator = generator; }
+size_t emulated_allocated(DeviceIndex index) { return allocated[index]; }
+size_t emulated_most_allocated(DeviceIndex index) { return most_allocated[index]; }
+void emulated_reset_most_allocated(DeviceIndex index) { most_allocated[index] = allocated[index]; }
+size_t emulated_copies_in_background() {
+  std::lock_guard held(lock);
+  return std::ranges::count_if(transfers, [](const Transfer& one) { return one.stream != 0; });
+}
 void emulated_forbid_waits(bool forbidden) { waits_are_errors = forbidden; }
 }

@@ -47,7 +47,7 @@ def test_an_alias_gives_the_canonical_engine(alias, name):
         ("fdsp", {}, "Did you mean 'fsdp'?"),
         ("ddp", {"precison": "bf16"}, "Did you mean 'precision'?"),
         ("ddp", {"precision": "bf61"}, "Did you mean 'bf16'?"),
-        ("ddp", {"cpu_offload": True}, "belongs to engine 'fsdp'"),
+        ("ddp", {"shard_size": 2}, "belongs to engine 'fsdp'"),
         ("oss", {"chunks": 4}, "belongs to engine 'pipeline'"),
         ("ddp", {"scaler": {"initscale": 2}}, "Did you mean 'init_scale'?"),
         ("ddp", {"scaler": {"backoff_factor": 2}}, "below 1"),

@@ -137,7 +137,7 @@ def test_requested_precision_is_none_outside_a_constructor():
     ("arguments", "message"),
     [
         ({"name": "fdsp"}, "Did you mean 'fsdp'"),
-        ({"name": "oss", "cpu_offload": True}, "belongs to engine 'fsdp'"),
+        ({"name": "oss", "shard_size": 2}, "belongs to engine 'fsdp'"),
         ({"start_method": "spwan"}, "Did you mean 'spawn'"),
         ({"checkpoint_format": "shards"}, "Did you mean 'sharded'"),
         ({"sync_bn": False}, "sync_batchnorm=True"),
