@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from shardwise.engines import pretrained, registry
 from shardwise.engines.batch import Batches, Scale
 from shardwise.engines.checkpoint import BackgroundSave, Checkpoints
+from shardwise.engines.collectives.clock import BETWEEN, EVALUATES, PAUSES
 from shardwise.engines.data.accumulation import accumulate
 from shardwise.engines.data.evaluation import gather_samples
 from shardwise.engines.data.loader import PreparedLoader
@@ -20,6 +21,7 @@ from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import LossFunction, Parallelism, guarded_backward
+from shardwise.engines.planning.report import Report, make_report
 from shardwise.engines.precision import LossScaler, Precision
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.on_demand import expire_views
@@ -32,6 +34,7 @@ from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.scheduler import follow_steps
 from shardwise.engines.training.shard_state import let_torch_load_marks
 from shardwise.engines.training.step import Stepper
+from shardwise.engines.training.usage import Usage
 
 Model = TypeVar("Model", bound=nn.Module)
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -40,7 +43,18 @@ Number = TypeVar("Number", Tensor, float)
 
 
 def create_engine(name: str, **options: Any) -> "Engine":
-    """The engine called `name`. It touches no device and no other rank until it is first used."""
+    """Make an engine. It touches no device and no other rank until it is first used.
+
+    Args:
+        name: `single`, `ddp`, `oss`, `sharded_ddp`, `fsdp`, `pipeline`, `xla_fsdp`, `auto`, or a third party's.
+        **options: That engine's options.
+
+    Returns:
+        The engine, which as a context manager closes itself.
+
+    Raises:
+        ConfigError: The name or an option is unknown, or a value is not allowed.
+    """
     return Engine(registry.canonical_name(name), registry.build_options(name, options))
 
 
@@ -67,6 +81,7 @@ class _Session:
         self.batches.before_backward += [self.hooks.follow, self.agreement.note_leaves]
         self.prepared.before_adopting = self.agreement.verify_newcomers
         self.prepared.after_adopting = self.gradients.unscale_adopted
+        self.usage = Usage(self.parallelism, self.prepared)
         self.stepper: Stepper = Stepper(
             self.parallelism,
             engine._precision,
@@ -74,13 +89,16 @@ class _Session:
             self.gradients,
             self.agreement,
             self.batches,
+            self.usage,
         )
 
 
 class Engine:
-    """Make one with `create_engine` or `from_config`.
+    """The calls of a training loop. Make one with `create_engine` or `from_config`.
 
-    All ranks must call its methods together and in one order, unless a method says otherwise.
+    All ranks must call its methods together and in one order, unless a method says otherwise. Any method that needs the
+    other ranks raises `PeerError` if one of them has failed, left or stalled, and `ShardwiseError` if they are in
+    different calls.
     """
 
     def __init__(self, name: str, options: Options) -> None:
@@ -91,23 +109,27 @@ class Engine:
 
     @property
     def device(self) -> torch.device:
+        """Where the model computes."""
         return self.parallelism.device
 
     @property
     def rank(self) -> int:
+        """This process's number among all, from 0."""
         return self._session.world.rank
 
     @property
     def world_size(self) -> int:
+        """How many processes there are."""
         return self._session.world.size
 
     @property
     def data_rank(self) -> int:
-        """Which share of the data is this rank's. Ranks that split one model have the same."""
+        """Which share of the data is this rank's. Ranks that split a model or a sequence have the same."""
         return self.parallelism.data_rank
 
     @property
     def data_world_size(self) -> int:
+        """Into how many shares the data is divided."""
         return self.parallelism.data_size
 
     @property
@@ -117,6 +139,7 @@ class Engine:
 
     @property
     def loss_scale(self) -> float:
+        """The current fp16 loss scale, or 1 under other precisions."""
         return 1.0 if self.scaler is None else self.scaler.scale
 
     @property
@@ -133,6 +156,7 @@ class Engine:
 
     @property
     def parallelism(self) -> Parallelism:
+        """What spreads the model over the ranks, for code that extends the engine."""
         return self._session.parallelism
 
     @overload
@@ -142,57 +166,105 @@ class Engine:
     @overload
     def prepare(self, model: Model, optimizer: Optimizer, *others: Optimizer) -> tuple[Any, ...]: ...
     def prepare(self, model: nn.Module, optimizer: Optimizer | None = None, *others: Optimizer) -> Any:
-        """Spread the model from rank 0's weights and bind its optimizers, all in place, and return them.
+        """Move a model to `device`, give it rank 0's weights, shard it, and bind its optimizers.
 
-        Call it again for a second model, or for a later optimizer of the same one.
+        All of that happens in place: there is no wrapper, and the keys of the `state_dict` stay. Call it again for a
+        second model, or for a later optimizer of the same one.
+
+        Args:
+            model: The plain model. It may be on the meta device.
+            optimizer: An optimizer of its parameters.
+            *others: Further ones.
+
+        Returns:
+            The model, or if there are optimizers, a tuple of it and them.
+
+        Raises:
+            ShardwiseError: The ranks' models or options differ, or this engine cannot train the model or the
+                optimizer correctly. The message names the remedy.
         """
         optimizers = [one for one in (optimizer, *others) if one is not None]
         for one in optimizers:
             if isinstance(one, Optimizer):  # anything else is refused below
                 self._session.stepper.prescription.check(one)
-        self._session.prepared.add(model, optimizers)
+        with self._session.usage.preparing(model):
+            self._session.prepared.add(model, optimizers)
         pretrained.guard_own_save(model, self)
         return (model, *optimizers) if optimizers else model
 
     def prepare_loader(
         self, loader: Iterable[Any], *, shard: bool | None = None, to_device: bool = True
     ) -> PreparedLoader:
-        """Give each rank its share of the batches, on its device. The loader's batch size is one rank's.
+        """Give each rank its share of the batches, on its device.
 
-        With `shard=False` each rank's loader is its own share already. By default the ranks compare theirs.
-        A host that moves each batch itself passes `to_device=False`.
+        Args:
+            loader: A `DataLoader` or any iterable of batches. Its batch size is one rank's.
+            shard: False if each rank's loader is its own share already. By default the ranks compare theirs.
+            to_device: False for a host that moves each batch itself.
+
+        Returns:
+            A loader that gives all ranks equally many batches. `save` can keep its position.
+
+        Raises:
+            ShardwiseError: `loader` is not iterable.
         """
         return PreparedLoader(loader, shard, self.parallelism, self._session.batches, to_device)
 
     def prepare_scheduler(self, scheduler: T) -> T:
-        """Make the scheduler's `step` do nothing after an optimizer step that was skipped.
+        """Make a scheduler's `step` do nothing after an optimizer step that was skipped.
 
         A `ReduceLROnPlateau` judges the combined batch's value of its metric, so all ranks must step it.
+
+        Args:
+            scheduler: A scheduler of a prepared optimizer.
+
+        Returns:
+            The same scheduler.
         """
         follow_steps(scheduler, self._session.prepared.bind, self._session.batches.whole_number)
         return scheduler
 
     def release(self, model: nn.Module, device: torch.device | str | None = None) -> None:
-        """Undo `prepare`: every rank gets the whole model and optimizer state, on `device` or its own."""
+        """Undo `prepare`. Every rank gets the whole model and the whole optimizer state.
+
+        Args:
+            model: A prepared model, or a module that contains some.
+            device: Where they go. By default they stay on this rank's.
+        """
         self._session.prepared.remove(model, self.device if device is None else torch.device(device))
+        self._session.usage.release(model)
         pretrained.remove_guard(model)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Surrounds forward and the loss."""
+        """Compute in the engine's `precision`. Needs no other rank.
+
+        Returns:
+            A context manager, which surrounds forward and the loss.
+        """
         return self._precision.autocast(self.device)
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """Inside, gradients add up whole on each rank. The next backward outside, or `step`, reduces them."""
+        """Put off the reduction of gradients until the next backward outside, or `step`.
+
+        Returns:
+            A context manager, inside which gradients add up whole on each rank.
+        """
         return self.parallelism.no_sync()
 
     def accumulate(
         self, microbatches: Iterable[T], weight: Callable[[T], float | Tensor] | None = None
     ) -> Iterator[T]:
-        """Yield the microbatches of one step. Backpropagate each one's loss, undivided.
+        """Go through the microbatches of one step. Backpropagate each one's loss, undivided.
 
-        The gradients become those of that loss over all ranks' microbatches together. `weight` says what a mean
-        counts in a microbatch, for a loss that cannot be seen into. Reduction waits for the last microbatch only
-        where that costs no memory.
+        The gradients become those of that loss over all ranks' microbatches together. Reduction waits for the last
+        microbatch only where that costs no memory.
+
+        Args:
+            microbatches: This rank's.
+            weight: What a mean counts in a microbatch, such as its tokens, for a loss that cannot be seen into.
+
+        Returns:
+            An iterator over the microbatches.
         """
         return accumulate(microbatches, weight, self._session.batches, self.parallelism)
 
@@ -204,25 +276,47 @@ class Engine:
         is_exact: bool = False,
         count: tuple[Tensor, Tensor] | None = None,
     ) -> AbstractContextManager[None]:
-        """Inside, losses and results belong to `batch`, as a prepared loader gave it. None is an even share.
+        """Say to which batch losses and results belong, where the engine cannot tell.
 
-        A host that deals out data itself passes `weight`, as `batch_weight` would be. It weighs a loss that cannot
-        be seen into or, if it `is_exact`, any mean. `count` is a divisor that it gives the loss, and the one that
-        one process would have.
+        Args:
+            batch: As a prepared loader gave it. None stands for an even share of data of your own.
+            weight: What `batch_weight` would be, from a host that deals out data itself. It weighs a loss that
+                cannot be seen into.
+            is_exact: Whether `weight` weighs any mean.
+            count: A divisor that the host gives the loss, and the one that one process would have.
+
+        Returns:
+            A context manager, which surrounds the work on that batch.
         """
         changes: dict[str, Any] = {} if weight is None else {"weight": weight, "is_declared": is_exact}
         if weight is not None and not isinstance(weight, Tensor):
             changes |= {"weight": float(weight), "is_filler": not weight}
         if count is not None:
             self._session.batches.declare_count(*count)
+        self._session.world.clock.switch("forward")  # hosts may call only parts of the model
         return self._session.batches.using(batch, **changes)
 
     def per_rank(self) -> AbstractContextManager[None]:
-        """Inside, a reduction over the batch is this rank's own. A loss from inside counts as a mean."""
+        """Let reductions over the batch be this rank's own. Needs no other rank.
+
+        Returns:
+            A context manager. A loss from inside it counts as a mean.
+        """
         return self._session.batches.unwatched()
 
     def backward(self, loss: Tensor, *, run: Callable[..., object] = Tensor.backward, **kwargs: Any) -> None:
-        """As `loss.backward(**kwargs)`. A host with a backward hook of its own passes it as `run`."""
+        """Scale and weigh the loss, backpropagate it, and reduce the gradients.
+
+        Args:
+            loss: This rank's loss.
+            run: What to call in place of `Tensor.backward`, for a host with a hook of its own.
+            **kwargs: The arguments of `Tensor.backward`.
+
+        Raises:
+            ShardwiseError: No model is prepared, the engine is `pipeline`, or the loss cannot be made that of the
+                combined batch.
+            PeerError: Backward has failed on another rank. All may go on after `zero_grad`.
+        """
         if self.parallelism.splits_forward:
             raise ShardwiseError(
                 f"Under '{self.name}' no rank has the whole graph, so there is no loss to call backward on. "
@@ -240,55 +334,127 @@ class Engine:
             batches.rest()
 
     def forward_backward(self, model: nn.Module, inputs: Any, targets: Any, loss_fn: LossFunction) -> Tensor:
-        """Add the gradients of `loss_fn(model(inputs), targets)`, and return that loss, detached.
+        """Run forward under `autocast`, and then `backward`. It is the only way to train under `pipeline`.
 
-        A tuple of inputs is spread over the model's arguments, and a dict over its keywords. Under
-        `torch.no_grad()` it only evaluates.
+        Under `torch.no_grad()` it only evaluates.
+
+        Args:
+            model: A prepared model.
+            inputs: Its argument. A tuple is spread over its arguments, and a dict over its keywords.
+            targets: The second argument of `loss_fn`.
+            loss_fn: Computes the loss, as `loss_fn(model(inputs), targets)`.
+
+        Returns:
+            That loss, detached.
+
+        Raises:
+            ShardwiseError: No model is prepared, or the loss cannot be made that of the combined batch.
         """
-        batches = self._session.batches
+        batches, clock = self._session.batches, self._session.world.clock
+        clock.switch("forward")
+        if not torch.is_grad_enabled():
+            clock.note(EVALUATES)
         if self.parallelism.splits_forward:  # most of whose stages see no loss
             self._session.hooks.follow()
         scale = self._scale() if torch.is_grad_enabled() else Scale(batches, 1.0)
         with batches.running((inputs, targets), watch=not self.parallelism.splits_forward):
-            return self.parallelism.forward_backward(
+            loss = self.parallelism.forward_backward(
                 model, inputs, targets, loss_fn, autocast=self.autocast, scale=scale
             )
+        clock.switch(BETWEEN)
+        return loss
 
     def unscale(self, optimizer: Optimizer) -> None:
-        """Finish a reduction that `no_sync` has put off. Gradients never show the fp16 loss scale."""
+        """Finish a reduction that `no_sync` has put off, for code that reads or edits gradients.
+
+        Gradients never show the fp16 loss scale.
+
+        Args:
+            optimizer: The one whose gradients are needed.
+        """
         self._session.stepper.reduced(optimizer, "unscale")
 
     def clip_grad_norm(
         self, optimizer: Optimizer | Sequence[Optimizer], max_norm: float, norm_type: float = 2.0
     ) -> Tensor:
-        """Clip the gradients of one optimizer or several, and return their one norm from before."""
-        parameters = self._session.stepper.reduced(optimizer, "clip_grad_norm")
-        self._session.stepper.prescription.note_clipping(parameters, float(max_norm))
-        return self._session.gradients.clip_norm(parameters, float(max_norm), float(norm_type))
+        """Scale the reduced gradients down to a norm.
+
+        Args:
+            optimizer: The one whose gradients are clipped, or several, for one norm over all.
+            max_norm: The largest norm that is left as it is.
+            norm_type: The order of the norm, which may be `math.inf`.
+
+        Returns:
+            The norm before clipping, which is the same on all ranks.
+        """
+        session = self._session
+        with session.world.clock.span("update", "clipping"):
+            parameters = session.stepper.reduced(optimizer, "clip_grad_norm")
+            session.stepper.prescription.note_clipping(parameters, float(max_norm))
+            return session.gradients.clip_norm(parameters, float(max_norm), float(norm_type))
 
     def clip_grad_value(self, optimizer: Optimizer, clip_value: float) -> None:
-        """Clamp each element of the optimizer's reduced gradients."""
+        """Clamp each element of the reduced gradients.
+
+        Args:
+            optimizer: The one whose gradients are clipped.
+            clip_value: The largest magnitude.
+        """
         self._session.gradients.clip_value(
             self._session.stepper.reduced(optimizer, "clip_grad_value"), float(clip_value)
         )
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> bool:
-        """Update the weights. Returns False on every rank, and changes none, if fp16 overflowed on any."""
+        """Update the weights. `optimizer.step()` does the same work.
+
+        Args:
+            optimizer: An optimizer of prepared parameters.
+            closure: As for `optimizer.step`.
+
+        Returns:
+            False on every rank if the step was skipped, as when fp16 overflowed on any. No weight has then changed.
+
+        Raises:
+            ShardwiseError: The ranks' weights or optimizers have drifted apart, or a backward has failed since the
+                gradients were last zeroed.
+        """
         return self._session.stepper.step(optimizer, *([] if closure is None else [closure]))[0]
 
     def zero_grad(self, optimizer: Optimizer, set_to_none: bool = True) -> None:
-        """The same as the optimizer's or the model's own. Needs no other rank."""
+        """Clear the gradients, as the optimizer's or the model's own method does. Needs no other rank.
+
+        Args:
+            optimizer: The one whose gradients are cleared.
+            set_to_none: Whether they are freed, or else filled with zeros.
+        """
         optimizer.zero_grad(set_to_none=set_to_none)
 
     def gather_samples(self, values: T) -> T:
-        """All ranks' per-sample tensors for one batch, joined in order, with each sample once."""
+        """Join all ranks' per-sample results for one batch.
+
+        Args:
+            values: A tensor with a row for each of this rank's samples, or a structure of such.
+
+        Returns:
+            The same structure, detached, with each sample once and in order.
+        """
         with self._session.batches.watcher.switched(False):
             return gather_samples(values, self._session.batches, self.parallelism)
 
     def all_gather(self, rows: Tensor) -> Tensor:
-        """The data ranks' tensors joined along dim 0, without fillers. Gradients flow back to their ranks.
+        """Join the data ranks' tensors along their first dimension, without fillers.
 
-        All ranks must then backpropagate through the result, or none.
+        Gradients flow back to their ranks, so a contrastive loss over the result has one process's gradient. All
+        ranks must then backpropagate through the result, or none.
+
+        Args:
+            rows: This rank's. Their number may differ between ranks.
+
+        Returns:
+            All ranks' rows, in order of `data_rank`.
+
+        Raises:
+            ShardwiseError: `rows` is not a tensor with a dimension.
         """
         batches = self._session.batches
         rows, share = batches.whole(rows), batches.for_results(rows)
@@ -296,19 +462,54 @@ class Engine:
             return communication.all_gather(rows, share.is_filler, self.parallelism)
 
     def all_gather_object(self, value: T, *, label: str = "all_gather_object") -> list[T]:
-        """Every rank's picklable `value`, in order of `rank`."""
+        """Give every rank the values of all.
+
+        Args:
+            value: Anything that can be pickled.
+            label: What this rank is doing. Ranks that meet under different labels get an error that quotes both.
+
+        Returns:
+            The values, in order of `rank`.
+
+        Raises:
+            ShardwiseError: A rank's value cannot be pickled.
+        """
         return communication.all_gather_object(value, label, self.parallelism)
 
     def barrier(self, *, label: str = "barrier") -> None:
-        """Wait for all ranks. Ranks that meet under different labels get an error that quotes both."""
+        """Wait for all ranks.
+
+        Args:
+            label: What this rank is doing. Ranks that meet under different labels get an error that quotes both.
+        """
         self._session.world.lockstep.barrier(label)
 
     def broadcast(self, value: T, source: int = 0, *, label: str = "broadcast") -> T:
-        """Rank `source`'s tensor or picklable object. What the other ranks pass is ignored."""
+        """Give every rank the value of one.
+
+        Args:
+            value: A tensor, or anything that can be pickled. What the other ranks pass is ignored.
+            source: The rank whose value counts.
+            label: As for `barrier`.
+
+        Returns:
+            That value.
+
+        Raises:
+            ShardwiseError: There is no such rank, or its value cannot be pickled.
+        """
         return communication.broadcast(value, source, label, self.parallelism)
 
     def mean(self, value: Number, *, label: str = "mean") -> Number:
-        """The mean of a tensor or number over the data ranks, detached."""
+        """Average a value over the data ranks, which all count alike.
+
+        Args:
+            value: A tensor or a number.
+            label: As for `barrier`.
+
+        Returns:
+            The mean, detached.
+        """
         batches = self._session.batches
         with batches.watcher.switched(False):
             mean = communication.mean(value, label, self.parallelism)
@@ -317,30 +518,81 @@ class Engine:
         return cast(Number, mean)
 
     def check_agreement(self, *, label: str = "check_agreement") -> None:
-        """Raise on all ranks if their weights or optimizer state differ, as `save` does. Waits for the device."""
+        """Compare the ranks' weights and optimizer state, as `save` does, for code that saves in its own way.
+
+        It waits for the device.
+
+        Args:
+            label: As for `barrier`.
+
+        Raises:
+            ShardwiseError: They differ. All ranks raise it.
+        """
         if isinstance(
             error := sys.exception(), KeyboardInterrupt
         ):  # which has found each rank at another place
             self._session.world.report_failure(error, "its loop")
+        self._session.world.clock.note(PAUSES)
         self.barrier(label=label)
         self._session.agreement.verify()
 
+    def report(self) -> Report:
+        """Say where the time and the memory of the last 20 steps went, and which rank the others wait for.
+
+        Returns:
+            The report, which prints as a table.
+        """
+        return make_report(self.parallelism, self._session.prepared, self._session.usage)
+
     def average_weights(self, model: nn.Module, decay: float | None = 0.999) -> WeightAverage:
-        """An exponential average of a prepared model's weights, or an equal one if `decay` is None."""
+        """Start an average of a model's weights, which is sharded as the optimizer state is.
+
+        Args:
+            model: A prepared model.
+            decay: That of an exponential average. With None, all updates count equally.
+
+        Returns:
+            The average, with `update()`, `applied()`, `copy_to_model()` and `full_state_dict()`.
+
+        Raises:
+            ShardwiseError: The model is not prepared.
+        """
         if not all(parameter in self._session.prepared.parameters for parameter in model.parameters()):
             raise ShardwiseError("The average is sharded as the model is, so prepare the model first.")
         return WeightAverage(model, decay, self.parallelism)
 
     def full_state_dict(self, model: nn.Module, dtype: torch.dtype | None = None) -> dict[str, Any]:
-        """All ranks must call. Rank 0 gets the plain model's state_dict, as CPU copies, and the others `{}`.
+        """Collect the plain model's `state_dict` on rank 0. All ranks must call.
 
-        Weights that have masters come in fp32, unless `dtype` names another for all weights.
+        The model's ordinary `load_state_dict` takes it back, on every rank.
+
+        Args:
+            model: A prepared model.
+            dtype: That of all weights. By default, those that have masters come in fp32.
+
+        Returns:
+            Copies on the CPU on rank 0, and `{}` on the others.
+
+        Raises:
+            ShardwiseError: The ranks have drifted apart.
         """
         self.check_agreement(label="full_state_dict")
         return state.full_state_dict(model, self.parallelism, dtype)
 
     def full_optimizer_state_dict(self, optimizer: Optimizer) -> dict[str, Any]:
-        """All ranks must call. Rank 0 gets the plain optimizer's state_dict, and the others `{}`."""
+        """Collect the plain optimizer's `state_dict` on rank 0. All ranks must call.
+
+        The optimizer's ordinary `load_state_dict` takes it back, on every rank.
+
+        Args:
+            optimizer: A prepared optimizer.
+
+        Returns:
+            Copies on the CPU on rank 0, and `{}` on the others.
+
+        Raises:
+            ShardwiseError: The ranks have drifted apart.
+        """
         self._session.prepared.bind(optimizer).refresh()
         self.check_agreement(label="full_optimizer_state_dict")
         return state.full_optimizer_state_dict(optimizer, self.parallelism, everywhere=False)
@@ -354,10 +606,41 @@ class Engine:
         keep_last: int | None = None,
         **objects: Any,
     ) -> BackgroundSave | None:
-        """All ranks must call. Write the named objects, the loss scale and the random state to a folder.
+        """Write a checkpoint, which any engine and number of ranks can load. All ranks must call, with the same names.
 
-        With `background`, it returns once the state is copied. `keep_last` removes all but that many of the
-        checkpoints beside `path` whose names differ from it only in their numbers.
+        The fp16 loss scale and each rank's random state (torch, its device, Python and NumPy) are always saved.
+        Gradients are not, so save after a step. An object may be:
+
+        - A module, which may be prepared, contain a prepared one, or neither. It is saved with the plain model's
+          keys and shapes, and with the fp32 masters under `master_weights`.
+        - An optimizer, with its groups, its state by parameter name, and any parameter that no model holds.
+        - A prepared loader, with its position and the epoch's order, or an average from `average_weights`.
+        - Anything else with a `state_dict()`, or a random generator of torch, NumPy or Python.
+        - A plain value, such as `step=12`.
+
+        Nothing is pickled. State may consist of tensors, NumPy arrays, None, booleans, numbers, strings, bytes,
+        paths, dtypes, devices, ranges, lists, tuples, sets, deques and mappings. A mapping other than `OrderedDict`
+        or `Counter` comes back as a `dict`. An optimizer's state may also hold plain objects and tensor subclasses
+        from the package of its own class. They are saved by their attributes, and loading them imports nothing and
+        calls no constructor of a plain object.
+
+        Args:
+            path: The checkpoint's folder, or its URL in an object store.
+            background: Return once this rank's part is copied to the CPU, and write in a thread. The next `save`,
+                `load` or `close` waits for it, and so does the end of the program. A failure warns at once, and is
+                raised by whichever waits first. At the end of the program it is printed, and the exit status is
+                120, or 1 in a child of `multiprocessing`. `shardwise.launch` raises it.
+            keep_last: Once this one is durable, remove all but so many of this run's checkpoints beside `path`
+                whose names differ from it only in their numbers.
+            **objects: What to save, by name.
+
+        Returns:
+            With `background`, an object with `wait()` and `done()`.
+
+        Raises:
+            CheckpointError: An object holds a value of another type, whose place the message names, or a rank
+                could not write. All ranks raise it.
+            ShardwiseError: The ranks have drifted apart.
         """
         self.check_agreement(label="engine.save")
         return self._checkpoints.save(path, objects, background=background, keep_last=keep_last)
@@ -372,12 +655,38 @@ class Engine:
         restore_rng: bool = True,
         **objects: Any,
     ) -> dict[str, Any] | None:
-        """All ranks must call. Restore the named objects in place, and return the saved plain values by name.
+        """Restore any of the saved objects in place, before or after `prepare`. All ranks must call.
 
-        `path` is a checkpoint of any engine and world size, a folder of them, of which the latest is taken, a
-        plain file of weights, or a folder of Hugging Face's or PEFT's `save_pretrained`. If there is none,
-        `missing_ok` returns None. Without `strict`, a model's keys need only overlap.
+        Pass a model together with its optimizer, so that the state is matched by parameter name, and not by position
+        and shape. Dicts and lists are replaced in place. `path` may be:
+
+        - A checkpoint of any engine and number of ranks.
+        - A folder of checkpoints, of which the one that was saved last is taken.
+        - A safetensors file, or a `state_dict` from `torch.save`, for the one model that you pass. A Lightning
+          `.ckpt` works if `weights_only=True` can read it.
+        - A file from `torch.save` that has a `state_dict` under each name.
+        - A folder from Hugging Face's or PEFT's `save_pretrained`.
+
+        Args:
+            path: One of those, on a disk or in an object store.
+            strict: If False, load the keys that the model and the file both have, as for a pretrained trunk under
+                a new head. Their shapes must still agree. A warning lists what was left unfilled and unused.
+            missing_ok: Return None if there is no checkpoint. A damaged one, or a store that is down, is still an
+                error.
+            restore_rng: If False, leave the random generators alone, as for fine-tuning or evaluation.
+            **objects: What to restore, by the names under which it was saved.
+
+        Returns:
+            The saved plain values by name.
+
+        Raises:
+            CheckpointError: A file is missing, truncated, damaged or of a newer format. A tensor's pieces overlap
+                or leave a gap. The keys, shapes, ties, groups or classes are not the saved ones. A pickle would
+                call a function, which never runs, or the folder is one of `torch.distributed.checkpoint`. All
+                ranks raise it, with the culprit's name, before any state changes. If an object raises in its own
+                `load_state_dict`, those before it are rolled back.
         """
+        self._session.world.clock.note(PAUSES)
         self.parallelism.masters.absorb()
         if pretrained.is_model_folder(path, objects, missing_ok, self.parallelism):
             self._checkpoints.wait()
@@ -388,7 +697,11 @@ class Engine:
         )
 
     def close(self) -> None:
-        """Finish any save, and destroy the groups that this engine made. Its models can no longer train."""
+        """Finish any save, and destroy the process groups that this engine made. Its models can no longer train.
+
+        Raises:
+            CheckpointError: A save in the background has failed.
+        """
         self._close(failed=False)
 
     def __enter__(self) -> Self:

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from shardwise.engines import compat
 from shardwise.engines.batch import Chunks
+from shardwise.engines.collectives.clock import Clock
 from shardwise.engines.compat import hooks
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.activation_checkpoint import recompute_on
@@ -49,18 +50,20 @@ class Execution:
     recomputes: Callable[[int], bool]
     #: The model, if its forward hooks are to run on the last stage.
     hooked: nn.Module | None = None
+    clock: Clock = dataclasses.field(default_factory=lambda: Clock(torch.device("cpu")))
     #: On the last stage: the model's output, if there is no loss.
     result: Any = None
     _passes: dict[tuple[int, int], _Pass] = dataclasses.field(default_factory=dict)
 
     def run(self, actions: Sequence[Action]) -> None:
         for kind, stage, microbatch in actions:
-            if kind == "F":
-                self._forward(stage, microbatch)
-            elif kind == "W":
-                self._passes.pop((stage, microbatch)).weight_pass()
-            else:
-                self._backward(stage, microbatch, inputs_only=kind == "I")
+            with self.clock.span("forward" if kind == "F" else "backward", f"stage {stage}"):
+                if kind == "F":
+                    self._forward(stage, microbatch)
+                elif kind == "W":
+                    self._passes.pop((stage, microbatch)).weight_pass()
+                else:
+                    self._backward(stage, microbatch, inputs_only=kind == "I")
 
     def _forward(self, index: int, number: int) -> None:
         stage, microbatch = self.stages[index], self.microbatches[number]

@@ -262,7 +262,7 @@ class Pipeline(DataParallel):
         execution = Execution(
             stages, batches, channels, self.device, autocast, loss_fn, chunks,
             recomputes=lambda number: model.training and number < recomputed,
-            hooked=None if loss_fn is None else model,
+            hooked=None if loss_fn is None else model, clock=self.world.clock,
         )  # fmt: skip
         with self._failing_together():
             execution.run(actions)

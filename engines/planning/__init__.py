@@ -4,7 +4,7 @@ One step of the plain model runs on fake tensors and leaves a timeline of alloca
 replays that timeline over the layouts that the engine itself trains with.
 """
 
+from shardwise.engines.planning.estimates import Estimate, Plan
 from shardwise.engines.planning.planner import plan
-from shardwise.engines.planning.report import Estimate, Plan
 
 __all__ = ["Estimate", "Plan", "plan"]

@@ -15,7 +15,7 @@ from shardwise.engines.pipeline.execution import Execution
 from shardwise.engines.pipeline.options import PipelineOptions
 from shardwise.engines.pipeline.partition import Partition
 from shardwise.engines.pipeline.schedules import Action
-from shardwise.engines.planning.report import Estimate
+from shardwise.engines.planning.estimates import Estimate
 from shardwise.engines.planning.step import StepReplay, Workload
 from shardwise.engines.planning.timeline import Batch, Event, Recorder
 from shardwise.engines.precision import DTYPES

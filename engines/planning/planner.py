@@ -17,9 +17,9 @@ from shardwise.engines.modules.checks import refuse_overlapping_parameters, refu
 from shardwise.engines.modules.masters import narrowed
 from shardwise.engines.options import option_types
 from shardwise.engines.parallelism import LossFunction
+from shardwise.engines.planning.estimates import Estimate, Plan
 from shardwise.engines.planning.optimizers import OptimizerCosts
 from shardwise.engines.planning.pipelined import estimate_pipelined
-from shardwise.engines.planning.report import Estimate, Plan
 from shardwise.engines.planning.sizes import parse_bytes, parse_headroom
 from shardwise.engines.planning.step import Workload, estimate_preset
 from shardwise.engines.planning.timeline import Batch, Timelines

@@ -1,143 +1,240 @@
-"""A plan: the engines' estimates, the choice among them, and how it is shown."""
+"""`engine.report()`: where the recent steps' time and memory went, on every rank, and what to change first."""
 
+import copy
 import dataclasses
-from typing import Any
+import statistics
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines import compat
+from shardwise.engines.collectives.clock import PHASES
+from shardwise.engines.data_parallel.layout import PRESETS
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.planning.estimates import Estimate, aligned
+from shardwise.engines.planning.planner import plan
 from shardwise.engines.planning.sizes import format_bytes
+from shardwise.engines.training.prepared import Prepared
+from shardwise.engines.training.usage import Usage
 
-# Padding alone must not decide between engines.
-_SAME_TRAFFIC = 1.05
-_BAR_WIDTH = 34
-_COLUMNS = {
-    "params": "parameter_bytes",
-    "grads": "gradient_bytes",
+#: The share of a step from which something is worth a change.
+_NOTABLE = 0.15
+_PLANNED = {
+    "weights": "parameter_bytes",
+    "gradients": "gradient_bytes",
     "optimizer": "optimizer_bytes",
-    "activations": "activation_bytes",
-    "buffers": "buffer_bytes",
     "peak": "peak_bytes",
-    "sent/step": "sent_bytes",
 }
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Estimate:
-    """The tensors on the device of the rank that needs most, in any step after the first.
+class RankReport(NamedTuple):
+    """One rank's `seconds` and `bytes`, as a `Report` describes them."""
 
-    Each kind is given at its own largest, so together they may exceed `peak_bytes`.
+    seconds: dict[str, float]
+    bytes: dict[str, int]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Report:
+    """Where the recent steps' time and memory went. It prints as a table, which is the same on all ranks.
+
+    Attributes:
+        engine: The engine's name, or the one that `auto` chose.
+        steps: How many steps the times are the mean of. It is 0 before the first, and the times are then too.
+        rank: The rank that `seconds` and `bytes` describe, which is the caller's.
+        ranks: Every rank's `seconds` and `bytes`.
+        planned: What `shardwise.plan` expects without activations. None where it needs a batch, or has no answer.
+        advice: The one change that is most likely to make the step faster.
     """
 
-    #: With the model's registered buffers, such as BatchNorm's statistics.
-    parameter_bytes: int
-    gradient_bytes: int
-    #: With the master weights.
-    optimizer_bytes: int
-    activation_bytes: int
-    #: Gradients and gathered parameters in transit, and the optimizer's temporaries.
-    buffer_bytes: int
-    peak_bytes: int
-    #: The most that a rank sends in a step.
-    sent_bytes: int
+    engine: str
+    steps: int
+    rank: int
+    ranks: list[RankReport]
+    planned: Estimate | None
+    advice: str
 
     @property
-    def state_bytes(self) -> int:
-        """Parameters, gradients and optimizer state: what the ZeRO paper calls the model states."""
-        return self.parameter_bytes + self.gradient_bytes + self.optimizer_bytes
-
-
-@dataclasses.dataclass(kw_only=True)
-class Plan:
-    """`plan["fsdp"]` is that engine's `Estimate`, and `print(plan)` shows them all."""
-
-    #: By engine, from the one that shards least.
-    estimates: dict[str, Estimate]
-    #: The engines that are left out, each with the reason.
-    refusals: dict[str, str]
-    #: One rank's budget.
-    memory_bytes: int | None
-    #: What was planned, then what had to be assumed.
-    notes: list[str]
-    #: The part of the budget that should stay free, for what is no tensor.
-    headroom_bytes: int = 0
-
-    def __getitem__(self, engine: str) -> Estimate:
-        return self.estimates[engine]
-
-    def fits(self, engine: str) -> bool | None:
-        """None without a budget."""
-        return None if self.memory_bytes is None else self[engine].peak_bytes <= self.memory_bytes
-
-    def is_tight(self, engine: str) -> bool | None:
-        """Whether it fits, but leaves less than the headroom free. None without a budget."""
-        if self.memory_bytes is None:
-            return None
-        return 0 <= self.memory_bytes - self[engine].peak_bytes < self.headroom_bytes
+    def seconds(self) -> dict[str, float]:
+        """Of a mean `step` on this rank, and of its parts: `data`, `forward`, `backward`, `update` and `waiting`."""
+        return self.ranks[self.rank].seconds
 
     @property
-    def best(self) -> str | None:
-        """Of the engines that leave the headroom, the one that sends least, then the one that shards least.
+    def bytes(self) -> dict[str, int]:
+        """This rank's `weights`, `gradients`, `optimizer` state with master weights, and `peak`, on its device.
 
-        If every fit is tight, it is the smallest. `pipeline` needs a training loop of its own kind, so it is
-        chosen only if nothing else fits.
+        `offloaded` is what a GPU's rank keeps of the first three in the host's memory.
         """
-        fitting = [name for name in self.estimates if self.fits(name)]
-        fitting = [name for name in fitting if name != "pipeline"] or fitting
-        if not (roomy := [name for name in fitting if not self.is_tight(name)]):
-            return min(fitting, key=lambda name: self[name].peak_bytes, default=None)
-        least = min(self[name].sent_bytes for name in roomy)
-        return next(name for name in roomy if self[name].sent_bytes <= least * _SAME_TRAFFIC)
+        return self.ranks[self.rank].bytes
 
-    def as_dict(self) -> dict[str, dict[str, Any]]:
+    @property
+    def slowest_rank(self) -> int:
+        """The rank that works longest in a step, and so waits least for the others."""
+        return _slowest(self.ranks)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The figures of the table, for a log.
+
+        Returns:
+            `slowest_rank`, the ranks' mean of each `seconds/NAME`, and the most of each `bytes/NAME` on any rank.
+        """
+        seconds, most = _mean([one.seconds for one in self.ranks]), self._most_bytes()
         return {
-            name: {
-                "state_bytes": estimate.state_bytes,
-                **dataclasses.asdict(estimate),
-                "fits": self.fits(name),
-                "tight": self.is_tight(name),
-                "best": name == self.best,
-            }
-            for name, estimate in self.estimates.items()
+            "slowest_rank": self.slowest_rank,
+            **{f"seconds/{name}": value for name, value in seconds.items()},
+            **{f"bytes/{name}": value for name, value in most.items()},
         }
 
     def __str__(self) -> str:
-        return self.render()
+        count, mean = len(self.ranks), _mean([one.seconds for one in self.ranks])
+        columns = [
+            ["time", *mean],
+            ["mean", *map(_duration, mean.values())],
+            ["share", *(f"{value / (mean['step'] or 1):.0%}" for value in mean.values())],
+            [f"slowest: rank {self.slowest_rank}", *map(_duration, self.ranks[self.slowest_rank].seconds.values())],
+        ]  # fmt: skip
+        most = {name: value for name, value in self._most_bytes().items() if value or name in _PLANNED}
+        memory = [["memory", *most], ["most on a rank", *map(format_bytes, most.values())]]
+        if self.planned is not None:
+            sizes = {name: format_bytes(getattr(self.planned, field)) for name, field in _PLANNED.items()}
+            memory.append(["plan, without activations", *(sizes.get(name, "") for name in most)])
+        title = f"{self.engine} on {count} rank{'s' * (count > 1)}, over {self.steps} step{'s' * (self.steps != 1)}"
+        times = aligned(columns[: 3 + (count > 1)]) if self.steps else []
+        return "\n\n".join(
+            "\n".join(part) for part in ([title], times, aligned(memory), [self.advice]) if part
+        )
 
-    def render(self, *, ascii_only: bool = False) -> str:
-        refusals = [f"Not {name}: {reason}" for name, reason in self.refusals.items()]
-        free = format_bytes(self.headroom_bytes)
-        headroom = f"A headroom of {free} should stay free, for the CUDA context, NCCL and fragmentation."
-        parts = [
-            self.notes[:1],
-            self._table() if self.estimates else [],
-            self._bars(list("#-|" if ascii_only else "█░│")) if self.estimates else [],
-            [headroom] * bool(self.headroom_bytes) + self.notes[1:] + refusals,
+    def _most_bytes(self) -> dict[str, int]:
+        return {name: max(one.bytes[name] for one in self.ranks) for name in self.bytes}
+
+
+def make_report(parallelism: Parallelism, prepared: Prepared, usage: Usage) -> Report:
+    """All ranks must call."""
+    world = parallelism.world
+    steps = world.clock.recent_steps()
+    # The others wait for a rank that evaluates or saves alone.
+    kinds = world.lockstep.reduce("report", {step.number: step.kind for step in steps}, _higher)
+    usual = min((kinds[step.number] for step in steps), default=0)
+    phases = [step.seconds for step in steps if kinds[step.number] == usual]
+    seconds = _mean(phases or [dict.fromkeys(PHASES, 0.0)])
+    own = RankReport({"step": sum(seconds.values()), **seconds}, usage.bytes())
+    planned = _planned(parallelism, prepared) if world.rank == 0 else None
+    ranks, counts, plans = zip(*world.lockstep.gather("report", (own, len(phases), planned)), strict=True)
+    return Report(
+        engine=parallelism.name,
+        steps=min(counts),
+        rank=world.rank,
+        ranks=list(ranks),
+        planned=plans[0],
+        advice=_advice(list(ranks), parallelism) if min(counts) else "No step has been taken yet.",
+    )
+
+
+def _advice(ranks: list[RankReport], parallelism: Parallelism) -> str:
+    """For the largest loss of time that has a remedy."""
+    options, name, mean = parallelism.options, parallelism.name, _mean([one.seconds for one in ranks])
+    losses: list[tuple[float, str]] = []
+    traffic = min(one.seconds["waiting"] for one in ranks)
+    if len(ranks) > 1:
+        slowest = _slowest(ranks)
+        others = [one.seconds for rank, one in enumerate(ranks) if rank != slowest]
+        longer = {
+            phase: ranks[slowest].seconds[phase] - statistics.median(one[phase] for one in others)
+            for phase in PHASES[:-1]
+        }
+        phase = max(longer, key=longer.__getitem__)
+        remedy = (
+            "Give the ranks batches of like size, and check that its device is neither shared nor throttled."
+        )
+        if phase == "data":
+            remedy = "Look at its loader and its disk, and at what only that rank logs."
+        elif parallelism.splits_forward:
+            remedy = "Move layers from its stage to another, with balance."
+        excess = (
+            f"Rank {slowest} takes {_duration(longer[phase])} longer in {phase} than the others, which wait."
+        )
+        losses.append((sum(longer.values()), f"{excess} {remedy}"))
+        remedy = "Give each step more samples, or a faster link."
+        if parallelism.splits_forward:
+            remedy = "Raise chunks, so that the stages idle less."
+        elif name == "fsdp":
+            remedy = "If the weights fit on a rank, use engine 'sharded_ddp', which sends a third less."
+        elif not (options.master_weights or options.reduce_dtype):
+            remedy = "Set reduce_dtype='bf16', so that the gradients travel in half the bytes."
+        losses.append((traffic, f"Every rank waits {_duration(traffic)} for communication. {remedy}"))
+    data = statistics.median_low(one.seconds["data"] for one in ranks)
+    remedy = "Give the loader more workers, and log less often."
+    losses.append((data, f"{_duration(data)} pass between one batch and the next. {remedy}"))
+    remedy = "Give each step more samples, or the optimizer fused=True."
+    if name == "ddp" and parallelism.data_size > 1:
+        remedy = "Use engine 'oss', under which each rank updates only its share."
+    losses.append((mean["update"], f"The update takes {_duration(mean['update'])}. {remedy}"))
+    seconds, advice = max(losses)
+    if seconds >= _NOTABLE * mean["step"]:
+        return advice
+    remedies = {
+        "Set precision='bf16'.": options.precision == "fp32" and parallelism.device.type == "cuda",
+        "If memory allows, turn activation_checkpointing off.": options.activation_checkpointing,
+        "Try compile=True.": not options.compile,
+        "Look at its operations in torch.profiler.": True,
+    }
+    return f"The model's own arithmetic takes most of the step. {next(filter(remedies.get, remedies))}"
+
+
+def _planned(parallelism: Parallelism, prepared: Prepared) -> Estimate | None:
+    """For copies of the models and optimizers as they were before `prepare`, on the meta device."""
+    if parallelism.name not in PRESETS or not prepared.models:
+        return None
+    narrowed, plain = parallelism.masters.narrowed, dict[Tensor, Tensor]()
+    for one in [*prepared.parameters, *nn.ModuleList(prepared.models).buffers()]:
+        dtype = narrowed[one].arrived_as if one in narrowed else one.dtype
+        plain[one] = torch.empty(one.shape, dtype=dtype, device="meta")
+        if one in prepared.parameters:
+            plain[one] = nn.Parameter(plain[one], one.requires_grad)
+    optimizers = []
+    for optimizer in prepared.bindings:
+        optimizers.append(twin := object.__new__(type(optimizer)))
+        groups = [
+            group | {"params": list(map(plain.get, group["params"]))} for group in optimizer.param_groups
         ]
-        return "\n\n".join("\n".join(lines) for lines in parts if lines)
+        vars(twin).update(defaults=optimizer.defaults, param_groups=groups, state={})
+    options = vars(parallelism.options) | {"device": parallelism.device.type, "optimizer": optimizers}
+    model = nn.ModuleList(_with_tensors(one, plain) for one in prepared.models)
+    try:
+        planned = plan(model, world_size=parallelism.world.size, engines=[parallelism.name], **options)
+    except ShardwiseError:
+        return None
+    return planned.estimates.get(parallelism.name)
 
-    def _table(self) -> list[str]:
-        columns = [["engine", *self.estimates]]
-        for heading, field in _COLUMNS.items():
-            amounts = [getattr(estimate, field) for estimate in self.estimates.values()]
-            columns += [[heading, *map(format_bytes, amounts)]] * any(amounts)
-        aligned = [
-            [(cell.rjust if index else cell.ljust)(max(map(len, column))) for cell in column]
-            for index, column in enumerate(columns)
-        ]
-        return ["  ".join(row) for row in zip(*aligned, strict=True)]
 
-    def _bars(self, marks: list[str]) -> list[str]:
-        state, rest, limit = marks
-        width, budget = _BAR_WIDTH, self.memory_bytes
-        scale = width / max(1, budget or 0, *(estimate.peak_bytes for estimate in self.estimates.values()))
-        indent = max(map(len, self.estimates))
-        lines = []
-        for name, estimate in self.estimates.items():
-            length = max(1, round(estimate.peak_bytes * scale))
-            bar = (state * round(estimate.state_bytes * scale) + rest * length)[:length].ljust(width)
-            if budget is not None:
-                bar = bar[: round(budget * scale)] + limit + bar[round(budget * scale) :]
-            verdict = {None: "", True: "fits", False: "too large"}[self.fits(name)]
-            verdict += ", but tight" * bool(self.is_tight(name))
-            sizes = f"{format_bytes(estimate.state_bytes):>7} of {format_bytes(estimate.peak_bytes):>7}"
-            lines.append(f"{name:{indent}}  {bar} {sizes}  {verdict}".rstrip())
-        legend = f"{state} params, grads and optimizer  {rest} the rest of the peak"
-        return [*lines, f"{'':{indent}}  {legend}" + (f"  {limit} {format_bytes(budget)}" if budget else "")]
+def _with_tensors(module: nn.Module, tensors: dict[Tensor, Tensor]) -> nn.Module:
+    """A copy that shares all else with the module."""
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        {key: copy.copy(one) if type(one) is dict else one for key, one in vars(module).items()}
+    )
+    for table in (compat.own_parameters(twin), compat.own_buffers(twin)):
+        table.update({name: tensors.get(one) for name, one in table.items()})
+    for name, child in module.named_children():
+        twin.add_module(name, _with_tensors(child, tensors))
+    return twin
+
+
+def _slowest(ranks: list[RankReport]) -> int:
+    return max(range(len(ranks)), key=lambda at: ranks[at].seconds["step"] - ranks[at].seconds["waiting"])
+
+
+def _higher(first: dict[int, int], second: dict[int, int]) -> dict[int, int]:
+    return {number: max(first.get(number, 0), second.get(number, 0)) for number in first | second}
+
+
+def _mean(rows: Iterable[dict[str, float]]) -> dict[str, float]:
+    rows = list(rows)
+    return {name: statistics.fmean(row[name] for row in rows) for name in rows[0]}
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"

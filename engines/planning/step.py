@@ -14,8 +14,8 @@ from shardwise.engines.collectives.shared_memory import SharedMemoryCollectives
 from shardwise.engines.data_parallel.layout import FlatBuffer, Placement, Scheme, lay_out, round_capacity
 from shardwise.engines.data_parallel.options import FullyShardedOptions
 from shardwise.engines.data_parallel.wrapping import plan_units
+from shardwise.engines.planning.estimates import Estimate
 from shardwise.engines.planning.optimizers import OptimizerCosts
-from shardwise.engines.planning.report import Estimate
 from shardwise.engines.planning.timeline import Event, Timelines
 
 Kind = Literal["parameter", "gradient", "optimizer", "activation", "buffer"]

@@ -26,6 +26,7 @@ from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.prescription import Prescription
 from shardwise.engines.training.shard_state import refuse_plain_step
 from shardwise.engines.training.update import ShardView, is_torchs_own, needs_closure
+from shardwise.engines.training.usage import Usage
 
 
 class Stepper:
@@ -39,9 +40,11 @@ class Stepper:
         gradients: OwnedGradients,
         agreement: Agreement,
         batches: Batches,
+        usage: Usage,
     ) -> None:
         self._parallelism, self._precision, self._prepared = parallelism, precision, prepared
         self._gradients, self._agreement, self._batches = gradients, agreement, batches
+        self._usage, self._clock = usage, parallelism.world.clock
         self.prescription = Prescription(parallelism.options, gradients)
 
     def reduced(self, optimizers: Optimizer | Sequence[Optimizer], activity: str) -> list[Tensor]:
@@ -60,6 +63,7 @@ class Stepper:
             return self._step(optimizer, *args, **kwargs)
         finally:
             self._batches.stepped()
+            self._clock.end_step()
 
     def _step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> tuple[bool, Any]:
         binding = self._prepared.bind(optimizer)
@@ -81,7 +85,8 @@ class Stepper:
         if call.closure_comes_first:
             loss = call.take_closure()()
         try:
-            result = self._update(binding, call)
+            with self._clock.span("update"):
+                result = self._update(binding, call)
         except _Skipped as skipped:
             return False, loss if skipped.loss is None else skipped.loss
         except KeyboardInterrupt as error:
@@ -98,6 +103,7 @@ class Stepper:
 
     def _overflowed(self, binding: Binding) -> bool:
         parameters = self.reduced(binding.optimizer, "step")
+        self._usage.count_gradients(binding.optimizer)
         binding.skipped = self._gradients.overflowed(parameters)
         if binding.skipped:
             assert self._precision.scaler is not None

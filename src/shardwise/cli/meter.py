@@ -2,13 +2,8 @@
 
 import contextlib
 import math
-import re
-import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
-
-import torch
 
 
 class Meter:
@@ -39,18 +34,3 @@ class Meter:
         started = time.perf_counter()
         yield
         self._since += time.perf_counter() - started
-
-
-def peak_memory_mib(device: torch.device) -> float | None:
-    """Of tensors on a GPU, or of the whole process on the CPU. None where the system does not say."""
-    if device.type == "cuda":
-        return round(torch.cuda.max_memory_allocated(device) / 2**20, 1)
-    with contextlib.suppress(OSError):  # Linux counts the parent's peak into ru_maxrss
-        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
-            return round(int(found[1]) / 2**10, 1)
-    try:
-        import resource
-    except ImportError:  # Windows
-        return None
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return round(peak / (2**20 if sys.platform == "darwin" else 2**10), 1)

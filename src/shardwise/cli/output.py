@@ -160,6 +160,11 @@ class Output:
             yield Path(scratch, "model")
             self._upload(Path(scratch, "model"), self.model)
 
+    def write_trace(self, rank: int, content: bytes) -> None:
+        with _writing(self.path):
+            (self._folder / "traces").create_folder()
+            (self._folder / "traces" / f"rank-{rank}.json.gz").write(content)
+
     def finish(self, summary: dict[str, Any]) -> None:
         with _writing(self.path):
             if not self.is_finished():

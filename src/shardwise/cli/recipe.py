@@ -33,6 +33,11 @@ _OPTIONAL = ("loss", "collate", "scheduler", "sample")
 _UNUSED = {"data": {"_target_": "list"}, "optimizer": {"_target_": "torch.optim.SGD"}}
 
 
+def _described(description: str) -> Any:
+    """A key without a default."""
+    return option(dataclasses.MISSING, description)
+
+
 @dataclasses.dataclass(kw_only=True)
 class Checkpointing(Checked):
     every: int | None = option(100, "Steps between checkpoints. If null, only the last step.", above=0)
@@ -42,41 +47,84 @@ class Checkpointing(Checked):
 @dataclasses.dataclass(kw_only=True)
 class Validating(Checked):
     data: Target | None = option(None, "The held-out samples.")
-    every: int | None = option(100, "Steps between validations. If null, only the last step.", above=0)
+    every: int | None = option(100, "Steps between validations. The last step always has one.", above=0)
 
 
 @dataclasses.dataclass(kw_only=True)
 class Recipe(Checked):
     """Everything that a run depends on. The `build_*` methods need no engine and no process group."""
 
-    engine: Block
-    host: Literal["plain", "lightning", "catalyst"] = option("plain", "Whose training loop runs.")
-    devices: int | Literal["auto"] = option("auto", "Ranks: every GPU, else 2 on the CPU.", above=0)
-    output: str | None = option(None, "The run's folder. A new one under runs/ if null.")
+    engine: Block = _described("An engine's name, or its block of options.")
+    host: Literal["plain", "lightning", "catalyst"] = option(
+        "plain", "Whose loop runs: one written by hand, a Lightning Trainer or a Catalyst Runner."
+    )
+    devices: int | Literal["auto"] = option(
+        "auto",
+        "Ranks. auto is every GPU, else 2 on the CPU. It is 1 for single, and under torchrun, srun or mpirun all "
+        "their ranks.",
+        above=0,
+    )
+    output: str | None = option(
+        None, "The run's folder, or its URL in an object store. runs/NAME-1, -2 and so on if null."
+    )
     resume: bool = option(False, "Go on in `output` although the run has finished or settings differ.")
     steps: int = option(300, "Optimizer steps.", above=0)
     batch_size: int = option(24, "Samples in one step, over all ranks together.", above=0)
-    microbatch_size: int | None = option(None, "The most samples on one rank at a time.", above=0)
-    loss_weight: Literal["samples", "tokens"] = option("samples", "What the loss is a mean over.")
+    microbatch_size: int | None = option(
+        None, "The most samples on one rank at a time. It need not divide anything.", above=0
+    )
+    loss_weight: Literal["samples", "tokens"] = option(
+        "samples",
+        "What the loss is a mean over. tokens are the targets that are not -100. It must be given where targets "
+        "hold -100 and a batch is cut unevenly or into microbatches.",
+    )
     clip_norm: float | None = option(None, "The largest global gradient norm.", above=0)
     seed: int = option(0, "Decides the first weights, the data order and dropout.", above=-1)
     workers: int = option(0, "Loader processes per rank.", above=-1)
     log_every: int = option(10, "Steps between lines of metrics.jsonl.", above=0)
-    tensorboard: bool = option(False, "Also write the metrics as event files.")
+    tensorboard: bool = option(False, "Also write the metrics as event files in output.")
+    profile: bool | int = option(
+        False, "Write each rank's torch.profiler trace of so many steps to output/traces. true is 3."
+    )
     checkpoint: Checkpointing = option(Checkpointing, "When checkpoints are written.")
     validation: Validating | None = option(None, "On what, and when, the loss is measured.")
     pretrained: str | None = option(None, "A Hugging Face folder or hub name to start from.")
     lora: Block | None = option(None, "Train only adapters, with these arguments of peft.LoraConfig.")
     export: bool | None = option(None, "Write a folder for from_pretrained. If null, when started from one.")
-    model: Target | None = None
-    data: Target
-    collate: Target | None = None
-    loss: Target | None = None
-    optimizer: Target
-    scheduler: Target | None = None
-    sample: Target | None = None
+    model: Target | None = option(
+        None,
+        "Gives an nn.Module, which is called with the input: a tuple is spread over its arguments, a dict over its "
+        "keywords. With pretrained it may be left out, or holds changes to that model's config.",
+    )
+    data: Target = _described(
+        "Gives a map-style dataset or any iterable, of (input, target) pairs or of dicts."
+    )
+    collate: Target | None = option(
+        None,
+        "A function, or a class whose instance is one, that makes a pair or a dict from a list of samples, which "
+        "may then be anything. shardwise.demo.pad pads dicts of token ids.",
+    )
+    loss: Target | None = option(
+        None,
+        "A function (output, target), or a class whose instance is one, that returns the batch's mean loss. Leave "
+        "it out if the model returns its own.",
+    )
+    optimizer: Target = _described("Gives an optimizer. The model's parameters are its first argument.")
+    scheduler: Target | None = option(
+        None,
+        "Gives a scheduler, with the optimizer as its first argument. It is stepped after every step, or if it is "
+        "a ReduceLROnPlateau, after every validation.",
+    )
+    sample: Target | None = option(
+        None, "A function (model), whose result is shown at the end. It gets a whole copy on rank 0's CPU."
+    )
     #: The config with its variables, and with an `Expression` for each value from the environment.
     written: Block = dataclasses.field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.profile < 0:
+            raise ConfigError(f"Option 'profile' takes true or a number of steps, not {self.profile}.")
 
     @property
     def world_size(self) -> int:
@@ -270,5 +318,12 @@ def _is_older_variable(key: str, value: Any, unresolved: Any) -> bool:
         return True
     if inner := {"validation": "data", "collate": "_target_"}.get(key):
         return not (isinstance(value, dict) and inner in map(fold, value))
-    kinds = {"pretrained": str, "lora": dict, "loss_weight": str, "export": bool, "tensorboard": bool}
+    kinds = {
+        "pretrained": str,
+        "lora": dict,
+        "loss_weight": str,
+        "export": bool,
+        "tensorboard": bool,
+        "profile": bool,
+    }
     return not isinstance(value, kinds.get(key, object))

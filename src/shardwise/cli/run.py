@@ -13,15 +13,18 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shardwise.cli import pretrained, settings
 from shardwise.cli.display import Display
-from shardwise.cli.meter import Meter, peak_memory_mib
+from shardwise.cli.meter import Meter
 from shardwise.cli.output import Output
 from shardwise.cli.recipe import Recipe, seed_everything
 from shardwise.cli.steps import Steps
+from shardwise.cli.trace import Trace
 from shardwise.configs import secrets
 from shardwise.engines import Engine
 from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.planning.report import Report
 from shardwise.engines.ranks import randomness
 from shardwise.engines.ranks.preemption import Preemption
+from shardwise.engines.training.usage import peak_bytes
 
 
 class Run:
@@ -45,6 +48,7 @@ class Run:
         self._weights: dict[str, Any] = {}
         self._norm: Tensor | None = None
         self._best: dict[str, Any] = {}
+        self._report: Report | None = None
         seed_everything(recipe.seed, 5)  # for a sample's augmentation
         self._witnesses = settings.witnesses(recipe, self.steps.data)
 
@@ -73,6 +77,7 @@ class Run:
                     saved.get("settings", {}), self._witnesses, self.recipe
                 ):
                     raise ConfigError(f"{path} exists already and holds a run with {objection}")
+            self._trace = stack.enter_context(contextlib.closing(Trace(self.recipe.profile, self.steps_left)))
             with self.preemption:
                 yield
                 if not self.steps_left:
@@ -104,7 +109,9 @@ class Run:
             self._output.begin(recipe, self.step)
             self._introduce(self._display)
         self._meter = Meter(self.step)
-        if not self.steps_left:
+        if self.steps_left:
+            self._trace.advance(engine, self._output)
+        else:
             self._note_the_result()
 
     def clip(self) -> None:
@@ -122,6 +129,10 @@ class Run:
         stop = bool(self.preemption.agree(self._engine))
         row = self._row(rate) if stop or self._is_logged(self.step) else None
         with self._meter.paused():
+            self._trace.advance(self._engine, self._output)
+            if row is not None and not self.steps_left:
+                self._report = self._engine.report()
+                row |= self._report.as_dict()
             if row is not None and self._is_validated(self.step):
                 row["validation_loss"] = self._validate()
             if self._display is not None:
@@ -163,6 +174,8 @@ class Run:
         if self.recipe.exports:
             summary["model"] = str(self._output.model)
         self._output.finish(summary)
+        if self._report is not None:
+            self._display.say(f"\n{self._report}\n")
         self._display.summarize(summary, str(self._output.path))
 
     def _save(self, path: Any, **more: Any) -> None:
@@ -242,7 +255,8 @@ class Run:
 
     def _note_the_result(self) -> None:
         engine = self._engine
-        self._peaks_mib = engine.all_gather_object(peak_memory_mib(engine.device), label="ending the run")
+        peak_mib = round(peak_bytes(engine.device) / 2**20, 1) or None
+        self._peaks_mib = engine.all_gather_object(peak_mib, label="ending the run")
         if self.recipe.exports and not self._is_repeat:
             with self._output.exporting(is_writer=engine.rank == 0) as folder:
                 pretrained.export(engine, self.model, engine.broadcast(folder), self.recipe.pretrained)
