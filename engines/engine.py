@@ -105,6 +105,7 @@ class Engine:
         self.name, self.options = name, options
         self._precision = Precision(options)
         self._started: _Session | None = None
+        self._last_report: Report | None = None
         let_torch_load_marks()
 
     @property
@@ -189,6 +190,7 @@ class Engine:
                 self._session.stepper.prescription.check(one)
         with self._session.usage.preparing(model):
             self._session.prepared.add(model, optimizers)
+        self._last_report = None
         pretrained.guard_own_save(model, self)
         return (model, *optimizers) if optimizers else model
 
@@ -231,8 +233,11 @@ class Engine:
             model: A prepared model, or a module that contains some.
             device: Where they go. By default they stay on this rank's.
         """
-        self._session.prepared.remove(model, self.device if device is None else torch.device(device))
-        self._session.usage.release(model)
+        session, prepared = self._session, self._session.prepared
+        if prepared.bindings and set(model.modules()).issuperset(prepared.models):
+            self._last_report = make_report(self.parallelism, prepared, session.usage, with_plan=False)
+        prepared.remove(model, self.device if device is None else torch.device(device))
+        session.usage.release(model)
         pretrained.remove_guard(model)
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -539,10 +544,14 @@ class Engine:
     def report(self) -> Report:
         """Say where the time and the memory of the last 20 steps went, and which rank the others wait for.
 
+        After the last model's `release`, as when Lightning's `fit` has returned, it gives the report of that moment.
+
         Returns:
             The report, which prints as a table.
         """
-        return make_report(self.parallelism, self._session.prepared, self._session.usage)
+        if self._last_report is not None:
+            return self._last_report
+        return make_report(self.parallelism, self._session.prepared, self._session.usage, with_plan=True)
 
     def average_weights(self, model: nn.Module, decay: float | None = 0.999) -> WeightAverage:
         """Start an average of a model's weights, which is sharded as the optimizer state is.

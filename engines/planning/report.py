@@ -46,7 +46,7 @@ class Report:
         steps: How many steps the times are the mean of. It is 0 before the first, and the times are then too.
         rank: The rank that `seconds` and `bytes` describe, which is the caller's.
         ranks: Every rank's `seconds` and `bytes`.
-        planned: What `shardwise.plan` expects without activations. None where it needs a batch, or has no answer.
+        planned: What `shardwise.plan` expects without activations. None under `pipeline` and after `release`.
         advice: The one change that is most likely to make the step faster.
     """
 
@@ -111,7 +111,7 @@ class Report:
         return {name: max(one.bytes[name] for one in self.ranks) for name in self.bytes}
 
 
-def make_report(parallelism: Parallelism, prepared: Prepared, usage: Usage) -> Report:
+def make_report(parallelism: Parallelism, prepared: Prepared, usage: Usage, *, with_plan: bool) -> Report:
     """All ranks must call."""
     world = parallelism.world
     steps = world.clock.recent_steps()
@@ -121,7 +121,7 @@ def make_report(parallelism: Parallelism, prepared: Prepared, usage: Usage) -> R
     phases = [step.seconds for step in steps if kinds[step.number] == usual]
     seconds = _mean(phases or [dict.fromkeys(PHASES, 0.0)])
     own = RankReport({"step": sum(seconds.values()), **seconds}, usage.bytes())
-    planned = _planned(parallelism, prepared) if world.rank == 0 else None
+    planned = _planned(parallelism, prepared) if with_plan and world.rank == 0 else None
     ranks, counts, plans = zip(*world.lockstep.gather("report", (own, len(phases), planned)), strict=True)
     return Report(
         engine=parallelism.name,

@@ -58,7 +58,9 @@ class Usage:
     def count_gradients(self, optimizer: Optimizer) -> None:
         """Once they are reduced. It takes microseconds for each, and their size seldom changes."""
         if not self._steps[optimizer] % RECENT_STEPS:
-            pieces = (piece for parameter in parameters_of(optimizer) for piece in held_by(parameter))
+            pieces = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+            if not self._parallelism.no_sync_is_free:  # or else each is whole, even if it shows only a shard
+                pieces = [piece for parameter in pieces for piece in held_by(parameter)]
             self._gradients[optimizer] = _by_device(pieces)
         self._steps[optimizer] += 1
 

@@ -12,7 +12,6 @@ from torch import nn
 
 import shardwise
 from tests.engines.conformance.harness import ENGINES, Block, Cluster, Net, mse
-from tests.engines.conformance.test_device import waits_forbidden
 from tests.engines.conformance.test_memory import MODEL_BYTES, WIDTH, expected, growth, stack
 
 NAP = 0.1
@@ -221,7 +220,8 @@ def test_a_prepared_model_can_still_be_copied_pickled_and_scripted():
         model, x, stream = engine.prepare(Net()), torch.randn(2, 7), io.BytesIO()
         torch.save(model, stream)
         loaded = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
-        assert weakref.ref(copy.deepcopy(model))() is None
+        dropped = weakref.ref(copy.deepcopy(model))
+        assert dropped() is None
         for one in (loaded, copy.deepcopy(model), model):
             assert torch.equal(one(x), torch.jit.script(one)(x))
 
@@ -231,11 +231,13 @@ def test_a_prepared_model_can_still_be_copied_pickled_and_scripted():
 @pytest.mark.parametrize("name", ENGINES)
 def test_a_gpu_is_timed_by_events_that_nothing_waits_for(ranks, name):
     def script(run):
-        report = slowed(run, 1, "backward", "plain")
+        slowed(run, 1, "backward", "plain")
         torch.cuda.synchronize()
-        with waits_forbidden():
-            run.engine.report()
-        return report
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return run.engine.report()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
