@@ -75,9 +75,7 @@ class _Session:
         self.gradients: OwnedGradients = OwnedGradients(self.parallelism, engine.scaler, self.prepared)
         self.parallelism.loss_scaled = self.gradients.scaled
         self.agreement = Agreement(self.parallelism, self.prepared)
-        self.hooks = ParameterHooks(
-            self.parallelism, self.prepared, self.gradients, self.batches.state.replicas
-        )
+        self.hooks = ParameterHooks(self.parallelism, self.prepared, self.gradients, self.batches.replicas)
         self.batches.before_backward += [self.hooks.follow, self.agreement.note_leaves]
         self.prepared.before_adopting = self.agreement.verify_newcomers
         self.prepared.after_adopting = self.gradients.unscale_adopted
@@ -239,6 +237,25 @@ class Engine:
         prepared.remove(model, self.device if device is None else torch.device(device))
         session.usage.release(model)
         pretrained.remove_guard(model)
+
+    def split_sequence(self, tensor: Tensor, dim: int = 1) -> Tensor:
+        """Keep only this rank's positions of a sequence, for a model that is not one of transformers.
+
+        All ranks of a `context_parallel` group must call, with the same tensor.
+
+        Args:
+            tensor: A model's input, whole.
+            dim: The dimension of its positions.
+
+        Returns:
+            A tensor on the engine's device that holds a slice and stands for the whole. It shows the whole shape,
+            as does all that is computed from it, so the model and the loss stay as they are for one process.
+            Without `context_parallel`, `tensor` itself.
+
+        Raises:
+            ShardwiseError: The ranks of a group pass different tensors.
+        """
+        return self.parallelism.split_sequence(tensor, dim)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Compute in the engine's `precision`. Needs no other rank.

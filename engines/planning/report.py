@@ -200,7 +200,8 @@ def _planned(parallelism: Parallelism, prepared: Prepared) -> Estimate | None:
         groups = [
             group | {"params": list(map(plain.get, group["params"]))} for group in optimizer.param_groups
         ]
-        vars(twin).update(defaults=optimizer.defaults, param_groups=groups, state={})
+        vars(twin).update(vars(optimizer), param_groups=groups, state={})
+        del twin.step  # the engine's
     options = vars(parallelism.options) | {"device": parallelism.device.type, "optimizer": optimizers}
     model = nn.ModuleList(_with_tensors(one, plain) for one in prepared.models)
     try:
