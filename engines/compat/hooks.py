@@ -7,9 +7,6 @@ from torch import nn
 
 from shardwise.engines.compat import trainable
 
-#: Inside, no function mode or subclass sees what a hook asks of a tensor.
-without_function_modes = torch._C.DisableTorchFunction
-
 
 def gradient_hooks(tensor: Any) -> dict[int, Any] | None:
     """The live table of `register_hook`, which the hooks' handles refer to."""

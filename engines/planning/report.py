@@ -202,7 +202,10 @@ def _planned(parallelism: Parallelism, prepared: Prepared) -> Estimate | None:
         ]
         vars(twin).update(vars(optimizer), param_groups=groups, state={})
         del twin.step  # the engine's
-    options = vars(parallelism.options) | {"device": parallelism.device.type, "optimizer": optimizers}
+    options: dict[str, Any] = vars(parallelism.options) | {
+        "device": parallelism.device.type,
+        "optimizer": optimizers,
+    }
     model = nn.ModuleList(_with_tensors(one, plain) for one in prepared.models)
     try:
         planned = plan(model, world_size=parallelism.world.size, engines=[parallelism.name], **options)

@@ -18,6 +18,7 @@ from shardwise.engines import compat
 from shardwise.engines.batch.scopes import entry_points
 from shardwise.engines.collectives.clock import BETWEEN, EVALUATES, RECENT_STEPS, Clock
 from shardwise.engines.compat import hooks
+from shardwise.engines.compat.profiler import unobserved
 from shardwise.engines.modules.batches import tensors_in
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.gradient import held_by
@@ -58,7 +59,9 @@ class Usage:
     def count_gradients(self, optimizer: Optimizer) -> None:
         """Once they are reduced. It takes microseconds for each, and their size seldom changes."""
         if not self._steps[optimizer] % RECENT_STEPS:
-            pieces = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+            pieces: list[Tensor] = [
+                parameter for parameter in parameters_of(optimizer) if parameter.grad is not None
+            ]
             if not self._parallelism.no_sync_is_free:  # or else each is whole, even if it shows only a shard
                 pieces = [piece for parameter in pieces for piece in held_by(parameter)]
             self._gradients[optimizer] = _by_device(pieces)
@@ -119,7 +122,7 @@ class _Hooks:
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and self._clock is not None and torch.is_grad_enabled():
-            with hooks.without_function_modes():
+            with unobserved():
                 for node in {one.grad_fn for one in tensors_in(output)}:
                     if node is not None:
                         node.register_prehook(functools.partial(_enter_backward, self._clock))
