@@ -162,8 +162,9 @@ class Gatherer:
         self._buffers |= dict.fromkeys(weights for weights, _ in places.values())
 
     def remove(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """Returns those that lay in a flat buffer."""
-        gone = [parameter for parameter in parameters if self.whole.pop(parameter, None)]
+        """Returns those that lay in a flat buffer, and can leave it because no alias would stay behind."""
+        places = [place for parameter in parameters if (place := self.whole.pop(parameter, None))]
+        gone = [slot.parameter for weights, slot in places if not weights.has_aliases(slot)]
         self._buffers = dict.fromkeys(weights for weights, _ in self.whole.values())
         return gone
 

@@ -22,7 +22,9 @@ from shardwise.engines.data_parallel.rows import RowShard
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.parallelism import Parallelism, assemble
+from shardwise.engines.sharding.checksums import checksum
 from shardwise.engines.sharding.gradient import ShardedGradient
+from shardwise.engines.sharding.mirrors import Mirror
 from shardwise.engines.sharding.on_demand import (
     Gathered,
     ShardedWeight,
@@ -34,7 +36,6 @@ from shardwise.engines.sharding.on_demand import (
 )
 from shardwise.engines.sharding.proxy import Effect, Operation
 from shardwise.engines.sharding.shards import copy_changes
-from shardwise.engines.training.checksums import checksum
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,10 +58,11 @@ class Access:
     _sharers: list[Callable[[], bool]] = dataclasses.field(default_factory=list)
     #: Until the step, keeps the node of `view_as` alive: torch 2.9 reads it after it has dropped the view.
     node_holder: Tensor | None = None
-    #: The plain tensor that was last assigned to `data`.
-    source: "_Assigned | None" = None
 
     def gathered(self, padded: Tensor, *, differentiable: bool) -> Gathered:
+        if self.is_released and padded is self.shard.padded:  # for a view that was taken before
+            values = current(self.shard.parameter).data
+            return Gathered(values.clone(), values.copy_, is_fleeting=True)
         read = functools.partial(
             self.read, padded, self.shard.original_dtype if self.is_initialising else None
         )
@@ -127,11 +129,6 @@ class Access:
 
     def refuse_shared_update(self) -> None:
         self.node_holder = None
-        if self.source is not None and self.source.was_edited():
-            raise ShardwiseError(
-                f"A tensor was assigned to the `data` of '{self.shard.name}' and edited later, but the shards are a "
-                "copy and did not follow. Edit the parameter itself, or assign a `clone()`."
-            )
         if self._sharers and self.shard.gradient is not None:
             if any(map(operator.call, self._sharers)):
                 raise ShardwiseError(
@@ -140,20 +137,6 @@ class Access:
                     "`data.clone()`. To tie, assign the parameter itself before prepare."
                 )
             self._sharers = []
-
-
-class _Assigned:
-    """Memory that in one process would be a parameter's, for as long as someone has it and the shard `is_held`."""
-
-    def __init__(self, values: Tensor, is_held: Callable[[], bool]) -> None:
-        self._memory, self._is_held = weakref.ref(values.untyped_storage()), is_held
-        self._like, self._sum = values.new_empty(0), checksum(values)
-        self._place: Any = values.storage_offset(), values.shape, values.stride()
-
-    def was_edited(self) -> bool:
-        if (memory := self._memory()) is None or not self._is_held():
-            return False
-        return bool(checksum(self._like.new_empty(0).set_(memory, *self._place)) != self._sum)
 
 
 class ShardedParameter(ShardedWeight, DTensor):
@@ -271,7 +254,9 @@ class ShardedParameter(ShardedWeight, DTensor):
         self._hold(padded := shard.copy_of_shard(self._padded))
         access.write(padded, whole)
         if type(values) is Tensor and not values.is_sparse:
-            access.source = None if self._aliased is not None else _Assigned(values, access.holds(padded))
+            if self._aliased is None:
+                origin = f"A tensor was assigned to the `data` of '{shard.name}'"
+                Mirror(values, lambda: access.read(shard.padded), origin, access.holds(padded))
         elif isinstance(values, ShardedParameter):
             values._access.note_sharing(values._padded, access.holds(padded))
             access.note_sharing(padded, values._access.holds(values._padded))
@@ -291,7 +276,8 @@ class ShardedParameter(ShardedWeight, DTensor):
         """The whole tensor where there is one: in the unit's forward, and after `release`."""
         access, shard = self._access, self._access.shard
         if access.is_released:
-            return current(self)
+            is_live_alias = effect >= Effect.LOCATES and self._aliased is shard.padded
+            return current(shard.parameter).data if is_live_alias else current(self)
         is_whole = access.unit.running and shard.split is None and self._padded is shard.padded
         if effect < Effect.READS or not is_whole:
             return self

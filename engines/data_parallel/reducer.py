@@ -23,6 +23,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
@@ -33,6 +34,7 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.collectives.lockstep import Lockstep, digest
+from shardwise.engines.data_parallel.assigned import AssignedGradient, take_assigned
 from shardwise.engines.data_parallel.buckets import Bucket, Route, SegmentBucket, Slot
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules import heap
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from shardwise.engines.data_parallel.schedule import Schedule
 
 _ANCHOR = "_shardwise_anchor"
+_GRAD, _GRADIENT = operator.attrgetter("grad"), operator.attrgetter("gradient")
 
 
 class Reducer:
@@ -83,7 +86,11 @@ class Reducer:
         self._marked: list[Tensor] = []
         #: After a failure that was heard of late, the slots in which to look for gradients that were not zeroed.
         self._suspects: list[Slot] = []
+        self._assigned: list[AssignedGradient] = []
         self._failing = threading.RLock()
+        parallelism.hooks.before_backward = functools.partial(
+            call_weakly, weakref.ref(self), Reducer.take_assigned
+        )
         lockstep.before_message = functools.partial(call_weakly, weakref.ref(self), Reducer._before_message)
         parallelism.hooks.on_failed_backward = functools.partial(
             call_weakly, weakref.ref(self), Reducer._mark_failed
@@ -178,17 +185,31 @@ class Reducer:
         self.forget_failed()
         self._recover()
         if self.schedule is not None:
+            self.take_assigned()
             self.schedule.flush()
+        if any(own := self._unreduced()):
+            self.take_assigned()
         self._pass += 1
         # The message also shows that all ranks have reduced the same units.
-        unreduced = self._agree(activity, self._unreduced())
+        unreduced = self._agree(activity, own)
         if any(unreduced):
             self._send_now(self._by_bucket(iter(unreduced)))
             self.follow_first_replica()
         self.touched = []
+        while self._assigned:
+            self._assigned.pop().settle()
         for bucket in self._buckets:
             if isinstance(bucket, SegmentBucket):
                 bucket.widen()
+
+    def take_assigned(self) -> None:
+        """Before a backward or a reduction replaces what the program has put in `grad`."""
+        for bucket in () if self._parallelism.splits_forward else self._buckets:
+            if Tensor in map(type, map(_GRAD, bucket.parameters)):
+                self._assigned += take_assigned(bucket.slots)
+        for unit in self._parallelism.gatherer.units.values():
+            if Tensor in map(type, map(_GRADIENT, unit.shards)):
+                self._assigned += take_assigned(unit.shards)
 
     def forget_failed(self) -> None:
         """In case autograd's own thread has yet to report the failure."""

@@ -29,11 +29,11 @@ from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.placement import materialise, start_from_rank_zero
 from shardwise.engines.modules.replaced import current, replace
 from shardwise.engines.ranks.grid import mesh_dim
+from shardwise.engines.sharding.checksums import checksum
 from shardwise.engines.sharding.gradient import gatherer
 from shardwise.engines.sharding.on_demand import expire_views, marks_of
 from shardwise.engines.sharding.shards import is_dtensor
 from shardwise.engines.training.agreement import FIRST_STEPS, INTERVAL
-from shardwise.engines.training.checksums import checksum
 from shardwise.engines.training.update import parameters_of
 
 if TYPE_CHECKING:
@@ -116,6 +116,7 @@ class Units:
             for unit in tree:
                 del self._parallelism.gatherer.units[unit.index]
             self._trees.remove(tree)
+        expire_views()
         for module in modules:
             internals.unmark(module)
             table = compat.own_parameters(module)

@@ -86,6 +86,10 @@ class WholeWeights:
         is_plain = all(type(parameter) is nn.Parameter for parameter in self._parameters)
         return is_plain and not self._outside() and all(self._holders(slot) <= 1 for slot in self._slots)
 
+    def has_aliases(self, slot: Slot) -> bool:
+        self.wait()
+        return not self._is_inside(slot) or self._holders(slot) > 1
+
     def hide_until(self, arrival: Finish) -> None:
         """Give the parameters a class whose every use first calls `arrival`."""
         self._arrival = arrival

@@ -1,20 +1,23 @@
-"""When `prepare` moves a parameter, a tensor that showed its memory follows it, or raises when it is used."""
+"""When `prepare` moves a parameter, a tensor that showed its memory follows it, or its use is refused."""
 
 import collections
 import contextlib
+import functools
 import gc
 import warnings
 import weakref
 from collections.abc import Iterator
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor, UntypedStorage, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from shardwise.engines import compat
 from shardwise.engines.compat.subclasses import has_memory
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.replaced import current
-from shardwise.engines.sharding.on_demand import Gathered, GatheredOnDemand, make_view
+from shardwise.engines.sharding.mirrors import Mirror
+from shardwise.engines.sharding.on_demand import Gathered, GatheredOnDemand, make_view, whole_copy
 
 
 class _Origin:
@@ -24,6 +27,23 @@ class _Origin:
         self.name, self.parameter, self.bytes = name, parameter, _bytes_of(parameter)
         self.memory = StorageWeakRef(parameter.untyped_storage())
         self.kind, self.strides = (parameter.device, parameter.dtype), parameter.stride()
+        self.mirrored: Tensor | None = None
+
+    def keep_alive(self, storage: UntypedStorage) -> None:
+        """For a NumPy array or another model's parameter, which cannot be led elsewhere."""
+        new, (device, dtype) = current(self.parameter), self.kind
+        old = torch.empty(0, dtype=dtype, device=device)
+        old.set_(storage, self.bytes.start // dtype.itemsize, new.shape, self.strides)
+        if isinstance(new, GatheredOnDemand):
+            self.mirrored = old
+        elif not new.is_meta:
+            new.data = old.copy_(new.data)
+        else:
+            warnings.warn(
+                f"'{self.name}' is on another stage now, so a NumPy array or another model's parameter that shared "
+                "its memory keeps the old values.",
+                stacklevel=1,
+            )
 
     def carry(self, alias: Tensor) -> None:
         new, span = current(self.parameter), _bytes_of(alias)
@@ -64,17 +84,19 @@ def carrying_aliases(model: nn.Module) -> Iterator[None]:
         span = _bytes_of(alias)
         for origin in held.get(StorageWeakRef(storage := alias.untyped_storage()), ()):
             if span.start < origin.bytes.stop and origin.bytes.start < span.stop:
-                if type(alias) is nn.Parameter or (
-                    not storage.resizable() and storage.nbytes() == len(origin.bytes)
-                ):
-                    warnings.warn(
-                        f"prepare has moved '{origin.name}'. A NumPy array or another model's parameter that shared "
-                        "its memory no longer follows it. If it should, take it again after prepare.",
-                        stacklevel=1,
-                    )
+                is_numpys = not storage.resizable() and storage.nbytes() == len(origin.bytes)
+                if type(alias) is nn.Parameter or is_numpys:
+                    origin.keep_alive(storage)
                 if type(alias) is Tensor:
                     origin.carry(alias)
                 break
+    for origin in (origin for origin in origins if origin.mirrored is not None):
+        new, text = current(origin.parameter), f"The memory of '{origin.name}' was shared before prepare"
+        Mirror(origin.mirrored, functools.partial(whole_copy, new), text, functools.partial(_is_current, new))
+
+
+def _is_current(parameter: Tensor) -> bool:
+    return current(parameter) is parameter
 
 
 def _aliases_of(parameters: list[Tensor]) -> list[weakref.ref[Tensor]]:

@@ -33,6 +33,7 @@ class HeldHooks:
         #: The hooks that wait for `run`, by their parameter.
         self.due: dict[Tensor, Iterable[Hook]] = {}
         self.is_holding = self.are_any = False
+        self.before_backward: Callable[[], object] = lambda: None
         #: Called in the user's thread, when a plain backward that the engine watches raises.
         self.on_failed_backward: Callable[[], object] = lambda: None
 

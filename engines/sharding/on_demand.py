@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from shardwise.engines import compat
 from shardwise.engines.compat.subclasses import before_data_is_assigned
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.sharding.mirrors import Mirror
 from shardwise.engines.sharding.proxy import Effect, Operation, Proxy
 
 
@@ -35,15 +36,18 @@ class Gathered:
     """A whole copy of a sharded tensor, and the way back.
 
     `write_back` follows every call, because kernels and collectives write without a trace. `before_edit` comes
-    first if the call is known to have written.
+    first if the call is known to have written. A copy `is_fleeting` if nothing would tell of a change to its source.
     """
 
     def __init__(
         self,
         whole: Tensor,
-        write_back: Callable[[Tensor], None],
+        write_back: Callable[[Tensor], object],
         before_edit: Callable[[Tensor], None] | None = None,
+        *,
+        is_fleeting: bool = False,
     ) -> None:
+        self.is_fleeting = is_fleeting
         self.whole, self._write_back, self._before_edit = whole, write_back, before_edit
         self._version, self._shape = compat.version(whole), whole.shape
 
@@ -69,6 +73,7 @@ class Gathered:
         """Take the values of a later gather, in the memory that views refer to."""
         self.whole.data.copy_(fresh.whole.data)
         self._write_back, self._before_edit = fresh._write_back, fresh._before_edit
+        self.is_fleeting = fresh.is_fleeting
 
 
 class GatheredOnDemand(Proxy):
@@ -188,10 +193,14 @@ class _Source:
             self.copy = copy or gather()
 
     def catch_up(self) -> None:
-        if self.as_of != _Clock.now:
+        if self.as_of != _Clock.now or self.copy.is_fleeting:
             with torch.no_grad(), compat.outside_inference_mode():
                 self.copy.refill(self._gather())
             self.as_of = _Clock.now
+
+    def mirror(self, origin: str) -> Mirror:
+        gather = self._gather
+        return Mirror(self.copy.whole, lambda: gather().whole, origin)
 
 
 def make_view(tensor: Any, gather: Callable[[], Gathered], whole: Tensor) -> None:
@@ -229,6 +238,8 @@ def call_on_whole(operation: Operation) -> Any:
     def wrap(value: Any) -> Any:
         if isinstance(value, numpy.ndarray) and name in ("numpy", "__array__") and not value.flags.owndata:
             value.flags.writeable = False  # nothing would tell of a write
+            for source in sources.values():
+                source.mirror("A sharded tensor was shown to NumPy")
             return value.view(_ReadOnlyArray)
         if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
             return value
@@ -247,6 +258,8 @@ def call_on_whole(operation: Operation) -> Any:
             if isinstance(work, dist.Work | torch.ScriptObject):
                 cast(dist.Work, work).wait()
         _write_back(sources, set(map(id, operation.written)))
+        for source in sources.values() if name == "__dlpack__" else ():
+            source.mirror("A sharded tensor was exported through DLPack").kept = source.copy.whole
         is_plain = isinstance(result, Tensor | tuple | list | numpy.ndarray)
         return compat.tree_map(wrap, result) if is_plain else result
 

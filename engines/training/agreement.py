@@ -23,10 +23,11 @@ from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.gradient_hooks import leaves_of
 from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.sharding import mirrors
+from shardwise.engines.sharding.checksums import StateVersions, checksum
 from shardwise.engines.sharding.on_demand import is_gathered_copy
 from shardwise.engines.sharding.shards import Shard, is_composite, is_dtensor, local
 from shardwise.engines.training.binding import Binding
-from shardwise.engines.training.checksums import StateVersions, checksum
 from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.update import stored_state
 
@@ -146,6 +147,7 @@ class Agreement:
         """Compare everything, and wait for the result."""
         if self._is_alone:
             return
+        mirrors.announce(self._parallelism.world.lockstep.carry)()
         self._parallelism.masters.absorb()
         self._compare_all(self._edited(), set())
         self._judge_waiting()

@@ -48,6 +48,7 @@ class ParameterHooks:
 
     def follow(self, loss: Tensor | None = None) -> None:
         """Before a backward: take over the hooks that are new. Their handles go on working."""
+        self._parallelism.hooks.before_backward()
         parameters, hooked, asking = self._prepared.parameters, {}, 0
         with compat.without_subclass_overrides():
             tables = list(map(gradient_hooks, parameters))

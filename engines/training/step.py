@@ -16,6 +16,7 @@ from shardwise.engines.batch import Batches
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.parallelism import Parallelism, stored_gradient
 from shardwise.engines.precision import Precision
+from shardwise.engines.sharding import mirrors
 from shardwise.engines.sharding.on_demand import expire_views
 from shardwise.engines.sharding.proxy import Operation
 from shardwise.engines.training import communication
@@ -45,6 +46,7 @@ class Stepper:
         self._parallelism, self._precision, self._prepared = parallelism, precision, prepared
         self._gradients, self._agreement, self._batches = gradients, agreement, batches
         self._usage, self._clock = usage, parallelism.world.clock
+        parallelism.world.on_close.append(mirrors.forget)
         self.prescription = Prescription(parallelism.options, gradients)
 
     def reduced(self, optimizers: Optimizer | Sequence[Optimizer], activity: str) -> list[Tensor]:
@@ -117,12 +119,14 @@ class Stepper:
     def _update(self, binding: Binding, call: "_StepArguments") -> Any:
         parallelism, optimizer = self._parallelism, binding.optimizer
         check = self._agreement.announce(binding)
+        check_mirrors = mirrors.announce(parallelism.world.lockstep.carry)
         if call.closure is not None:
             self.reduced(optimizer, "step")
         elif self._overflowed(binding):
             raise _Skipped(None)
         parallelism.masters.absorb(binding.parameters)
         check()
+        mirrored = check_mirrors()
         closure = None if call.closure is None else _Closure(self, binding, call.take_closure())
         results = []
 
@@ -146,6 +150,8 @@ class Stepper:
                 parallelism.update(optimizer, step)
         finally:
             parallelism.masters.gradients.forget(binding.parameters)
+        for mirror in mirrored:
+            mirror.refresh()
         self.prescription.stepped(optimizer)
         self._agreement.stepped(binding)
         result = results[-1] if results else None

@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.sharding.checksums import checksum
 from shardwise.engines.sharding.gradient import GradientPieces, ShardedGradient
 from shardwise.engines.sharding.on_demand import Gathered, GatheredOnDemand, whole_copy
 from shardwise.engines.sharding.shards import Shard
-from shardwise.engines.training.checksums import checksum
 from shardwise.engines.training.state import Part, local_state, on_cpu, optimizer_parts, state_part
 from shardwise.engines.training.update import parameters_of, stored_state
 

@@ -43,15 +43,108 @@ def test_a_vector_of_all_weights_raises_if_they_have_left_it(cluster):
         assert all("cannot follow" in text for text in cluster.errors(script, shardwise.ShardwiseError))
 
 
-def test_a_numpy_array_keeps_its_memory_and_is_warned_of(ranks):
-    def script():
-        model = nn.Linear(64, 64)
-        array, before = model.weight.detach().numpy(), model.weight.detach().clone()
-        with shardwise.create_engine("oss", device="cpu") as engine, pytest.warns(match="NumPy array"):
-            engine.prepare(model, torch.optim.SGD(model.parameters()))
-        return [torch.ones(64, 64) for _ in range(8)] and torch.equal(torch.from_numpy(array), before)
+def assigned(parameter):
+    parameter.data = values = parameter.data.clone()
+    return values
 
-    assert ranks(2).run(script)[0]
+
+def of_another_model(parameter):
+    return nn.Parameter(parameter.data)
+
+
+SHOWINGS = {
+    "numpy": lambda parameter: parameter.detach().numpy(),
+    "dlpack": lambda parameter: torch.from_dlpack(parameter.data),
+    "assigned": assigned,
+}
+
+
+@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("show", [*SHOWINGS.values(), of_another_model], ids=[*SHOWINGS, "parameter"])
+def test_memory_that_was_shared_before_prepare_follows_the_steps(cluster, show):
+    def script(run):
+        model = Net()
+        shown = show(model.head.weight)
+        model, optimizer = run.prepared(model)
+        return run.train(model, optimizer), torch.as_tensor(shown).detach().clone()
+
+    cluster.assert_parity(script, device="cpu")
+
+
+@pytest.mark.parametrize("name", ["sharded_ddp", "fsdp"])
+@pytest.mark.parametrize("show", SHOWINGS.values(), ids=SHOWINGS)
+def test_memory_that_is_shared_later_follows_the_steps_on_a_rank_that_keeps_it(cluster, show):
+    def script(run):
+        model, optimizer = run.prepared()
+        shown = show(model.head.weight)
+        shown = shown if 0 in run.ranks else None
+        weights = run.train(model, optimizer)
+        assert shown is None or torch.equal(torch.tensor(shown.tolist()), weights["head.weight"])
+        return weights
+
+    cluster.assert_parity(script, device="cpu")
+
+
+@pytest.mark.parametrize("name", ["sharded_ddp", "fsdp"])
+def test_a_write_through_dlpack_is_refused_before_the_step(cluster):
+    def script(run):
+        model, optimizer = run.prepared()
+        run.backward(model, 0)
+        torch.from_dlpack(model.head.weight.grad)[0] = 0
+        run.step(optimizer)
+
+    assert all("through DLPack and edited" in text for text in cluster.errors(script))
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_a_buffer_that_was_assigned_to_grad_follows_backward_and_may_not_be_edited(cluster):
+    def script(run, edit=lambda flat, optimizer: optimizer.zero_grad(set_to_none=False)):
+        model, optimizer = run.prepared()
+        sizes, seen = [one.numel() for one in model.parameters()], []
+        flat = torch.zeros(sum(sizes), device=run.engine.device)
+        for parameter, piece in zip(model.parameters(), flat.split(sizes), strict=True):
+            parameter.grad = piece.view(parameter.shape)
+        for seed in range(3):
+            run.backward(model, seed)
+            seen.append(flat.clone())
+            optimizer.step()
+            edit(flat, optimizer)
+        return seen, run.weights(model)
+
+    cluster.assert_parity(script)
+    errors = cluster.errors(lambda run: script(run, lambda flat, _: flat.zero_()))
+    assert all("`grad` and edited later" in text for text in errors)
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_a_buffer_may_be_filled_and_assigned_anew_for_each_step(cluster):
+    def script(run):
+        model, optimizer = run.prepared()
+        buffer = torch.zeros(5, 13, device=run.engine.device)
+        for step in range(3):
+            model.head.weight.grad = buffer.fill_(step + 1)
+            optimizer.step()
+        return run.weights(model)
+
+    cluster.assert_parity(script)
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_a_state_dict_and_a_view_follow_the_weights_across_release(cluster):
+    def script(run):
+        model, optimizer = run.prepared()
+        kept, row = model.state_dict(), model.head.weight.data[1]
+        run.train(model, optimizer, [0])
+        if not run.is_reference:
+            run.engine.release(model, run.engine.device)
+        for _ in range(2):
+            row.add_(1)
+            kept["stem.bias"].mul_(2)
+            for parameter in model.parameters():
+                parameter.data.mul_(0.5)
+        return {name: value.clone() for name, value in kept.items()}, row.clone(), dict(model.state_dict())
+
+    cluster.assert_parity(script)
 
 
 @pytest.mark.parametrize("name", ENGINES)

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import shardwise
+from shardwise.engines.sharding.checksums import checksum
 from shardwise.engines.training import agreement
-from shardwise.engines.training.checksums import checksum
 from tests.engines.conformance.harness import Net, refused, sgd
 
 SETTLED = range(agreement.FIRST_STEPS + 1)
