@@ -51,6 +51,10 @@ class Parallelism:
         self.hooks = HeldHooks()
         #: Under fp16, gradients carry the loss scale inside it, and nowhere else.
         self.loss_scaled: Callable[..., AbstractContextManager[None]] = lambda **_: contextlib.nullcontext()
+        #: For a layer's own traffic: inside, nothing is taken for a statistic of the batch.
+        self.unwatched: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        #: Returns its first tensor, which from then on holds the samples of its second.
+        self.label_like: Callable[[Tensor, Tensor], Tensor] = lambda result, _: result
 
     @property
     def device(self) -> torch.device:

@@ -8,7 +8,7 @@ behind a class that waits, for as long as their gather runs, and for good if it 
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.collectives import Finish
-from shardwise.engines.data_parallel.buckets import Slot
+from shardwise.engines.data_parallel.buckets import Route, RowBucket, Slot
 from shardwise.engines.data_parallel.order import SameOrder
 from shardwise.engines.data_parallel.weights import UnitWeights, WholeWeights
 from shardwise.engines.errors import ShardwiseError
@@ -102,6 +102,14 @@ class Unit:
         for one in () if self.running else self.weights:
             one.watch()
         self.running.add(call)
+
+    def buckets(self, chosen: Container["RowShard"], route: Route, *, contributes: bool) -> list[RowBucket]:
+        """For one reduction of the `chosen` gradients."""
+        return [
+            RowBucket(one.buffer, shards, route, contributes=contributes)
+            for one in self.weights
+            if (shards := [shard for shard in one.shards if shard in chosen])
+        ]
 
     def write_back(self) -> None:
         """Keep what forward did to the whole parameters."""

@@ -3,7 +3,7 @@
 The data-parallel ranks form two axes. Along `shard` they hold one copy of whatever is sharded, and along
 `replicate` they hold the same. A `Scheme` says which of the three are sharded, and `lay_out` turns that into a
 `Layout` for each parameter and the `FlatBuffer`s in which they travel. The reducer, the gatherer and the planner
-all read these records.
+all read these records. Experts are split over a third axis, `expert`, which takes its ranks from those two.
 """
 
 import dataclasses
@@ -16,16 +16,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines.data_parallel.options import FullyShardedOptions
+from shardwise.engines.data_parallel.options import FullyShardedOptions, expert_size
 from shardwise.engines.data_parallel.wrapping import plan_units
 from shardwise.engines.errors import ConfigError
+from shardwise.engines.expert_parallel.plan import ExpertLayer, choose_experts
 from shardwise.engines.modules.masters import master_dtype, narrowed
 from shardwise.engines.options import Options
 from shardwise.engines.precision import DTYPES
 from shardwise.engines.sharding.shards import is_dtensor, local
 from shardwise.engines.training.update import is_elementwise, parameters_of
 
-Axes = tuple[Literal["shard", "tensor"], ...]
+Axes = tuple[Literal["shard", "tensor", "expert"], ...]
 
 # Kernels take their vectorised paths only on aligned addresses.
 _ALIGNMENT_BYTES = 64
@@ -84,6 +85,12 @@ class Scheme:
         """For the parameters that stay whole on the same ranks."""
         return dataclasses.replace(self, preset=Preset(), shard=1, replicate=self.shard * self.replicate)
 
+    def of_experts(self) -> "Scheme":
+        """For the ranks that hold the same experts."""
+        size = expert_size(self.options)
+        shard = self.shard // math.gcd(self.shard, size)
+        return dataclasses.replace(self, shard=shard, replicate=self.shard * self.replicate // size // shard)
+
 
 class Placement(NamedTuple):
     axes: Axes
@@ -94,7 +101,10 @@ class Placement(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """One parameter. Under tensor parallelism, its shape and "whole" mean this rank's slice."""
+    """One parameter. Under tensor parallelism, its shape and "whole" mean this rank's slice.
+
+    Along `expert` they mean the flat run of this rank's experts, which is empty for another rank's.
+    """
 
     shape: torch.Size
     #: As it rests between uses. A sharded weight is its own master.
@@ -168,12 +178,16 @@ class FlatBuffer:
 def lay_out(model: nn.Module, optimizers: Sequence[Optimizer], scheme: Scheme) -> list[FlatBuffer]:
     """A plain model's buffers: those of its units in order of definition, then its buckets in backward's order.
 
-    A parameter that can have no gradient is in none.
+    Before them come those of rank 0's experts. A parameter that can have no gradient is in none.
     """
     options, cast = scheme.options, narrowed(model, scheme.options)
-    parameters, loads = list(model.parameters()), [0] * scheme.shard
+    layers, loads = choose_experts(model, expert_size(options)), [0] * scheme.shard
+    buffers = [buffer for layer in layers for buffer in lay_out_experts(layer, scheme)]
+    parameters = [p for p in model.parameters() if not any(p in layer.parameters for layer in layers)]
     if not scheme.preset.weight:
-        return lay_out_buckets(parameters, scheme, cast, set(parameters) - splittable(optimizers), loads)
+        return buffers + lay_out_buckets(
+            parameters, scheme, cast, set(parameters) - splittable(optimizers), loads
+        )
     assert isinstance(options, FullyShardedOptions)
     plans = plan_units(model, options)
     units = {module: plans[module].parameters for module in model.modules() if module in plans}
@@ -183,7 +197,7 @@ def lay_out(model: nn.Module, optimizers: Sequence[Optimizer], scheme: Scheme) -
         owners |= assign_owners(
             [p for p in parameters_of(optimizer) if p in sharded and p not in owners], loads
         )
-    buffers = [one for module, unit in units.items() for one in lay_out_unit(module, unit, scheme, owners)]
+    buffers += [one for module, unit in units.items() for one in lay_out_unit(module, unit, scheme, owners)]
     return buffers + lay_out_buckets([p for p in parameters if p not in sharded], scheme.replicated(), cast)
 
 
@@ -218,10 +232,28 @@ def lay_out_buckets(
 def lay_out_unit(
     module: nn.Module, parameters: Sequence[Tensor], scheme: Scheme, owners: dict[Tensor, int] | None = None
 ) -> list[FlatBuffer]:
-    """A large parameter travels alone, straight into its own memory. The small ones share a buffer."""
     layouts = {
         p: _layout(p, scheme, scheme.options.master_weights, (owners or {}).get(p)) for p in parameters
     }
+    return _unit_buffers(module, layouts, scheme)
+
+
+def lay_out_experts(layer: ExpertLayer, scheme: Scheme, rank: int = 0) -> list[FlatBuffer]:
+    """For that rank along `expert`. Under every preset, the weights and gradients rest where the state does."""
+    copies, own, others = scheme.of_experts(), dict[Tensor, Layout](), dict[Tensor, Layout]()
+    for parameter in layer.parameters:
+        layout = _layout(parameter, scheme, scheme.options.master_weights, None)
+        state = layout.state._replace(axes=("expert", "shard") if copies.shard > 1 else ("expert",))
+        numel = len(layer.elements(parameter, rank, expert_size(scheme.options)))
+        wire = layout.wire_dtype if copies.shard * copies.replicate > 1 else layout.sum_dtype
+        (own if numel else others)[parameter] = dataclasses.replace(
+            layout, shape=torch.Size([numel]), weight=state, gradient=state, state=state, wire_dtype=wire
+        )
+    return _unit_buffers(layer.module, own, copies) + _unit_buffers(layer.module, others, copies)
+
+
+def _unit_buffers(module: nn.Module, layouts: dict[Tensor, Layout], scheme: Scheme) -> list[FlatBuffer]:
+    """A large parameter travels alone, straight into its own memory. The small ones share a buffer."""
     lengths = {parameter: padded_length(layout.shape, scheme.shard) for parameter, layout in layouts.items()}
     groups: dict[Hashable, list[Tensor]] = {}
     for at, (parameter, layout) in enumerate(layouts.items()):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardwise.engines.errors import ConfigError
+from shardwise.engines.expert_parallel.plan import ExpertParallelOptions
 from shardwise.engines.options import Checked, ModuleClasses, Options, option
 from shardwise.engines.precision import DTYPES
 from shardwise.engines.tensor_parallel.layers import ComposableOptions
@@ -23,14 +24,23 @@ class SplitOptions(Options):
     """The further ways in which ddp, oss, sharded_ddp and fsdp can divide their ranks."""
 
     context_parallel: ContextParallelOptions | None = option(None, "Split each sequence over ranks.")
+    expert_parallel: ExpertParallelOptions | None = option(None, "Spread a mixture's experts over ranks.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        split = self.tensor_parallel if isinstance(self, ComposableOptions) else None
+        if expert_size(self) > 1 and split and split.size > 1:
+            raise ConfigError("expert_parallel does not compose with tensor_parallel. Remove one of them.")
         if self.context_parallel and self.context_parallel.size > 1:
             tensor = self.tensor_parallel if isinstance(self, ComposableOptions) else None
             if self.compile or (tensor and tensor.size > 1):
                 other = "compile" if self.compile else "tensor_parallel"
                 raise ConfigError(f"context_parallel does not compose with {other}. Remove one of them.")
+
+
+def expert_size(options: Options) -> int:
+    wanted = options.expert_parallel if isinstance(options, SplitOptions) else None
+    return wanted.size if wanted else 1
 
 
 @dataclasses.dataclass(kw_only=True)

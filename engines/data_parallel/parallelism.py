@@ -27,10 +27,12 @@ from shardwise.engines.data_parallel.options import (
     ReplicatedOptions,
     SplitOptions,
     ZeroOptions,
+    expert_size,
 )
 from shardwise.engines.data_parallel.reducer import Reducer
 from shardwise.engines.data_parallel.weights import WholeWeights
 from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.expert_parallel.plan import choose_experts, require_experts
 from shardwise.engines.modules.blocks import require_classes
 from shardwise.engines.modules.checks import refuse_overlapping_parameters
 from shardwise.engines.modules.replaced import Places
@@ -68,7 +70,7 @@ class DataParallel(Parallelism):
         size = wanted.size if wanted else 1
         context = options.context_parallel if isinstance(options, SplitOptions) else None
         stages, slices = self.count_stages(max(world.size // size, 1)), context.size if context else 1
-        self.grid = Grid(world.size, world.rank, stages, size, slices)
+        self.grid = Grid(world.size, world.rank, stages, size, slices, expert_size(options))
         self.data_rank, self.data_size = self.grid.index("data"), self.grid.size("data")
         self.tensor_parallel = TensorParallel(wanted, self.grid, world) if wanted and size > 1 else None
         self.context_parallel = (
@@ -100,7 +102,8 @@ class DataParallel(Parallelism):
         scheme = Scheme.of(preset, options, ranks, on_gpu=self.device.type != "cpu", node=node)
         self.preset, self.options = preset, options
         self.scheme = scheme.replicated() if scheme.preset.weight and not dist.is_initialized() else scheme
-        self.whole_gradients = not (self.scheme.preset.state or self.tensor_parallel or self.splits_forward)
+        is_split = self.tensor_parallel or self.splits_forward or expert_size(options) > 1
+        self.whole_gradients = not (self.scheme.preset.state or is_split)
         is_alone = preset == "single" or (self.splits_forward and self.grid.stages == self.world.size)
         self.reduces_in_backward, self.masters.gradients.alone = not is_alone, is_alone
         self._loads = [0] * self.scheme.shard
@@ -141,9 +144,15 @@ class DataParallel(Parallelism):
             self.context_parallel.check(model)
         for optimizer in optimizers if self.tensor_parallel_layers(model) else ():
             require_elementwise(optimizer, "tensor_parallel")
+        if expert_size(options) > 1:
+            require_experts([model, *earlier])
+        experts = {one for layer in choose_experts(model, expert_size(options)) for one in layer.parameters}
+        for optimizer in optimizers:
+            if not experts.isdisjoint(parameters_of(optimizer)):
+                require_elementwise(optimizer, "expert_parallel")
         if isinstance(options, FullyShardedOptions) and isinstance(options.wrap, list):
             require_classes([model, *earlier], options.wrap, "wrap")
-        if self.scheme.preset.state or self.splits_forward:
+        if self.scheme.preset.state or self.splits_forward or experts:
             refuse_overlapping_parameters(model, self.name)
         if self._overlaps_gather and any(map(compat.is_compiled, model.modules())):
             raise ConfigError(
@@ -155,7 +164,7 @@ class DataParallel(Parallelism):
     def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self.reducer.remove(list(model.parameters()))  # adopted, if an optimizer came before its model
         first_hook = compat.next_hook_id()
-        if self.scheme.preset.weight and self.units is None:
+        if (self.scheme.preset.weight or expert_size(self.options) > 1) and self.units is None:
             from shardwise.engines.data_parallel.units import Units  # which takes a second, for DTensor
 
             self.units = Units(self)
@@ -173,7 +182,8 @@ class DataParallel(Parallelism):
     def spread(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Place the model's tensors, and hand its parameters to the reducer and the gatherer."""
         if self.units is not None:
-            self.reduce_in_buckets(self.units.shard(model))
+            whole, scheme = self.units.shard(model), None if self.scheme.preset.weight else self.scheme
+            self.reduce_in_buckets(whole, scheme, set(whole) - splittable(optimizers))
             for optimizer in sorted(
                 optimizers, key=is_elementwise
             ):  # a parameter of both kinds gets an owner
@@ -234,6 +244,8 @@ class DataParallel(Parallelism):
         # No rank of a tensor group has the whole of a split layer.
         if self.tensor_parallel is not None and any(map(self.tensor_parallel.splits, parameters)):
             require_elementwise(optimizer, "tensor_parallel")
+        if self.units and expert_size(self.options) > 1 and self.units.holds_experts(parameters):
+            require_elementwise(optimizer, "expert_parallel")
         unowned = self.units.owners.unowned(parameters) if self.units else []
         if is_elementwise(optimizer):
             self._split.update(unowned)
@@ -314,20 +326,20 @@ class DataParallel(Parallelism):
             with sparse_gradients_for(optimizer):
                 step()
 
-        if not self.scheme.preset.state and self.tensor_parallel is None:
+        if not (self.scheme.preset.state or self.tensor_parallel or self.units):
             return step_on_what_is_shown()
         parameters = parameters_of(optimizer)
         buffers = self.gatherer.buffers_of(parameters)
         if self.tensor_parallel is not None:
             self.tensor_parallel.equalise_gradients(parameters, self)
         with self.gatherer.changing(buffers, KeyboardInterrupt):
+            shards = {key: shard for weights in buffers for key, shard in weights.before_update().items()}
             if self.units is not None:
                 self.units.step(optimizer, step_on_what_is_shown)
-                return self.publish(parameters)
-            shards = {key: shard for weights in buffers for key, shard in weights.before_update().items()}
-            gradient_of = functools.partial(stored_gradient, self)
-            with ShardView(optimizer, self.shard, gradient_of, None if self.masters else shards):
-                step_on_what_is_shown()
+            else:
+                gradient_of = functools.partial(stored_gradient, self)
+                with ShardView(optimizer, self.shard, gradient_of, None if self.masters else shards):
+                    step_on_what_is_shown()
             self._stepped = optimizer
             try:
                 return self.publish(parameters)

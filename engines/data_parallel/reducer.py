@@ -251,7 +251,7 @@ class Reducer:
         self.route.ranks.broadcast_(sorted(held, key=lambda buffer: str(buffer.dtype)))
 
     def _mark(self, slots: Iterable[Slot]) -> None:
-        if trainable := [slot for slot in slots if slot.parameter.requires_grad]:
+        if trainable := [slot for slot in slots if slot.parameter.requires_grad and slot.shape.numel()]:
             slot = min(trainable, key=lambda slot: slot.shape.numel())
             slot.poison()
             self._marked.append(slot.parameter)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.compat import fsdp as internals
-from shardwise.engines.data_parallel.buckets import Route, RowBucket
+from shardwise.engines.data_parallel.buckets import Route
 from shardwise.engines.data_parallel.gatherer import Gatherer, Unit
 from shardwise.engines.data_parallel.options import FullyShardedOptions
 from shardwise.engines.data_parallel.order import Action, AnyOrder, Request, SameOrder
@@ -79,7 +79,8 @@ class Schedule:
         after_forward: Callable[[Unit], None],
     ) -> None:
         options, lockstep = parallelism.options, parallelism.world.lockstep
-        assert isinstance(options, FullyShardedOptions)
+        if not isinstance(options, FullyShardedOptions):  # where the only units are experts
+            options = FullyShardedOptions(sharding="grad_op")
         self._parallelism, self._gatherer, self._reducer, self._route = parallelism, gatherer, reducer, route
         self._after_forward, self._keeps = after_forward, options.sharding == "grad_op"
         any_order = options.find_unused_parameters and parallelism.data_size > 1
@@ -340,12 +341,8 @@ class Schedule:
         for shard in chosen:
             if shard.accumulation_hooks:
                 self._parallelism.hooks.due[shard.parameter] = shard.accumulation_hooks.values()
-        self._reducer.start(
-            RowBucket(weights.buffer, shards, self._route, contributes=contributes)
-            for weights in unit.weights
-            if (shards := [shard for shard in weights.shards if shard in chosen])
-        )
-        if isinstance(self.order, AnyOrder) and self._route.copies is not None:
+        self._reducer.start(buckets := unit.buckets(chosen, self._route, contributes=contributes))
+        if isinstance(self.order, AnyOrder) and any(bucket.route.copies for bucket in buckets):
             self._reducer.advance()  # which starts collectives, and ranks will not be in step again later
 
     @torch.no_grad()
