@@ -71,6 +71,9 @@ class Options(Checked):
     activation_checkpointing: bool | ModuleClasses = option(
         False, "Recompute in backward: the repeated blocks if true, or modules of the listed classes."
     )
+    chunked_loss: bool = option(
+        False, "Compute the cross-entropy of a large output layer in chunks, without ever holding its logits."
+    )
     compile: bool | str = option(False, "Apply torch.compile. A string names its backend.")
     batch_statistics: Literal["whole", "per_rank"] = option(
         "whole", "Sums, means and other statistics cover all ranks' batches, or as under DDP each rank's own."

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines.data_parallel.options import FullyShardedOptions, expert_size
+from shardwise.engines.data_parallel.options import FullyShardedOptions, OffloadOptions, expert_size
 from shardwise.engines.data_parallel.wrapping import plan_units
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.expert_parallel.plan import ExpertLayer, choose_experts
@@ -309,9 +309,9 @@ def _layout(parameter: Tensor, scheme: Scheme, is_cast: bool, owner: int | None)
     is_cast &= parameter.dtype in DTYPES.values()
     dtype = compute = wire = DTYPES[options.precision] if is_cast else parameter.dtype
     state = master_dtype(parameter.dtype, dtype, trainable=parameter.requires_grad) if is_cast else dtype
-    rests, home = dtype, Placement((), dtype).device
+    rests, offloads = dtype, isinstance(options, OffloadOptions) and options.cpu_offload
     if preset.weight and isinstance(options, FullyShardedOptions):
-        rests, home = state, "host" if options.cpu_offload else "compute"
+        rests = state
         if options.param_dtype:
             compute = DTYPES[options.param_dtype]
             wire = compute if options.master_weights else torch.float32
@@ -319,7 +319,8 @@ def _layout(parameter: Tensor, scheme: Scheme, is_cast: bool, owner: int | None)
         wire = DTYPES[options.reduce_dtype]
     split: Axes = ("tensor",) if is_dtensor(parameter) else ()
     weight, gradient, kept = (
-        Placement(axes + split, one, home) for axes, one in zip(preset, (rests, rests, state), strict=True)
+        Placement(axes + split, one, "host" if offloads and "shard" in axes else "compute")
+        for axes, one in zip(preset, (rests, rests, state), strict=True)
     )
     return Layout(
         local(parameter).shape,

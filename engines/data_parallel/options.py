@@ -49,7 +49,16 @@ class ReplicatedOptions(SplitOptions, ComposableOptions):
 
 
 @dataclasses.dataclass(kw_only=True)
-class ZeroOptions(SplitOptions):
+class OffloadOptions(Options):
+    cpu_offload: bool = option(
+        False,
+        "Keep optimizer state, master weights and reduced gradients in the host's memory, and update there. "
+        "Under fsdp the shards of the weights too.",
+    )
+
+
+@dataclasses.dataclass(kw_only=True)
+class ZeroOptions(OffloadOptions, SplitOptions):
     overlap_all_gather: bool = option(
         False,
         "Let the new weights travel during the next forward. Each use of a weight waits for its bucket.",
@@ -82,7 +91,7 @@ class WrapOptions(Options):
 
 
 @dataclasses.dataclass(kw_only=True)
-class FullyShardedOptions(WrapOptions, ReplicatedOptions):
+class FullyShardedOptions(WrapOptions, OffloadOptions, ReplicatedOptions):
     sharding: Literal["full", "grad_op", "none", "hybrid"] = option(
         "full",
         "full frees a unit after forward, grad_op keeps it until backward, none replicates everything, "
@@ -93,7 +102,6 @@ class FullyShardedOptions(WrapOptions, ReplicatedOptions):
     )
     forward_prefetch: bool = option(False, "Gather the next unit before this one runs forward.")
     backward_prefetch: bool = option(True, "Gather the next unit before this one runs backward.")
-    cpu_offload: bool = option(False, "Keep shards, their gradients and optimizer state on the CPU.")
     gradient_divide_factor: float | None = option(
         None, "Divide the sum of the ranks' gradients by this. Their number if null.", above=0
     )

@@ -209,6 +209,8 @@ class DataParallel(Parallelism):
                 buckets.append(WholeBucket(buffer, route, exact, hooked=not self.splits_forward))
                 continue
             buckets.append(bucket := SegmentBucket(buffer, route))
+            if bucket.is_offloaded:
+                self.masters.offload(buffer.layouts)
             weights = WholeWeights(buffer, bucket.slots, route.ranks)
             for slot in bucket.slots:
                 slot.gather_gradient = gatherer(self.gather_gradient, slot.parameter)
