@@ -19,7 +19,7 @@ from shardwise.configs import secrets
 #: Keys that decide how a run is carried out, not what it learns.
 _FREE_KEYS = (
     *("engine", "host", "devices", "output", "resume", "workers", "microbatch_size"),
-    *("log_every", "tensorboard", "checkpoint", "validation", "sample", "export"),
+    *("log_every", "tensorboard", "checkpoint", "validation", "sample", "export", "profile"),
 )
 #: Keys whose values live on in a checkpoint, which would silently win over new ones.
 _FIXED_KEYS = ("model", "pretrained", "lora", "optimizer", "scheduler")
