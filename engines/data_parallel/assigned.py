@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Iterable
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from shardwise.engines import compat
 from shardwise.engines.data_parallel.buckets import Slot
@@ -39,18 +39,16 @@ class AssignedGradient(Mirror):
         return self._parameter.grad.clone()
 
 
-def take_assigned(slots: Iterable[Slot]) -> list[AssignedGradient]:
-    """Give each parameter a copy of a gradient that the program holds too."""
+def take_assigned(slots: Iterable[Slot], own: UntypedStorage | None = None) -> list[AssignedGradient]:
+    """Give each parameter a copy of a gradient that the program holds too, unless that lies in `own`."""
     mirrors = []
     for slot in slots:
         values = slot.parameter.grad
-        if (
-            type(values) is Tensor
-            and values is not slot.attached
-            and not (values.requires_grad or values.is_sparse)
-        ):
+        if type(values) is not Tensor or values is slot.attached or values.requires_grad or values.is_sparse:
+            continue
+        if (memory := values.untyped_storage()) is not own:
             slot.parameter.grad = None  # so that what still refers to it is the program's
-            is_kept = sys.getrefcount(values) > 2 or compat.tensors_on(values.untyped_storage()) > 1
+            is_kept = sys.getrefcount(values) > 2 or compat.tensors_on(memory) > 1
             slot.parameter.grad = values.clone() if is_kept else values
             if is_kept:
                 mirrors.append(AssignedGradient(slot.parameter, values))

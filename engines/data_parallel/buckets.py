@@ -186,6 +186,11 @@ class Bucket:
         """Yields whenever it has started a collective."""
         raise NotImplementedError
 
+    @property
+    def memory(self) -> torch.UntypedStorage | None:
+        """Of the gradients that it keeps whole."""
+        return None if self._flat is None else self._flat.untyped_storage()
+
     def _resident(self) -> Tensor:
         """The bucket's own buffer for whole gradients, which a frozen bucket never needs."""
         if self._flat is None:

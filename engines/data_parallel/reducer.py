@@ -206,7 +206,7 @@ class Reducer:
         """Before a backward or a reduction replaces what the program has put in `grad`."""
         for bucket in () if self._parallelism.splits_forward else self._buckets:
             if Tensor in map(type, map(_GRAD, bucket.parameters)):
-                self._assigned += take_assigned(bucket.slots)
+                self._assigned += take_assigned(bucket.slots, bucket.memory)
         for unit in self._parallelism.gatherer.units.values():
             if Tensor in map(type, map(_GRADIENT, unit.shards)):
                 self._assigned += take_assigned(unit.shards)

@@ -7,6 +7,7 @@ import gc
 import warnings
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -30,7 +31,7 @@ class _Origin:
         self.mirrored: Tensor | None = None
 
     def keep_alive(self, storage: UntypedStorage) -> None:
-        """For a NumPy array or another model's parameter, which cannot be led elsewhere."""
+        """For NumPy, DLPack or another model's parameter, which cannot be led elsewhere."""
         new, (device, dtype) = current(self.parameter), self.kind
         old = torch.empty(0, dtype=dtype, device=device)
         old.set_(storage, self.bytes.start // dtype.itemsize, new.shape, self.strides)
@@ -79,15 +80,16 @@ def carrying_aliases(model: nn.Module) -> Iterator[None]:
         has_stayed = _is_plain(new, nn.Parameter) and StorageWeakRef(new.untyped_storage()) == origin.memory
         if not has_stayed and (new.is_meta or (new.device, new.dtype) == origin.kind):
             held[origin.memory].append(origin)
-    for alias in [one for known in aliases if _is_plain(one := known(), Tensor, nn.Parameter)]:
-        assert alias is not None
-        span = _bytes_of(alias)
+    alive: list[Any] = [one for known in aliases if _is_plain(one := known(), Tensor, nn.Parameter)]
+    views = collections.Counter(id(compat.view_base(alias)) for alias in alive)
+    for alias in alive:
+        span, is_exported = _bytes_of(alias), compat.use_count(alias) > 1 + views[id(alias)]
         for origin in held.get(StorageWeakRef(storage := alias.untyped_storage()), ()):
             if span.start < origin.bytes.stop and origin.bytes.start < span.stop:
-                is_numpys = not storage.resizable() and storage.nbytes() == len(origin.bytes)
-                if type(alias) is nn.Parameter or is_numpys:
+                is_exported |= not storage.resizable() and storage.nbytes() == len(origin.bytes)  # to NumPy
+                if is_exported or type(alias) is nn.Parameter:
                     origin.keep_alive(storage)
-                if type(alias) is Tensor:
+                else:
                     origin.carry(alias)
                 break
     for origin in (origin for origin in origins if origin.mirrored is not None):
