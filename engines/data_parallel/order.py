@@ -67,11 +67,11 @@ class SameOrder:
         """Before each message of the lockstep."""
 
     def gather(self, unit: "Unit") -> None:
-        self._lockstep.note(f"{_ACTIVITY} '{unit.name}': gathering")
+        self._lockstep.note(f"{_named(unit)}: gathering")
 
     def read(self, unit: "Unit", shard: int) -> None:
         """A message, since no other may follow before the values are used."""
-        self._lockstep.barrier(f"{_ACTIVITY} '{unit.name}': reading '{unit.shards[shard].name}'")
+        self._lockstep.barrier(f"{_named(unit)}: reading '{unit.shards[shard].name}'")
 
     def reduce(self, unit: "Unit", bits: int) -> int:
         """Returns the parameters that any rank has a gradient for."""
@@ -86,9 +86,7 @@ class SameOrder:
                 "Set find_unused_parameters=True, if requires_grad is the same on both."
             )
 
-        self._lockstep.note(
-            f"{_ACTIVITY} '{unit.name}': reducing", bits.to_bytes(len(names) // 8 + 1), explain
-        )
+        self._lockstep.note(f"{_named(unit)}: reducing", bits.to_bytes(len(names) // 8 + 1), explain)
         return bits
 
     def after_forward(self, *, is_root: bool, recorded: bool) -> None:
@@ -147,6 +145,10 @@ class AnyOrder(SameOrder):
             if first.action != Action.WAIT:
                 self._serve(first)
         return first
+
+
+def _named(unit: "Unit") -> str:
+    return f"{getattr(unit, 'activity', _ACTIVITY)} '{unit.name}'"
 
 
 def _phase() -> Phase:

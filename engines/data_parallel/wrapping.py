@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from torch import nn
 
 from shardwise.engines import compat
-from shardwise.engines.data_parallel.options import FullyShardedOptions, WrapOptions
+from shardwise.engines.data_parallel.options import FullyShardedOptions, WrapOptions, expert_size
+from shardwise.engines.expert_parallel.plan import choose_experts
 from shardwise.engines.modules.blocks import (
     count_parameters,
     has_forward,
@@ -46,14 +47,18 @@ def choose_units(model: nn.Module, options: WrapOptions) -> list[nn.Module]:
 def plan_units(model: nn.Module, options: FullyShardedOptions) -> dict[nn.Module, UnitPlan]:
     """A parameter goes to the innermost unit that encloses all its uses, so ties hold.
 
-    One that has no rows to shard is in no unit, and stays whole on every rank.
+    One that has no rows to shard is in no unit, and stays whole on every rank. Experts that are spread have
+    units of their own.
     """
+    layers = choose_experts(model, expert_size(options))
+    in_experts = {module for layer in layers for module in layer.inner}
     roots = _separate(list(dict.fromkeys(_roots(model))))
+    roots = [root for root in roots if root not in in_experts]
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
     plans = {root: UnitPlan(names[root], root, is_root=True) for root in roots}
     below_roots = {module for root in roots for module in root.modules()}
     for module in choose_units(model, options):
-        if module in below_roots:
+        if module in below_roots and module not in in_experts:
             plans.setdefault(module, UnitPlan(names[module], module, is_root=False))
 
     enclosing: dict[nn.Parameter, list[nn.Module]] = {}
@@ -70,6 +75,7 @@ def plan_units(model: nn.Module, options: FullyShardedOptions) -> dict[nn.Module
             visit(child, units)
 
     visit(model, [])
+    enclosing |= {parameter: [] for layer in layers for parameter in layer.parameters}  # type: ignore[misc]
     for parameter, units in enclosing.items():
         if units and parameter.ndim and parameter.numel() and parameter.is_floating_point():
             plans[units[-1]].parameters.append(parameter)

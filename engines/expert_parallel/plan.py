@@ -54,7 +54,7 @@ class ExpertLayer:
 
 
 def find_experts(model: nn.Module) -> list[ExpertLayer]:
-    """In order of definition. A parameter that is also used elsewhere belongs to no expert."""
+    """In order of definition. A scalar, or a parameter that is also used elsewhere, belongs to no expert."""
     layers: dict[nn.Module, ExpertLayer] = {}
     for layer in _find(model, "", None):
         if (known := layers.setdefault(layer.module, layer)) is not layer:  # a block with several lists
@@ -68,7 +68,7 @@ def find_experts(model: nn.Module) -> list[ExpertLayer]:
         else:
             found = [(p, None) for p in layer.fused.parameters() if p.ndim > 1 and len(p) == layer.count]
         layer.parameters = {
-            p: at for p, at in found if at is None or (uses[p] == members[p] == 1 and p.numel())
+            p: at for p, at in found if at is None or (uses[p] == members[p] == 1 and p.ndim and p.numel())
         }
     return [layer for layer in layers.values() if layer.parameters]
 
