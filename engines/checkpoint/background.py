@@ -26,11 +26,19 @@ class BackgroundSave:
         self._thread.start()
 
     def done(self) -> bool:
-        """Whether `wait` would return or raise at once."""
+        """Look without waiting.
+
+        Returns:
+            Whether `wait` would return or raise at once.
+        """
         return not self._thread.is_alive()
 
     def wait(self) -> None:
-        """Return when the checkpoint is durable, or raise why it is not, once. Needs no other rank."""
+        """Return when the checkpoint is durable. Needs no other rank.
+
+        Raises:
+            CheckpointError: The save has failed. It is raised once.
+        """
         self._thread.join()
         if self in _unheard:
             _unheard.remove(self)

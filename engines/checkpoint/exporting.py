@@ -28,11 +28,22 @@ def export(
     only: str | None = None,
     dtype: torch.dtype | None = None,
 ) -> list[str]:
-    """Write `out` and return the keywords of what it holds. Needs no engine and no process group.
+    """Write a checkpoint as one file that loads without shardwise. Needs no engine, and memory for what it writes.
 
-    A `.pt` file is a dict of every saved object's state_dict, by keyword, or the bare state_dict of `only`.
-    A `.safetensors` file holds the weights of one model or weight average: `only`, or else the model.
-    Weights are as they were saved, which is fp32 with `master_weights`, unless `dtype` names another precision.
+    Args:
+        checkpoint: The path or URL of a checkpoint, or of a folder of them, of which the latest is taken.
+        out: A `.safetensors` file gets one model's weights, with a tied weight under each of its keys. A `.pt` file
+            gets each object's `state_dict` by keyword. Parameters that only an optimizer holds are under
+            `"parameters"` in its own, by position.
+        only: The keyword of the one object to write, such as a weight average, as a bare `state_dict`.
+        dtype: Casts the weights, but not buffers or optimizer state. They were saved in fp32 under `master_weights`.
+
+    Returns:
+        The keywords of what `out` holds.
+
+    Raises:
+        CheckpointError: The checkpoint cannot be read, or `out` has another suffix or cannot be written.
+        ConfigError: `dtype` is no floating-point dtype.
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ConfigError(f"dtype takes a floating-point dtype, such as torch.bfloat16, not {dtype!r}.")

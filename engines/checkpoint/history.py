@@ -64,9 +64,16 @@ class Found(NamedTuple):
 
 
 def latest(folder: str | os.PathLike[str]) -> Path | str | None:
-    """`folder` if it is a checkpoint, else the one in it that was saved last, else None. Needs no other rank.
+    """The checkpoint that was saved last. Passing over a newer, unfinished one is a warning. Needs no other rank.
 
-    The result is a `Path` on a disk, and a URL in a store. Passing over a newer, unfinished one is a warning.
+    Args:
+        folder: A checkpoint or a folder of them, as a path or a URL.
+
+    Returns:
+        A `Path` on a disk, a URL in a store, or None if there is no checkpoint.
+
+    Raises:
+        CheckpointError: The folder cannot be listed.
     """
     location = locate(folder)
     try:

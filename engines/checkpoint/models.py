@@ -15,6 +15,7 @@ from shardwise.engines.checkpoint.manifest import Contents, Entry
 from shardwise.engines.checkpoint.tensors import Contribution, Copy, StoredTensor, plan_fill
 from shardwise.engines.checkpoint.tree import Tree, tensor_id
 from shardwise.engines.errors import CheckpointError
+from shardwise.engines.modules import quantized
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.training.averaging import WeightAverage
 from shardwise.engines.training.prepared import Prepared
@@ -22,6 +23,8 @@ from shardwise.engines.training.state import Part
 from shardwise.engines.training.update import parameters_of
 
 _KEYS_IN_A_MESSAGE = 6
+#: Stands for a quantized layer's notes, which need not be as long as those that were saved.
+_NOTES = object()
 
 
 def describe_module(
@@ -33,6 +36,13 @@ def describe_module(
     state = {k: v for k, v in state.items() if isinstance(v, Part) or k.rpartition(".")[0] not in elsewhere}
     named = compat.uncompiled(module).named_buffers(remove_duplicate=False)
     buffers = [key for key in (compat.plain_key(key) for key, _ in named) if key in state]
+    layers = quantized.layers(compat.uncompiled(module))  # which no export may cast, as it casts no buffer
+    exact = (
+        f"{path}.{key}".lstrip(".")
+        for one, path in layers.items()
+        for key in ("weight", *quantized.tensors(one))
+    )
+    buffers += filter(state.__contains__, exact)
     return {"kind": "module", "state": _describe(name, state, contribution), "buffers": buffers}
 
 
@@ -58,16 +68,19 @@ def plan_module(
 ) -> Callable[[], None]:
     """Refuse a mismatch, and return the function that loads. Keys on one side only go to `omissions`, if given."""
     live, saved = _live_state(module, parallelism), entry["state"]
+    notes = _read_notes(name, module, live, saved, contents)
     fill = plan_fill(copies_into(_match(name, live, entry, contents, omissions)))
     rest = collections.OrderedDict(
         (key, contents.read(saved[key], parallelism.device))
         for key, value in live.items()
-        if key in saved and not isinstance(value, Part)
+        if key in saved and not isinstance(value, Part) and value is not _NOTES
     )
     vars(rest).update(vars(live))
 
     def load() -> None:
         fill()
+        for tensor, values in notes:
+            tensor.copy_(values)
         if rest:
             compat.uncompiled(module).load_state_dict(rest, strict=False)
 
@@ -146,7 +159,8 @@ def _live_state(module: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
     A tensor that a state_dict hook has made stays as it is, because writing to it would load nothing.
     """
     state = compat.uncompiled(module).state_dict(keep_vars=True)
-    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    beside = [tensor for layer in quantized.layers(module) for tensor in quantized.tensors(layer).values()]
+    own = set(map(id, (*module.parameters(), *module.buffers(), *beside)))
     parts: dict[int, Part] = {}
     live: dict[str, Any] = collections.OrderedDict()
     for key, value in state.items():
@@ -157,6 +171,28 @@ def _live_state(module: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
         live[compat.plain_key(key)] = value
     vars(live).update(vars(state))  # the modules' versions, which load_state_dict reads
     return live
+
+
+def _read_notes(
+    name: str, module: nn.Module, live: dict[str, Any], saved: Mapping[str, Any], contents: Contents
+) -> list[tuple[Tensor, Tensor]]:
+    """Takes them out of `live`. Codes never load without the scales that belong to them."""
+    pairs = []
+    for layer, path in quantized.layers(compat.uncompiled(module)).items():
+        prefix = f"{path}." if path else ""
+        keys = [prefix + key for key in (quantized.notes_key(layer), *quantized.tensors(layer))]
+        if f"{prefix}weight" not in saved or f"{prefix}weight" not in live:
+            continue
+        if len(keys) == 1:
+            raise CheckpointError(f"'{name}' is not quantized yet. Prepare the model first.")
+        if missing := [key for key in keys if key not in saved]:
+            raise CheckpointError(
+                f"It holds '{name}' quantized in another way, or not at all: it has no {missing[0]}. "
+                "Build the model that was saved."
+            )
+        live[keys[0]] = _NOTES
+        pairs += quantized.from_notes(layer, contents.read(saved[keys[0]]))
+    return pairs
 
 
 def _modules_elsewhere(module: nn.Module) -> set[str]:

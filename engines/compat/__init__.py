@@ -122,7 +122,7 @@ def stop_watching(tensor: Tensor) -> bool:
 @contextmanager
 def trainable(leaf: Tensor) -> Iterator[None]:
     """Only a trainable tensor takes a hook, which then outlasts freezing."""
-    before, leaf.requires_grad = leaf.requires_grad, True
+    before, leaf.requires_grad = leaf.requires_grad, leaf.is_floating_point() or leaf.is_complex()
     try:
         yield
     finally:

@@ -20,6 +20,7 @@ from shardwise.engines.data_parallel.buckets import Route, RowBucket, Slot
 from shardwise.engines.data_parallel.order import SameOrder
 from shardwise.engines.data_parallel.weights import UnitWeights, WholeWeights
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules import quantized
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.proxy import redirect
 
@@ -55,9 +56,10 @@ class Unit:
 
     def take_places(self, successors: dict[Tensor, "RowShard"]) -> None:
         """Put the sharded parameters wherever the modules have their originals."""
-        for table in map(compat.own_parameters, self.module.modules()):
+        tables = map(compat.own_parameters, self.module.modules())
+        for table in (*tables, *quantized.tables_of_scales(self.module)):
             for name, tensor in table.items():
-                if (shard := successors.get(tensor)) is not None:
+                if isinstance(tensor, Tensor) and (shard := successors.get(tensor)) is not None:
                     table[name] = shard.parameter
                     self._places.append((table, name, shard))
 
@@ -94,7 +96,9 @@ class Unit:
     def hide(self, call: object) -> None:
         self.running.discard(call)
         for table, name, shard in self._places if self.users == {call} else ():
-            if table.get(name) is shard.whole:
+            shown = table.get(name)
+            # PEFT wraps quantized codes anew whenever it has dequantized them on a CPU.
+            if shown is shard.whole or (type(shown) is type(shard.whole) and _wraps(shown, shard)):
                 table[name] = shard.parameter
         self.users.discard(call)
 
@@ -196,7 +200,7 @@ class Gatherer:
         self, buffers: Sequence[WholeWeights], *, overlap: bool = False, unmoved: bool = False
     ) -> None:
         """With `overlap` the all-gathers may run on into the next forward."""
-        with self.changing(buffers, BaseException):
+        with self.changing(buffers, BaseException), self._world.clock.span("all_gather"):
             for weights, finish in [(one, one.start_gather(unmoved=unmoved)) for one in buffers]:
                 if overlap and weights.may_arrive_late():
                     weights.hide_until(finish)
@@ -266,7 +270,12 @@ class Gatherer:
             self._stale.pop().free()
         if unit.shards:
             self.order.gather(unit)
-        unit.start_gather()
+        with self._world.clock.span("all_gather", unit.name):
+            unit.start_gather()
+
+
+def _wraps(tensor: Any, shard: "RowShard") -> bool:
+    return quantized.is_quantized(tensor) and tensor.is_set_to(shard.memory)
 
 
 def _take_back(shard: "RowShard") -> None:

@@ -1,5 +1,6 @@
 """Sharded parameters that user code can still treat as whole ones."""
 
+import copy
 import dataclasses
 import functools
 import operator
@@ -20,6 +21,7 @@ from shardwise.engines.compat.subclasses import give_memory
 from shardwise.engines.data_parallel.gatherer import Gatherer, Unit
 from shardwise.engines.data_parallel.rows import RowShard
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules import quantized
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.parallelism import Parallelism, assemble
 from shardwise.engines.sharding.checksums import checksum
@@ -177,6 +179,12 @@ class ShardedParameter(ShardedWeight, DTensor):
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        whole = memo[id(self)] = super().__deepcopy__(memo)
+        if quantized.is_quantized(whole):  # whose marks hold its scales and its layer
+            vars(quantized.as_codes(whole)).update(copy.deepcopy(vars(whole), memo))
+        return whole
 
     def label(self) -> str:
         return f"'{self._access.shard.name}'"

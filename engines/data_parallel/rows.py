@@ -14,6 +14,7 @@ from shardwise.engines.compat import fsdp as internals
 from shardwise.engines.compat.hooks import gradient_hooks
 from shardwise.engines.data_parallel.buckets import ShardedSlot
 from shardwise.engines.data_parallel.layout import Layout, padded_length
+from shardwise.engines.modules.quantized import is_quantized
 from shardwise.engines.sharding.on_demand import mark_as_gathered_copy
 from shardwise.engines.sharding.shards import Box, Shard, is_dtensor, local
 from shardwise.engines.tensor_parallel.split_activation import SplitActivation
@@ -54,6 +55,10 @@ class RowShard(ShardedSlot):
         #: Those of `register_post_accumulate_grad_hook`, which wait for the reduction.
         self.accumulation_hooks = internals.accumulation_hooks(original)
         self._runs_hooks = False
+        #: PEFT knows quantized codes by their class, so `whole` has it.
+        self._kind: Any = type(original) if is_quantized(original) else nn.Parameter
+        if is_quantized(original):
+            original.__class__ = nn.Parameter  # which is emptied once it is replaced
         is_offloaded = layout.weight.device == "host"
         home, pinned = "cpu" if is_offloaded else ranks.device, is_offloaded and ranks.device.type == "cuda"
         self.hold(torch.zeros(self.length, dtype=layout.weight.dtype, device=home, pin_memory=pinned))
@@ -93,8 +98,8 @@ class RowShard(ShardedSlot):
         # Through `data`, so that autograd does not take a gather for a change of the weights.
         self.whole = nn.Parameter(self.as_seen(self.memory.data), self.trainable)
         mark_as_gathered_copy(self.whole)
-        if self.split is not None:  # a forward may mix it with plain tensors, as DoRA's does
-            self.whole.__class__ = SplitActivation  # type: ignore[assignment]
+        # A forward may mix a split one with plain tensors, as DoRA's does.
+        self.whole.__class__ = self._kind if self.split is None else SplitActivation
 
     def as_seen(self, values: Tensor) -> Tensor:
         return values if self.split is None else internals.spread(values, self.split)

@@ -13,6 +13,7 @@ from shardwise.engines.collectives import Collectives, Finish
 from shardwise.engines.data_parallel.buckets import Slot
 from shardwise.engines.data_parallel.layout import FlatBuffer, aligned, alone_from_bytes
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.offload import start_upload
 from shardwise.engines.sharding.proxy import Effect, ForwardingParameter
 from shardwise.engines.sharding.shards import Shard, copy_changes, flat_boxes
 
@@ -206,7 +207,9 @@ class UnitWeights:
         self._memory = torch.empty(starts[-1], dtype=dtype, device=ranks.device)
         self.storage, self.nbytes = self._memory.untyped_storage(), self._memory.nbytes
         # Between a GPU's own tensors, or small ones, copying back is cheaper than knowing whether to.
-        self._watches = shards[0].padded.is_cpu and self.nbytes >= alone_from_bytes(on_gpu=False)
+        self._is_offloaded = shards[0].padded.device.type != ranks.device.type
+        is_large = self.nbytes >= alone_from_bytes(on_gpu=False)
+        self._watches = self._is_offloaded or (shards[0].padded.is_cpu and is_large)
         flats = [self._memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
         self._by_rank = [flat.view(ranks.size, -1) for flat in flats]
         self._own = [rows[ranks.rank] for rows in self._by_rank]
@@ -219,15 +222,10 @@ class UnitWeights:
         ranks, length = self._ranks, sum(self._lengths)
         if keep and len(self.shards) == 1:
             self._resize(self.nbytes)
-            self._own[0].copy_(self.shards[0].padded, non_blocking=True)
-            return ranks.start_all_gather(self._by_rank[0].view(-1), [length] * ranks.size)
+            return self._send(self._by_rank[0])
         with torch.inference_mode(False):  # which may have ended when they arrive
             rows = self._memory.new_empty(ranks.size, length)
-        shards = [shard.padded for shard in self.shards]
-        if shards[0].device != rows.device:
-            shards = [shard.to(rows.device, non_blocking=True) for shard in shards]
-        torch.cat(shards, out=rows[ranks.rank])
-        arrive = ranks.start_all_gather(rows.view(-1), [length] * ranks.size)
+        arrive = self._send(rows)
 
         def finish() -> None:
             arrive()
@@ -236,6 +234,18 @@ class UnitWeights:
                 torch.split_with_sizes_copy(rows, self._lengths, 1, out=self._by_rank)
 
         return finish
+
+    def _send(self, rows: Tensor) -> Finish:
+        """Fill this rank's row with its shards, and start to gather the others."""
+        ranks, shards = self._ranks, [shard.padded for shard in self.shards]
+        gather = functools.partial(ranks.start_all_gather, rows.view(-1), [rows.shape[1]] * ranks.size)
+        if self._is_offloaded:
+            return start_upload(rows[ranks.rank].split(self._lengths), shards, gather)
+        if len(shards) == 1:
+            rows[ranks.rank].copy_(shards[0])
+        else:
+            torch.cat(shards, out=rows[ranks.rank])
+        return gather()
 
     def watch(self) -> None:
         """Before forward, so that `write_back` may find that it has nothing to do."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.quantized import is_quantized
 
 
 class Derived(NamedTuple):
@@ -107,7 +108,7 @@ def initialise_adapter(module: Any, configs: dict[str, Any], is_new: Callable[[T
             if any(map(is_new, encoder.parameters())):
                 _initialise_layer(encoder, name, module.peft_config[name])
     for target, source, compute in derived_tensors(module):
-        if is_new(target) and not (source.is_meta or target.is_meta):
+        if is_new(target) and not (source.is_meta or target.is_meta or is_quantized(source)):
             target.copy_(compute(source))
 
 

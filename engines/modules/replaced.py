@@ -1,5 +1,6 @@
 """Keeps references to a parameter alive after torch has put another object in its place."""
 
+import sys
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,6 +20,9 @@ def replace(old: Any, new: Tensor) -> None:
         old.grad, old.data = None, old.data.new_empty(0)
         old.__class__ = ForwardingParameter
     old.successor = new
+    if library := sys.modules.get("bitsandbytes.optim"):  # which keeps a parameter's settings by `id`
+        settings = library.GlobalOptimManager.get_instance().pid2config
+        settings.update({id(new): settings.pop(id(old))} if id(old) in settings else {})
 
 
 class Places:

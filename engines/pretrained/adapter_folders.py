@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.errors import CheckpointError
+from shardwise.engines.modules import quantized
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.pretrained.conversion import Conversion
 from shardwise.engines.pretrained.filling import Filling, base_state
@@ -62,7 +63,9 @@ def own_keys(model: Any, keys: Container[str]) -> list[str]:
     """Those that the adapters have added to the model's state_dict."""
     base = set(map(id, base_state(model).values()))
     state = {compat.plain_key(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
-    return [key for key, tensor in state.items() if id(tensor) not in base and key in keys]
+    inside = tuple(f"{path}." for path in quantized.layers(model).values())
+    added = (key for key, tensor in state.items() if id(tensor) not in base and not key.startswith(inside))
+    return [key for key in added if key in keys]
 
 
 def borrowed_keys(model: Any, state: dict[str, Tensor], own: Container[str]) -> list[str]:

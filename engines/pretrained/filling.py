@@ -3,12 +3,15 @@
 import collections
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.checkpoint.models import some
 from shardwise.engines.errors import CheckpointError
+from shardwise.engines.modules import quantized
 from shardwise.engines.modules.adapters import Derived, base_modules
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.pretrained.conversion import Conversion, Read
@@ -25,6 +28,17 @@ def base_state(model: nn.Module) -> dict[str, Tensor]:
     return state
 
 
+def quantized_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """What a quantized folder has beside `base_state`, and by the key of its notes, each quantized layer."""
+    state, layers = {}, {}
+    for path, layer in base_modules(model):
+        if quantized.is_layer(layer):
+            notes = compat.plain_key(f"{path}.{quantized.notes_key(layer)}")
+            state |= {compat.plain_key(f"{path}.{key}"): one for key, one in quantized.tensors(layer).items()}
+            state[notes], layers[notes] = torch.empty(0, dtype=torch.uint8, device="cpu"), layer
+    return state, layers
+
+
 @dataclasses.dataclass
 class Filling:
     """A load whose shapes fit. Nothing changes until `write`."""
@@ -34,6 +48,9 @@ class Filling:
     read: Read
     parallelism: Parallelism
     derived: Sequence[Derived] = ()
+    #: Quantized layers: by the key of a weight that the folder has dense, and by that of their notes if not.
+    to_quantize: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    noted: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     conversions: list[Conversion] = dataclasses.field(default_factory=list)
     unfilled: list[str] = dataclasses.field(default_factory=list)
     unused: list[str] = dataclasses.field(default_factory=list)
@@ -75,9 +92,19 @@ class Filling:
         for conversion in self.conversions:
             for key, whole in conversion.apply(self.read).items():
                 if key in self.state:
-                    self._copy(self.state[key], whole)
-                    for target, source, compute in derived[id(self.state[key])]:
-                        self._copy(target, compute(whole.to(source.dtype)))
+                    self._write(key, whole, derived[id(self.state[key])])
+
+    def _write(self, key: str, whole: Tensor, derived: list[Derived]) -> None:
+        pairs = [(self.state[key], whole)]
+        if key in self.noted:
+            pairs = quantized.from_notes(self.noted[key], whole)
+        elif key in self.to_quantize:
+            pairs, decode = quantized.from_dense(self.to_quantize[key], whole, self.parallelism.device)
+            pairs += [(target, compute(decode())) for target, _, compute in derived]
+        else:
+            pairs += [(target, compute(whole.to(source.dtype))) for target, source, compute in derived]
+        for tensor, values in pairs:
+            self._copy(tensor, values)
 
     def _copy(self, tensor: Tensor, whole: Tensor) -> None:
         if (shard := self.parallelism.shard(tensor)) is not None:
@@ -90,9 +117,15 @@ class Filling:
                 f"'{key}' is on the meta device and can take no values. Prepare the model first: "
                 "engine.load(folder, model=engine.prepare(model))."
             )
+        if key in self.noted:
+            return None
+        if key in self.to_quantize:
+            tensor = nn.Parameter(torch.empty(quantized.dense_shape(self.to_quantize[key]), device="meta"))
         if outline.shape != tensor.shape:
             return f"{key} is {tuple(outline.shape)} there and {tuple(tensor.shape)} here"
-        if outline.is_floating_point() != tensor.is_floating_point() and isinstance(tensor, nn.Parameter):
+        is_other_kind = outline.is_floating_point() != tensor.is_floating_point()
+        is_recoded = quantized.is_quantized(tensor) and outline.dtype != tensor.dtype
+        if is_recoded or (is_other_kind and isinstance(tensor, nn.Parameter)):
             return f"{key} is {outline.dtype} there and {tensor.dtype} here"
         return None
 

@@ -16,14 +16,19 @@ from shardwise.engines.checkpoint.folder import is_checkpoint
 from shardwise.engines.checkpoint.history import in_order
 from shardwise.engines.checkpoint.models import some
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.modules import adapters
+from shardwise.engines.modules import adapters, quantized
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.pretrained import conversion
 from shardwise.engines.pretrained.adapter_folders import adapter_configs, holds_adapters, plan_adapters
-from shardwise.engines.pretrained.filling import Filling, base_state
+from shardwise.engines.pretrained.filling import Filling, base_state, quantized_state
+from shardwise.engines.pretrained.quantizing import is_bitsandbytes
 from shardwise.engines.pretrained.weight_files import MODEL_FILES, WeightFiles, find, find_weights, read_json
 
 ACTIVITY = "engine.load"
+_AS_THE_FOLDER = (
+    "Build the model on the meta device, and call "
+    "shardwise.plugins.transformers.quantize(model, config.quantization_config) before prepare."
+)
 
 #: Models whose adapters came from a folder, and no longer start as copies of base weights.
 _adapted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -121,17 +126,32 @@ def _plan_base(
     parallelism: Parallelism,
     after: list[Callable[[], object]],
 ) -> Filling:
-    if (folder / "config.json").is_file() and read_json(folder / "config.json").get("quantization_config"):
-        raise CheckpointError(
-            "Its weights are quantized, and only plain tensors can be sharded. Use the original."
-        )
-    files, state = WeightFiles(weights), base_state(model)
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    method, state = config.get("quantization_config"), base_state(model)
+    if method and not is_bitsandbytes(method):
+        raise CheckpointError("Its weights are quantized, and not by bitsandbytes. Use the original.")
+    files = WeightFiles(weights)
+    beside, noted = quantized_state(model) if method else ({}, {})
+    state |= beside
     derived = (
         [] if base in _adapted else [d for inner in model.modules() for d in adapters.derived_tensors(inner)]
     )
     reading = conversion.into_model(base, files.outlines, state)
     filling = Filling(state, files.read, parallelism, derived, unused=reading.unused)
+    if method:
+        if not noted:
+            raise CheckpointError(f"Its weights are quantized, and the model's are not. {_AS_THE_FOLDER}")
+        if any(quantized.is_quantized(one.source) for one in derived):
+            raise CheckpointError(
+                "DoRA starts from dense weights, and these are quantized. Use the original."
+            )
+        filling.noted = noted
+    else:
+        layers = {id(layer.weight): layer for layer in quantized.layers(model)}
+        filling.to_quantize = {key: layers[id(one)] for key, one in state.items() if id(one) in layers}
     filling.plan(sorted(reading.conversions, key=lambda one: files.files[one.sources[0]]), files.outlines)
+    if beside.keys() & filling.unfilled:
+        raise CheckpointError(f"It is quantized in another way than the model. {_AS_THE_FOLDER}")
     filling.unfilled, filling.unused = conversion.without_expected(base, filling.unfilled, filling.unused)
     after.append(reading.remember)
     if (

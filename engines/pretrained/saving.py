@@ -20,6 +20,7 @@ from shardwise.engines.checkpoint.agreement import on_every_rank
 from shardwise.engines.checkpoint.folder import Draft
 from shardwise.engines.checkpoint.storage import Location, locate
 from shardwise.engines.errors import CheckpointError, ConfigError, ShardwiseError
+from shardwise.engines.modules import quantized
 from shardwise.engines.modules.adapters import is_transformers_model
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.pretrained import conversion
@@ -114,6 +115,8 @@ class _Save:
 
     def _own_parts(self) -> dict[str, Part]:
         parts = model_parts(self._model, self._parallelism)
+        if self._dtype is not None and quantized.layers(self._model) and not adapter_configs(self._model):
+            raise CheckpointError("A quantized model cannot be cast. Leave dtype out.")
         for key, part in parts.items():
             if not isinstance(part, Part):
                 raise CheckpointError(
@@ -174,6 +177,7 @@ class _Save:
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
         dtype = max((one for one in sizes if one.is_floating_point), key=sizes.__getitem__)
+        dtype = config.dtype if quantized.layers(model) else dtype  # its scales are no weights
         for one in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
             one.dtype = dtype
         if model._auto_class is not None:  # remote code

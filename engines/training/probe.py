@@ -23,6 +23,7 @@ from shardwise.engines.compat.subclasses import DispatchMode
 from shardwise.engines.ranks import randomness
 from shardwise.engines.sharding.on_demand import marks_of
 from shardwise.engines.sharding.proxy import Operation, Proxy
+from shardwise.engines.training.low_bit import is_low_bit
 from shardwise.engines.training.update import is_torchs_own, parameters_of, rekey
 
 #: The most elements along each dimension of a tensor in the copy.
@@ -35,7 +36,7 @@ Others = Literal["shown", "changed", "hidden"]
 
 def needs_all_tensors(optimizer: Optimizer) -> bool:
     """False if it cannot be tried. Leaves the optimizer and all random state as they were."""
-    if is_torchs_own(optimizer):
+    if is_torchs_own(optimizer) or is_low_bit(optimizer):
         return False
     try:
         together = _last_update(optimizer, "shown", seed=0)

@@ -3,13 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shardwise.engines.pretrained import quantize
 from shardwise.plugins.transformers.saving import save_pretrained
 
 if TYPE_CHECKING:
     from shardwise.plugins.transformers.accelerator import ShardwiseAccelerator
     from shardwise.plugins.transformers.trainer import ShardwiseTrainer, ShardwiseTrainerMixin
 
-__all__ = ["ShardwiseAccelerator", "ShardwiseTrainer", "ShardwiseTrainerMixin", "save_pretrained"]
+__all__ = ["ShardwiseAccelerator", "ShardwiseTrainer", "ShardwiseTrainerMixin", "quantize", "save_pretrained"]
 
 
 def __getattr__(name: str) -> Any:

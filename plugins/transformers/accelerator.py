@@ -26,9 +26,20 @@ from shardwise.plugins.transformers.settings import EngineSource, announce_ranks
 
 
 class ShardwiseAccelerator(Accelerator):
-    """`engine` is a name, a dict, a YAML file's path or an `Engine`. The other arguments are accelerate's.
+    """accelerate's `Accelerator` on an engine. All ranks must make it, and call its methods together.
 
-    All ranks must make it, and call its methods together.
+    - A prepared loader repeats no sample at an epoch's end.
+    - `gather` and `gather_for_metrics` take tensors of any length, and leave out a rank whose data has run out.
+    - `no_sync` does nothing where it would cost whole gradients.
+    - `save_state` and `load_state` use the engine's checkpoints, under any engine and number of ranks, and take a URL.
+    - Under `fsdp` or with master weights, all ranks call `get_state_dict`, and only rank 0 gets the weights.
+
+    Args:
+        engine: A name, a dict, a config file's path or an `Engine`, which is then `self.engine`.
+        **kwargs: accelerate's own.
+
+    Raises:
+        ConfigError: An argument contradicts the engine.
     """
 
     def __init__(self, engine: EngineSource = "sharded_ddp", **kwargs: Any) -> None:
@@ -65,10 +76,17 @@ class ShardwiseAccelerator(Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        if getattr(model, "is_quantized", False) or self.verify_device_map(model):
+        if self.verify_device_map(model):
             raise ConfigError(
-                "The model is quantized, or spread by a device_map, and the engine places plain tensors "
-                "itself. Load it without quantization_config and device_map."
+                "The model is spread by a device_map, and the engine places its tensors itself. Load it without."
+            )
+        if (
+            getattr(model, "is_quantized", False)
+            and getattr(model, "quantization_method", None) != "bitsandbytes"
+        ):
+            raise ConfigError(
+                "The model is quantized, and not by bitsandbytes, whose layers alone the engine can place. Load "
+                "the original, with a BitsAndBytesConfig or with no quantization_config."
             )
         self.engine.prepare(model)
         if self.native_amp and not isinstance(vars(model).get("forward"), _Autocast):

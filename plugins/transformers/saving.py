@@ -20,12 +20,23 @@ def save_pretrained(
     dtype: torch.dtype | None = None,
     also: Callable[[Path], object] | None = None,
 ) -> None:
-    """All ranks must call, and all return when `folder` is whole. A PEFT model saves its adapters.
+    """Write a folder that `from_pretrained` reads. All ranks must call, and all return when it is whole.
 
-    `folder` may be a URL, and rank 0 then writes it to a temporary folder first.
+    A PEFT model saves its adapters. A model with a `save_pretrained` of its own, as diffusers' have, writes its own
+    files, and rank 0 then needs memory for all its weights. A kill leaves the old weights or the new ones. If the
+    config changes too, it may leave a folder without one, which does not load.
 
-    Rank 0 needs memory for one file of `max_shard_size`. `dtype` converts the weights. `also` runs on rank 0
-    and adds files to the same atomic write, as in `also=tokenizer.save_pretrained`.
+    Args:
+        engine: The engine that has prepared the model.
+        model: A model of transformers or PEFT.
+        folder: A path, or a URL, for which rank 0 writes to a temporary folder first.
+        max_shard_size: The size of a file, unless one tensor is larger. Rank 0 needs memory for one.
+        dtype: Converts the weights. Without it, master weights are saved in fp32.
+        also: Runs on rank 0 and adds files to the same atomic write, as in `also=tokenizer.save_pretrained`.
+
+    Raises:
+        CheckpointError: The folder cannot be written.
+        ConfigError: The first argument is no engine.
     """
     if not isinstance(engine, Engine):
         raise ConfigError(

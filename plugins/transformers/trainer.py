@@ -37,8 +37,41 @@ _DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "shoul
 class ShardwiseTrainerMixin(Checkpointing, Weighting):
     """Put it before a subclass of `Trainer`: `class Tuner(ShardwiseTrainerMixin, trl.SFTTrainer): ...`.
 
-    `engine` is a name, a dict, a YAML file's path or an `Engine`, which is then `self.engine`. All ranks must
-    make the trainer, and call `train`, `evaluate`, `predict` and `save_model`.
+    All ranks must make the trainer, and call `train`, `evaluate`, `predict` and `save_model`. If a callback asks to
+    stop, save, evaluate or log on one rank at the end of a step, all ranks do. Evaluation counts each sample once, also
+    in `Seq2SeqTrainer`'s loss, where the stock one counts a short last batch in full. Of `TrainingArguments`:
+
+    - `bf16` and `fp16` are the engine's `precision`, which must not be another. fp16 works on a CPU too.
+      `bf16_full_eval` and `fp16_full_eval` evaluate under autocast, and leave the weights as they are.
+    - `use_cpu`, `torch_compile`, `ddp_find_unused_parameters`, `ddp_bucket_cap_mb` and `ddp_timeout` are defaults for
+      the engine's options. An `Engine` that you made keeps its own.
+    - `average_tokens_across_devices` always holds. `dispatch_batches` and `even_batches` have no effect, because the
+      engine's loader gives each sample once.
+    - `output_dir` is one folder that all ranks share, or a URL. On a disk, `checkpoint-N` appears whole or not at all.
+      After a kill while it is saved over, a run resumes from the old or the new one, but without `trainer_state.json`
+      its files for `from_pretrained` may be of both.
+    - `resume_from_checkpoint=True` goes by the order of saving, and passes over a damaged checkpoint with a warning.
+      With another combined batch the run goes on at the same sample and warns, because the schedule counts steps.
+    - `save_total_limit` removes only the run's own checkpoints, as `keep_last` does.
+    - With `enable_jit_checkpoint`, a signal to any rank saves that step, and `train` exits with 128 plus the signal.
+
+    A subclass with its own `_save` writes the folder on rank 0, which gets the whole weights. With its own
+    `save_model`, every rank does.
+
+    With a URL, `args.output_dir` is during `train` a temporary folder of each rank, which holds no checkpoint. Its
+    files are uploaded after each checkpoint and at the end, as are those of `save_metrics`, `save_state` and
+    `create_model_card`. `load_best_model_at_end` and `save_only_model` read the engine's files, so a checkpoint there
+    always holds the weights twice. An upload of a stock Trainer's checkpoint, or of a local one with
+    `save_only_model`, must be downloaded to resume from it.
+
+    Args:
+        *args: The trainer's own.
+        engine: A name, a dict, a config file's path or an `Engine`, which is then `self.engine`.
+        **kwargs: The trainer's own.
+
+    Raises:
+        ConfigError: For `deepspeed`, `fsdp` or `parallelism_config`, with the equivalent `engine=`; for
+            `save_on_each_node`; and for the engines `pipeline` and `xla_fsdp`.
     """
 
     _preemption: Preemption | None = None

@@ -77,6 +77,5 @@ def _export_folder(source: Location, out: Path | str, dtype: Any, *, merge: bool
     with create_engine("single", device="cpu") as engine:
         engine.load(source.given, model=engine.prepare(model), restore_rng=False)
         if merge:
-            engine.release(model)
-            model = engine.prepare(model.merge_and_unload())
+            model = pretrained.merged(engine, model, recipe.lora or {})
         pretrained.export(engine, model, out, recipe.pretrained, dtype)

@@ -1,5 +1,7 @@
 """A Hugging Face model as a run's start, LoRA on top of it, and the folder that the run ends with."""
 
+import contextlib
+import copy
 import functools
 import importlib
 import inspect
@@ -21,9 +23,11 @@ from shardwise.configs.reader import read_json
 from shardwise.configs.spelling import canonical_value
 from shardwise.engines import Engine
 from shardwise.engines.errors import ConfigError, suggest
+from shardwise.engines.modules import quantized
 from shardwise.engines.modules.adapters import is_peft_model, is_transformers_model
 from shardwise.engines.options import DtypeName
 from shardwise.engines.precision import DTYPES
+from shardwise.engines.pretrained import quantizing
 
 #: What a tokenizer or a processor is read from.
 _COMPANIONS = (
@@ -92,8 +96,13 @@ def folder_of(name: str, *, weights: bool = True) -> Path:
     return folder if own or any(folder.glob("*.safetensors")) else _download(name, ("pytorch_model*.bin",))
 
 
-def build(name: str, changes: Block, *, outline: bool) -> nn.Module:
-    """`changes` are to the model's config, except `_target_`, which is another class, and `dtype`."""
+def build(
+    name: str, changes: Block, *, outline: bool, quantize: str | None = None, precision: str = "fp32"
+) -> nn.Module:
+    """`changes` are to the model's config, except `_target_`, which is another class, and `dtype`.
+
+    Layers that `quantize` makes compute in `precision`. A folder that is quantized already stays as it is.
+    """
     transformers, changes = library("transformers", "`pretrained`"), dict(changes)
     dtype = canonical_value(changes.pop("dtype", "fp32"), DtypeName)
     if dtype not in DTYPES:
@@ -103,11 +112,19 @@ def build(name: str, changes: Block, *, outline: bool) -> nn.Module:
     path = Path(name).expanduser()
     folder = path.parent if outline and os.path.isfile(path) else folder_of(name, weights=not outline)
     config = read_config(path if os.path.isfile(path) else folder / "config.json", changes)
+    stored = getattr(config, "quantization_config", None)
+    if stored and quantize:
+        raise ConfigError(f"quantize: {name} is quantized already. Set quantize=null, or name the original.")
+    settings = (stored or quantize) and quantizing.as_config(stored or quantize, DTYPES[precision])
     with torch.device("meta"):
         model = from_config(config, maker, DTYPES[dtype])
     if not outline:
         transformers.utils.logging.disable_progress_bar()
-        model = type(model).from_pretrained(folder, config=model.config, dtype=DTYPES[dtype])
+        more = {"quantization_config": settings} if quantize else {}
+        more |= {"device_map": "cpu"} if settings else {}
+        model = type(model).from_pretrained(folder, config=model.config, dtype=DTYPES[dtype], **more)
+    elif settings:
+        quantizing.quantize(model, settings)
     model.name_or_path = model.config.name_or_path = os.path.abspath(folder) if os.path.isdir(name) else name
     return model
 
@@ -120,10 +137,8 @@ def read_config(path: Path, changes: Block) -> Any:
             f"{path}: this version of transformers has no model_type {values.get('model_type')!r}, and code "
             "that comes with a model is not run."
         )
-    if values.get("quantization_config"):
-        raise ConfigError(
-            f"{path}: the model is quantized, and only plain tensors can be sharded. Use the original."
-        )
+    if (method := values.get("quantization_config")) and not quantizing.is_bitsandbytes(method):
+        raise ConfigError(f"{path}: the model is quantized, and not by bitsandbytes. Use the original.")
     try:
         with tempfile.TemporaryDirectory() as folder:  # transformers reads no byte order mark
             Path(folder, "config.json").write_text(json.dumps(values))
@@ -173,10 +188,40 @@ def with_lora(model: nn.Module, arguments: Block) -> nn.Module:
     arguments = {key: as_annotated(f"lora.{key}", value, known[key]) for key, value in arguments.items()}
     tasks = (task for end, task in _TASKS.items() if type(model).__name__.endswith(end))
     defaults = {"task_type": next(tasks, None)} if is_transformers_model(model) else {}
+    # DoRA copies a quantized layer, which bitsandbytes does on the default device.
+    is_outline = any(layer.weight.is_meta for layer in quantized.layers(model))
     try:
-        return peft.get_peft_model(model, peft.LoraConfig(**(defaults | arguments)))
+        with torch.device("meta") if is_outline else contextlib.nullcontext():
+            return peft.get_peft_model(model, peft.LoraConfig(**(defaults | arguments)))
     except (TypeError, ValueError) as error:
         raise ConfigError(f"lora: {error}") from error
+
+
+def merged(engine: Engine, model: Any, lora: Block) -> nn.Module:
+    """A prepared model, with its adapters added into its weights. Those are dequantized first, as rounding the sum
+    to codes again would lose much of what was learnt.
+    """
+    engine.release(model)
+    if quantized.layers(model):
+        base, state = model.get_base_model(), quantized.dense_state_dict(model)
+        vars(config := copy.copy(base.config)).pop("quantization_config")
+        with torch.device("meta"):
+            dense = from_config(config, type(base), config.dtype)
+        engine.prepare(model := with_lora(dense, lora)).load_state_dict(state)
+        engine.release(model)
+    return engine.prepare(model.merge_and_unload())
+
+
+def fill(model: nn.Module, weights: dict[str, Any]) -> None:
+    """Give a plain model a run's `full_state_dict`. A quantized one has the same scales already, and takes none."""
+    is_dense = not quantized.layers(model)
+    model.load_state_dict(weights, assign=is_dense, strict=is_dense)
+
+
+def count_parameters(model: nn.Module) -> int:
+    """A byte of codes may hold two."""
+    shapes = {layer.weight: quantized.dense_shape(layer) for layer in quantized.layers(model)}
+    return sum(shapes.get(parameter, parameter.shape).numel() for parameter in model.parameters())
 
 
 def require_exportable(model: nn.Module) -> None:
