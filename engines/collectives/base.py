@@ -56,7 +56,7 @@ class Collectives:
     @staticmethod
     def alone(device: torch.device) -> "Collectives":
         """For this rank by itself, which takes no process group."""
-        return Collectives(None, device, contextlib.nullcontext)
+        return Collectives(None, device, lambda _: contextlib.nullcontext())
 
     def start_reduce_scatter(self, output: Tensor, flat: Tensor, sizes: Sequence[int]) -> Finish:
         """Put the ranks' mean of this rank's segment in `output`, which may be that segment itself.

@@ -23,6 +23,7 @@ class FusedForward(ExpertForward):
     def __init__(self, spread: Spread) -> None:
         super().__init__(spread.layer.module, spread, innermost=True)
         layer, ranks = spread.layer, spread.exchange.ranks
+        assert layer.fused is not None
         self._signature = inspect.signature(type(layer.fused).forward)
         self._own = layer.held(ranks.rank, ranks.size)
         self._ends = torch.tensor([layer.held(rank, ranks.size).stop for rank in range(ranks.size)])

@@ -19,7 +19,7 @@ from shardwise.engines.ranks.grid import Grid
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.shards import is_dtensor
 from shardwise.engines.tensor_parallel.copies import follow_first_gradients
-from shardwise.engines.tensor_parallel.plan import Style, choose_layers
+from shardwise.engines.tensor_parallel.plan import Style, choose_layers, warn_of_what_stays_whole
 
 __all__ = ["ComposableOptions", "Style", "TensorParallel", "TensorParallelOptions"]
 
@@ -51,6 +51,7 @@ class TensorParallel:
         self._options, self._grid, self._world = options, grid, world
         self._mesh: Any = None
         self._is_first = grid.index("tensor") == 0
+        self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def connect(self, make_mesh: Callable[[], Any]) -> None:
         """All ranks must call, also one whose stage has no layer to split."""
@@ -68,8 +69,12 @@ class TensorParallel:
             weakref.finalize(self, forget_groups, self._mesh).atexit = False
 
     def choose(self, model: nn.Module) -> dict[nn.Module, Style]:
-        """The layers of the plan. Refuses a plan that does not fit."""
-        return choose_layers(model, self._options.plan, self._options.size)
+        """The layers of the plan. Refuses a plan that does not fit, and warns if much stays whole."""
+        layers = choose_layers(model, self._options.plan, self._options.size)
+        if model not in self._seen and self._world.rank == 0:
+            self._seen.add(model)
+            warn_of_what_stays_whole(model, layers, is_own_plan=not self._options.plan)
+        return layers
 
     def split(self, layer: nn.Module, style: Style) -> None:
         """The layer must hold the same weights on all ranks of the group."""

@@ -1,15 +1,18 @@
 """Which layers are split, and how: by the user's plan, or by the one that a transformers model brings."""
 
+import collections
 import fnmatch
 import inspect
+import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal
 
 from torch import nn
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
+from shardwise.engines.expert_parallel.plan import find_experts
 from shardwise.engines.modules import adapters
 
 Style = Literal["colwise", "rowwise", "colwise_gather"]
@@ -50,6 +53,25 @@ def choose_layers(model: nn.Module, plan: Mapping[str, Style], size: int) -> dic
         elif len(users) == 1:
             chosen[layer] = style
     return chosen
+
+
+def warn_of_what_stays_whole(model: nn.Module, layers: Collection[nn.Module], *, is_own_plan: bool) -> None:
+    """Of experts, and where the model's own plan splits less than half of it."""
+    split = {parameter for layer in layers for parameter in layer.parameters()}
+    whole: collections.Counter[str] = collections.Counter()
+    for name, parameter in model.named_parameters():
+        if parameter not in split:
+            whole[re.sub(r"\b\d+\b", "*", compat.plain_key(name))] += parameter.numel()
+    share = whole.total() / (whole.total() + sum(parameter.numel() for parameter in split) or 1)
+    has_experts = any(split.isdisjoint(layer.parameters) for layer in find_experts(model))
+    if has_experts or (is_own_plan and share > 0.5):
+        largest = ", ".join(f"'{name}'" for name, _ in whole.most_common(3))
+        remedy = "Use expert_parallel instead" if has_experts else "Name them in tensor_parallel.plan"
+        warnings.warn(
+            f"tensor_parallel leaves {share:.0%} of the parameters whole{', the experts among them' * has_experts}. "
+            f"The largest are {largest}. {remedy}, or let engine 'fsdp' shard them over further ranks.",
+            stacklevel=1,
+        )
 
 
 def _planned(names: Mapping[nn.Module, str], plan: Mapping[str, Style]) -> Iterator[tuple[nn.Module, Style]]:

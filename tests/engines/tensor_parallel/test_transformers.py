@@ -1,5 +1,7 @@
 """A stock Llama is split by its own plan, with and without LoRA, and trains and generates as one process does."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -112,3 +114,28 @@ def test_a_style_that_is_lacking_and_a_model_without_a_plan_are_named():
         styles(model)
     with refused(ConfigError, "needs a plan.*Linear has none"):
         styles(nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (
+            lambda: llama("mixtral"),
+            "the experts among them. The largest are 'model.layers.*.mlp.experts.gate_up_proj'",
+        ),
+        (
+            lambda: llama(tie_word_embeddings=True, vocab_size=2000),
+            "whole. The largest are 'model.embed_tokens.weight'",
+        ),
+        (llama, None),
+    ],
+)
+def test_prepare_says_when_much_stays_whole(ranks, make, words):
+    def script(run):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            run.engine.prepare(make())
+        return [str(one.message) for one in caught if "tensor_parallel" in str(one.message)]
+
+    first, second = Cluster(ranks(2), "ddp", {}).run(script, tensor_parallel={"size": 2})
+    assert [words in one for one in first] == [True] * bool(words)
+    assert not second
