@@ -30,6 +30,7 @@ from shardwise.engines.data_parallel.weights import UnitWeights
 from shardwise.engines.data_parallel.wrapping import UnitPlan, plan_units
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.expert_parallel.plan import ExpertLayer, choose_experts
+from shardwise.engines.modules import quantized
 from shardwise.engines.modules.placement import materialise, start_from_rank_zero
 from shardwise.engines.modules.replaced import current, replace
 from shardwise.engines.ranks.grid import mesh_dim
@@ -83,6 +84,9 @@ class Units:
             plans = plan_units(model, self._options)
         mixtures = {one.module: one for one in choose_experts(model, parallelism.grid.size("expert"))}
         names = {parameter: compat.plain_key(name) for name, parameter in model.named_parameters()}
+        names |= {
+            quantized.scales(layer): f"{path}.scales" for layer, path in quantized.layers(model).items()
+        }
         units: dict[nn.Module, list[Unit]] = collections.defaultdict(list)
         for module in materialise(model, world):
             if module in layers:

@@ -9,6 +9,7 @@ from torch import nn
 from shardwise.engines import compat
 from shardwise.engines.data_parallel.options import FullyShardedOptions, WrapOptions, expert_size
 from shardwise.engines.expert_parallel.plan import choose_experts
+from shardwise.engines.modules import quantized
 from shardwise.engines.modules.blocks import (
     count_parameters,
     has_forward,
@@ -68,7 +69,7 @@ def plan_units(model: nn.Module, options: FullyShardedOptions) -> dict[nn.Module
         units = [*units, module] if module in plans else units
         # BatchNorm refuses 16-bit weights beside its fp32 statistics.
         is_wide = options.param_dtype and isinstance(module, compat.BatchNorm)
-        for parameter in module.parameters(recurse=False):
+        for parameter in (*module.parameters(recurse=False), *quantized.scales_in(module)):
             usable = [] if is_wide or parameter in wide else units
             enclosing[parameter] = [unit for unit in enclosing.get(parameter, usable) if unit in usable]
         for child in module.children():
@@ -77,7 +78,8 @@ def plan_units(model: nn.Module, options: FullyShardedOptions) -> dict[nn.Module
     visit(model, [])
     enclosing |= {parameter: [] for layer in layers for parameter in layer.parameters}  # type: ignore[misc]
     for parameter, units in enclosing.items():
-        if units and parameter.ndim and parameter.numel() and parameter.is_floating_point():
+        is_float = parameter.is_floating_point() and not quantized.is_quantized(parameter)
+        if units and parameter.ndim and parameter.numel() and is_float:
             plans[units[-1]].parameters.append(parameter)
     for plan in plans.values():
         sizes: collections.Counter[object] = collections.Counter()
@@ -85,6 +87,9 @@ def plan_units(model: nn.Module, options: FullyShardedOptions) -> dict[nn.Module
             sizes[options.shown_dtype(parameter.dtype)] += parameter.nbytes
         commonest = max(sizes, key=sizes.__getitem__, default=None)
         plan.parameters = [p for p in plan.parameters if options.shown_dtype(p.dtype) == commonest]
+    for parameter, units in enclosing.items():
+        if units and quantized.is_quantized(parameter):
+            plans[units[-1]].parameters.append(parameter)
     return {module: plan for module, plan in plans.items() if plan.parameters or plan.is_root}
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from shardwise.engines import compat
 from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
 from shardwise.engines.expert_parallel.plan import find_experts
-from shardwise.engines.modules import adapters
+from shardwise.engines.modules import adapters, quantized
 
 Style = Literal["colwise", "rowwise", "colwise_gather"]
 
@@ -125,6 +125,11 @@ def _require_splittable(model: nn.Module, name: str, layer: nn.Module) -> None:
         raise ConfigError(
             f"tensor_parallel.plan: '{name}' is a {type(layer).__name__}, and only Linear and Embedding layers "
             "can be split. Name the layers inside it."
+        )
+    if quantized.is_layer(layer):
+        raise ConfigError(
+            f"tensor_parallel cannot split '{name}', which is quantized. Leave it out of tensor_parallel.plan, or "
+            "let engine 'fsdp' shard it."
         )
     if "weight" not in compat.own_parameters(layer):
         raise ConfigError(
