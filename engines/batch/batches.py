@@ -56,6 +56,7 @@ class Batches:
         self.state = State(parallelism.options, replicas)
         self.noise = Noise(parallelism.data_rank, parallelism.device, is_shared=replicas.size > 1)
         self.watcher = Watcher(self.state, self.noise, self._plain_backward)
+        parallelism.unwatched, parallelism.label_like = self.unwatched, self.label_like
         #: Called with each loss.
         self.before_backward: list[Callable[[Tensor], None]] = []
         #: The cases that have run open in this step.
@@ -227,6 +228,11 @@ class Batches:
                 yield
         finally:
             self.state.scope = outer
+
+    def label_like(self, result: Tensor, source: Tensor) -> Tensor:
+        """For what was computed from `source` unwatched, row by row."""
+        self.state.labels.set(result, self.state.labels.get(source))
+        return result
 
     @contextlib.contextmanager
     def running(self, batch: Any, *, watch: bool) -> Iterator[None]:
