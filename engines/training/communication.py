@@ -114,8 +114,10 @@ def _unpack(packed: Any, label: str, parallelism: Parallelism) -> Any:
     if isinstance(packed, str):
         raise ShardwiseError(f"{label} was given {packed}. Pass tensors or plain values.")
 
-    def place(storage: Any, location: str) -> Any:
-        """Another rank's GPU is not ours to use."""
-        return storage if location == "cpu" else storage.to(device=parallelism.device)
+    class Places(dict[str, str]):
+        """Another rank's GPU is not ours to use. torch takes no function for this beside a tensor subclass."""
 
-    return torch.load(io.BytesIO(packed), map_location=place, weights_only=False)
+        def get(self, location: Any, _: Any = None) -> Any:
+            return location if str(location) == "cpu" else str(parallelism.device)
+
+    return torch.load(io.BytesIO(packed), map_location=Places(), weights_only=False)
