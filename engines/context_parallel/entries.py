@@ -1,32 +1,36 @@
 """Where a sequence is cut: as it enters a transformers model, or by `engine.split_sequence`."""
 
+import contextlib
 import functools
 import inspect
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from shardwise.engines import compat
 from shardwise.engines.context_parallel import rules
 from shardwise.engines.context_parallel.cuts import Cut, Group
-from shardwise.engines.context_parallel.sliced import Sliced, sliced
+from shardwise.engines.context_parallel.sliced import Sliced, piece, sliced, whole
 from shardwise.engines.data.fingerprints import fingerprint
 from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.expert_parallel.plan import find_experts
+from shardwise.engines.modules.activation_checkpoint import checkpoint_plainly
 from shardwise.engines.modules.batches import map_leaves, tensors_in
 from shardwise.engines.modules.blocks import has_forward
 from shardwise.engines.modules.overrides import ForwardOverride, overrides_of
+from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.ranks import randomness
 from shardwise.engines.ranks.grid import Grid
-from shardwise.engines.ranks.world import World
 
 Sliced.rule = rules.apply
 
 #: What transformers calls the arguments that have the positions in their second dimension.
 _SEQUENCES = ("input_ids", "inputs_embeds")
+_CHECKPOINT = "_gradient_checkpointing_func"
 #: Reading a batch makes the host wait for a GPU, and a loader that is wrong is wrong from the start.
 _BATCHES_READ_ON_A_GPU = 3
 #: Without gradients, a result up to this size is returned whole, so that one rank alone can use it.
@@ -34,11 +38,12 @@ _WHOLE_RESULT_BYTES = 256 * 2**20
 
 
 class ContextParallel:
-    """`meet` is called before each collective."""
-
-    def __init__(self, grid: Grid, world: World, meet: Callable[[], None]) -> None:
+    def __init__(self, grid: Grid, parallelism: Parallelism, meet: Any = None) -> None:
         self._partition, self._ranks = grid.groups("context"), grid.group("context")
-        self._world, self._meet = world, meet
+        self._parallelism, self._spreads_experts = (
+            getattr(meet, "__self__", parallelism),
+            grid.expert_size > 1,
+        )
         #: How many batches have been compared, and how many entries are running.
         self.batches = self.depth = 0
 
@@ -50,7 +55,7 @@ class ContextParallel:
                     f"context_parallel follows the sequence through Python, and '{name or type(module).__name__}' "
                     "is compiled or scripted. Pass the plain module."
                 )
-            kind = module.config._attn_implementation if _is_a(module, "PreTrainedModel") else None  # type: ignore[union-attr]
+            kind = module.config._attn_implementation if _is_a(module, "PreTrainedModel") else None
             if kind not in (None, "sdpa", "eager"):
                 raise ConfigError(
                     f"context_parallel cannot divide the kernel of attn_implementation={kind!r}. Load the model "
@@ -67,24 +72,48 @@ class ContextParallel:
         for module in dict.fromkeys([model] * has_forward(model) + pretrained):
             if not any(isinstance(one, _Entry) for one in overrides_of(module)):
                 _Entry(module, self, cuts=takers.intersection(module.modules()) == {module})
+        for layer in find_experts(model):
+            if layer.fused is not None and (self._spreads_experts or _is_of_transformers(type(layer.fused))):
+                _FusedExperts(layer.module, self)
+            elif self._spreads_experts:
+                _ListedExperts(layer.module, self)
 
     def split(self, tensor: Tensor, dim: int, batch: Any = None) -> Tensor:
         """All ranks of the group must call. A sequence with fewer than two positions for each stays whole."""
         if isinstance(tensor, Sliced):
             return tensor
         if not compat.in_backward():
-            self._agree(tensor if batch is None else batch)
-        if tensor.shape[dim] < 2 * self._group.size:
+            with self._parallelism.unwatched():
+                self._agree(tensor if batch is None else batch)
+        group, length, tensor = self._group, tensor.shape[dim], tensor.to(self._group.device)
+        if length < 2 * group.size:
             return tensor
-        return _cut_sequence(tensor, Cut.even(self._group, tensor.shape[dim], dim % tensor.ndim))
+        cut = Cut.even(group, length, dim % tensor.ndim)
+        return self.converted(tensor, lambda one: sliced(cut.take(group.with_mean_gradient(one)), cut))
+
+    def joined(self, values: Any, most_bytes: float = math.inf) -> Any:
+        """With whole tensors in place of the sliced ones. All ranks of the group must call."""
+        return self.converted(
+            values, lambda one: whole(one) if one.numel() * one.itemsize <= most_bytes else one
+        )
+
+    def converted(self, values: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+        """Each new tensor has the samples of the one that it was made from."""
+
+        def visit(value: Any) -> Any:
+            return self._parallelism.label_like(convert(value), value) if isinstance(value, Tensor) else value
+
+        with self._parallelism.unwatched():
+            return map_leaves(visit, values)
 
     @functools.cached_property
     def _group(self) -> Group:
-        return Group(self._world.collectives(self._partition, lane="context"), self._meet)
+        ranks = self._parallelism.world.collectives(self._partition, lane="context")
+        return Group(ranks, self._parallelism.before_own_collective)
 
     def _agree(self, batch: Any) -> None:
         """What is computed whole must be alike in the group: the batch, and so the random numbers too."""
-        group, lockstep = self._group, self._world.lockstep_of(self._partition)
+        group, lockstep = self._group, self._parallelism.world.lockstep_of(self._partition)
         group.constants.clear()
         tensors = [one for one in tensors_in(batch) if not isinstance(one, Sliced)]
         is_read = group.device.type == "cpu" or self.batches < _BATCHES_READ_ON_A_GPU
@@ -104,32 +133,32 @@ class ContextParallel:
             randomness.restore(lockstep.broadcast("cutting a sequence", state), group.device)
 
 
-def _cut_sequence(tensor: Tensor, cut: Cut) -> Tensor:
-    """One operation for whatever watches the batch, so that its label follows."""
-    if has_torch_function_unary(tensor):
-        return handle_torch_function(_cut_sequence, (tensor,), tensor, cut)
-    return sliced(cut.take(cut.group.with_mean_gradient(tensor.to(cut.group.device))), cut)
+class _Override(ForwardOverride):
+    def __init__(self, module: nn.Module, context: ContextParallel) -> None:
+        super().__init__(module)
+        self._context: ContextParallel | None = context
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._context is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self.run(self._context, args, kwargs)
+
+    def run(self, context: ContextParallel, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_context": None}  # a copy of the model is not prepared
 
 
-def _join_sequence(value: Any) -> Any:
-    """As `_cut_sequence`. It has no rule, so its argument arrives gathered."""
-    if isinstance(value, Sliced) and value.numel() * value.itemsize <= _WHOLE_RESULT_BYTES:
-        return handle_torch_function(_join_sequence, (value,), value)
-    return value
-
-
-class _Entry(ForwardOverride):
+class _Entry(_Override):
     """On the prepared model and each transformers model in it. The innermost of those `cuts`."""
 
     def __init__(self, module: nn.Module, context: ContextParallel, *, cuts: bool) -> None:
         names = list(inspect.signature(module.forward).parameters) if cuts else []
-        super().__init__(module)
-        self._context: ContextParallel | None = context
+        super().__init__(module, context)
         self._places = {name: names.index(name) for name in _SEQUENCES if name in names}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (context := self._context) is None:
-            return self.__wrapped__(*args, **kwargs)
+    def run(self, context: ContextParallel, args: Any, kwargs: Any) -> Any:
         given, trains = dict(enumerate(args)) | kwargs, torch.is_grad_enabled()
         # `generate` passes a cache, and then runs whole on each rank, with that rank's own prompts.
         if self._places and (trains or not any(_is_a(one, "Cache") for one in given.values())):
@@ -138,7 +167,8 @@ class _Entry(ForwardOverride):
                     given[key] = context.split(tensor, 1, (args, kwargs))
         context.depth += 1
         try:
-            output = self.__wrapped__(*[given.pop(at) for at in range(len(args))], **given)
+            with _checkpointing_plainly(self.module) if trains and self._places else contextlib.nullcontext():
+                output = self.__wrapped__(*[given.pop(at) for at in range(len(args))], **given)
         finally:
             context.depth -= 1
         if context.depth or compat.in_backward():
@@ -149,14 +179,47 @@ class _Entry(ForwardOverride):
                 "the model's inputs through engine.split_sequence.",
                 stacklevel=1,
             )
-        return output if trains else map_leaves(_join_sequence, output)
+        return output if trains else context.joined(output, _WHOLE_RESULT_BYTES)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_context": None}  # a copy of the model is not prepared
+
+class _FusedExperts(_Override):
+    """They take each token with its choice of experts and their weights, so they can be given the slices."""
+
+    def run(self, context: ContextParallel, args: Any, kwargs: Any) -> Any:
+        tokens, *others = tensors_in((args, kwargs))
+        if not isinstance(tokens, Sliced):
+            args, kwargs = context.joined((args, kwargs))
+            return self.__wrapped__(*args, **kwargs)
+        cut = tokens.cut
+        if cut.dim or not all(cut.counts) or any(len(one) != len(tokens) for one in others):
+            return self.run(context, *context.joined((args, kwargs)))
+        args, kwargs = context.converted((args, kwargs), lambda one: piece(one, cut))
+        return context.converted(self.__wrapped__(*args, **kwargs), lambda one: sliced(one.view_as(one), cut))
+
+
+class _ListedExperts(_Override):
+    """Their block's own loop may compare tokens, as for a capacity, and expert parallelism needs plain tensors."""
+
+    def run(self, context: ContextParallel, args: Any, kwargs: Any) -> Any:
+        args, kwargs = context.joined((args, kwargs))
+        return self.__wrapped__(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _checkpointing_plainly(model: nn.Module) -> Iterator[None]:
+    """For `gradient_checkpointing_enable`, which may be called at any time."""
+    with contextlib.ExitStack() as undo:
+        for table in map(vars, model.modules()):
+            if (checkpoint := table.get(_CHECKPOINT)) is not None:
+                undo.callback(table.__setitem__, _CHECKPOINT, checkpoint)
+                table[_CHECKPOINT] = functools.partial(checkpoint_plainly, checkpoint)
+        yield
 
 
 def _is_a(value: Any, name: str) -> bool:
     """Of a class of transformers, which need not be installed."""
-    return any(
-        one.__name__ == name and one.__module__.startswith("transformers.") for one in type(value).__mro__
-    )
+    return any(one.__name__ == name and _is_of_transformers(one) for one in type(value).__mro__)
+
+
+def _is_of_transformers(kind: type) -> bool:
+    return kind.__module__.startswith("transformers.")

@@ -53,7 +53,9 @@ class Sliced(proxy.Proxy):
     def compute(cls, called: proxy.Operation) -> Any:
         operation = Operation(called.function, called.args, called.kwargs, 0)
         if compat.in_backward() and _is_given_slices(operation):
-            return called.map(own).run()
+            with torch.enable_grad():  # so that they keep their places in the graph
+                called = called.map(own)
+            return called.run()
         if operation.function is torch.autograd.grad or operation.name == "data=":
             return _without_rule(operation)
         slices = [one for one in operation.tensors if isinstance(one, Sliced)]
@@ -65,6 +67,15 @@ class Sliced(proxy.Proxy):
         ):
             return result
         return on_whole_tensors(operation)
+
+    def as_saved(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """What a checkpoint keeps, and the way back. The first run gets this very tensor, with its batch's label."""
+        cut, first = self.cut, [self]
+
+        def restore(plain: Tensor) -> Tensor:
+            return first.pop() if first else sliced(plain.as_subclass(Tensor), cut)
+
+        return own(self), restore
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return whole(self.detach()).__reduce_ex__(protocol)

@@ -50,7 +50,21 @@ def recompute_on(
     def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
         return contextlib.nullcontext(), replay
 
-    return checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False, context_fn=contexts)
+    return checkpoint_plainly(
+        checkpoint, run, *inputs, use_reentrant=False, preserve_rng_state=False, context_fn=contexts
+    )
+
+
+def checkpoint_plainly(checkpoint: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Hooks on saved tensors return plain ones. So an argument that has `as_saved` says how to restore its class."""
+    saved = [one.as_saved() if hasattr(type(one), "as_saved") else (one, None) for one in args]
+    restores = [restore for _, restore in saved]
+
+    def run(*inputs: Any, **keywords: Any) -> Any:
+        pairs = zip(inputs, restores, strict=True)
+        return function(*(one if restore is None else restore(one) for one, restore in pairs), **keywords)
+
+    return checkpoint(run, *(one for one, _ in saved), **kwargs)
 
 
 def _device_of(module: nn.Module, inputs: Any) -> torch.device:

@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from tests.engines.context_parallel.models import batch, language_model, models_loss, started
+
+pytest.importorskip("transformers")
+
+
+def saved_bytes(model, inputs):
+    """Of the memory that autograd keeps, without the weights."""
+    weights, saved = {one.untyped_storage() for one in model.parameters()}, set()
+
+    def pack(tensor):
+        saved.add(tensor.untyped_storage())
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        models_loss(model, inputs, None)
+    return sum(one.nbytes() for one in saved - weights)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "recomputes"),
+    [
+        ("llama", "plain", False),
+        ("llama", "padded", False),
+        ("llama", "plain", True),
+        ("gpt2", "plain", False),
+        ("mistral", "packed", False),
+        ("gemma2", "plain", False),
+        ("mixtral", "plain", False),
+    ],
+)
+def test_a_rank_saves_its_share_of_the_activations(ranks, architecture, kind, recomputes):
+    def job():
+        sizes = []
+        for size in (1, 4):
+            with started("ddp", size, activation_checkpointing=recomputes) as engine:
+                model = engine.prepare(language_model(architecture))
+                sizes.append(saved_bytes(model, batch(kind, 0, [0], length=256)))
+        return sizes[1] / sizes[0]
+
+    assert max(ranks(4).run(job)) <= 1.15 / 4
