@@ -6,9 +6,11 @@ the device has passed them.
 """
 
 import collections
+import contextlib
 import dataclasses
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ USUAL, EVALUATES, PAUSES = range(3)
 
 _LEADS_TO = {"data": "data", "forward": "data", "backward": "forward", "update": "update"}
 _UNREAD_STAMPS = 1024
+_NOTHING = contextlib.nullcontext()
 
 
 @dataclasses.dataclass
@@ -54,11 +57,14 @@ class Clock:
     def start(self) -> None:
         if self._thread is None:
             self._thread = threading.get_ident()
-            self._stamp()
+            self.switch("data")
+            self.switch(BETWEEN)
 
-    def span(self, name: str, subject: str = "") -> "_Span":
+    def span(self, name: str, subject: str = "") -> contextlib.AbstractContextManager[None]:
         """Inside, the profiler shows `shardwise::name (subject)`, and if `name` is a phase, the rank is in it."""
-        return _Span(self, name, subject)
+        if is_profiling():
+            return self._named(name, subject)
+        return _Phase(self, name) if name in PHASES else _NOTHING
 
     def switch(self, phase: str) -> bool:
         """Returns whether the phase has changed. Threads that work beside the loop change nothing."""
@@ -66,8 +72,12 @@ class Clock:
             return False
         if phase == "waiting" and threading.get_ident() != self._thread and not compat.in_backward():
             return False
+        if self._uses_events and torch.cuda.is_current_stream_capturing():  # an event in a graph has no time
+            return False
         self.phase = phase
-        self._stamp()
+        self._stamps.append((self._event() if self._uses_events else time.perf_counter(), phase, self._step))
+        if not len(self._stamps) % _UNREAD_STAMPS:
+            self._read()
         return True
 
     def note(self, kind: int) -> None:
@@ -81,57 +91,61 @@ class Clock:
 
     def recent_steps(self) -> list[Step]:
         """Those that the device is through with. It is waited for only if there is none."""
-        self._read()
+        if self._stamps:
+            self._read()
         if not self._ended and self._step.number and self._uses_events:
             self._stamps[-1][0].synchronize()
             self._read()
         return list(self._ended)
 
-    def _stamp(self) -> None:
-        stamp: Any = time.perf_counter()
-        if self._uses_events:
-            if torch.cuda.is_current_stream_capturing():  # an event in a CUDA graph has no time
-                return
-            stamp = torch.cuda.Event(enable_timing=True)
-            stamp.record(torch.cuda.current_stream(self._device))
-        self._stamps.append((stamp, self.phase, self._step))
-        if not len(self._stamps) % _UNREAD_STAMPS:
-            self._read()
+    @contextlib.contextmanager
+    def _named(self, name: str, subject: str) -> Iterator[None]:
+        with (
+            _Phase(self, name) if name in PHASES else _NOTHING,
+            torch.profiler.record_function(f"shardwise::{name}" + f" ({subject})" * bool(subject)),
+        ):
+            yield
+
+    def _event(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
 
     def _read(self) -> None:
         stamps, uses_events = self._stamps, self._uses_events
         with self._reading:
-            while len(stamps) > 1 and (not uses_events or (stamps[1][0].query() and stamps[0][0].query())):
-                (start, phase, step), (end, next_phase, next_step) = stamps.popleft(), stamps[0]
+            start, phase, step = stamps[0]
+            for _ in range(len(stamps) - 1):
+                end, next_phase, next_step = stamps[1]
+                if uses_events and not (end.query() and start.query()):
+                    break
                 seconds = max(start.elapsed_time(end), 0) / 1000 if uses_events else end - start
                 if phase == BETWEEN:
                     self._between += seconds
                 else:
                     step.seconds[phase] += seconds
-                if next_phase in _LEADS_TO:
+                if self._between and next_phase in _LEADS_TO:
                     step.seconds[_LEADS_TO[next_phase]] += self._between
                     self._between = 0.0
                 if next_step is not step:
                     self._ended.append(step)
+                stamps.popleft()
+                start, phase, step = end, next_phase, next_step
 
 
-class _Span:
-    __slots__ = ("_clock", "_name", "_outer", "_range", "_subject")
+class _Phase:
+    """A class, since a generator would cost several times as much, at every wait."""
 
-    def __init__(self, clock: Clock, name: str, subject: str) -> None:
-        self._clock, self._name, self._subject = clock, name, subject
+    __slots__ = ("_clock", "_name", "_outer")
+
+    def __init__(self, clock: Clock, name: str) -> None:
+        self._clock, self._name = clock, name
 
     def __enter__(self) -> None:
-        clock, name, self._range = self._clock, self._name, None
         # Only these end a forward, which includes the loss that comes after the model.
-        outer = BETWEEN if name in ("backward", "update") else clock.phase
-        self._outer = outer if name in PHASES and clock.switch(name) else None
-        if is_profiling():
-            label = f"shardwise::{name} ({self._subject})" if self._subject else f"shardwise::{name}"
-            self._range = torch.profiler.record_function(label).__enter__()
+        outer = BETWEEN if self._name in ("backward", "update") else self._clock.phase
+        self._outer = outer if self._clock.switch(self._name) else None
 
     def __exit__(self, *_: object) -> None:
-        if self._range is not None:
-            self._range.__exit__(None, None, None)
         if self._outer is not None:
             self._clock.switch(self._outer)

@@ -24,7 +24,7 @@ from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.gradient import held_by
 from shardwise.engines.sharding.shards import is_composite, local
 from shardwise.engines.training.prepared import Prepared
-from shardwise.engines.training.update import parameters_of
+from shardwise.engines.training.update import parameters_of, stored_state
 
 #: What `torch.jit.script` calls first. It would try to compile the hooks.
 _BEFORE_SCRIPTING = "__prepare_scriptable__"
@@ -71,7 +71,9 @@ class Usage:
         """On the device, but for `offloaded`."""
         prepared, device = self._prepared, self._parallelism.device
         buffers = [buffer for model in prepared.models for buffer in model.buffers()]
-        state = compat.tree_leaves([list(optimizer.state.values()) for optimizer in prepared.bindings])
+        state = compat.tree_leaves(
+            [list(stored_state(optimizer).values()) for optimizer in prepared.bindings]
+        )
         state += [master.values for master in self._parallelism.masters.narrowed.values()]
         gradients = [self._gradients[one] for one in prepared.bindings if one in self._gradients]
         kinds = {
