@@ -90,6 +90,9 @@ class Recipe(Checked):
     validation: Validating | None = option(None, "On what, and when, the loss is measured.")
     pretrained: str | None = option(None, "A Hugging Face folder or hub name to start from.")
     lora: Block | None = option(None, "Train only adapters, with these arguments of peft.LoraConfig.")
+    quantize: Literal["nf4", "fp4", "int8"] | None = option(
+        None, "Keep the frozen weights of `pretrained` in 4 or 8 bits, under `lora`: QLoRA."
+    )
     export: bool | None = option(None, "Write a folder for from_pretrained. If null, when started from one.")
     model: Target | None = option(
         None,
@@ -148,7 +151,10 @@ class Recipe(Checked):
         if self.pretrained is None:
             model = expect("model", build("model", self.model or {}, "call"), nn.Module)
         else:
-            model = pretrained.build(self.pretrained, self.model or {}, outline=outline)
+            how = {"quantize": self.quantize, "precision": self.engine.get("precision", "fp32")}
+            model = pretrained.build(self.pretrained, self.model or {}, outline=outline, **how)
+            if self.lora is None and getattr(model, "is_quantized", False):
+                raise ConfigError("Quantized weights are frozen, so only adapters can learn. Set lora=true.")
         if not model.training:  # as `from_pretrained` leaves it. Parts that the user set apart stay so.
             model.train()
         return model if self.lora is None else pretrained.with_lora(model, self.lora)
@@ -208,7 +214,7 @@ def read_recipe(sources: Sequence[Any], overrides: Sequence[str] = (), *, model_
     engine: Block = {"name": "single"} if model_only else engine_block(sources, overrides)
     config = own_config(sources, overrides)
     if model_only:
-        needed = {"model", "pretrained", "lora", "seed"}
+        needed = {"model", "pretrained", "lora", "quantize", "seed"}
         for _ in config:
             needed |= referred_to([value for key, value in config.items_ex(resolve=False) if key in needed])
         config = OmegaConf.merge(_UNUSED, OmegaConf.masked_copy(config, list(needed)))  # type: ignore[assignment]
@@ -240,6 +246,10 @@ def read_recipe(sources: Sequence[Any], overrides: Sequence[str] = (), *, model_
         values["lora"] = {} if values["lora"] else None
     values = canonical_options(values, Recipe) | targets | {"engine": engine, "written": written}
     recipe = Recipe(**values)
+    if recipe.quantize is not None and recipe.pretrained is None:
+        raise ConfigError(
+            "quantize applies to the weights of `pretrained`. Name a folder or a hub model there."
+        )
     _take_over_the_update(recipe)
     if recipe.validation is not None:
         checked_target("validation.data", recipe.validation.data)
@@ -314,13 +324,14 @@ def referred_to(unresolved: Any) -> set[str]:
 
 def _is_older_variable(key: str, value: Any, unresolved: Any) -> bool:
     """A config from before a key existed may have a variable of that name, such as `loss_weight: 0.5`."""
-    if key in ("pretrained", "lora") and key in referred_to(unresolved.get("model")):
+    if key in ("pretrained", "lora", "quantize") and key in referred_to(unresolved.get("model")):
         return True
     if inner := {"validation": "data", "collate": "_target_"}.get(key):
         return not (isinstance(value, dict) and inner in map(fold, value))
     kinds = {
         "pretrained": str,
         "lora": dict,
+        "quantize": str,
         "loss_weight": str,
         "export": bool,
         "tensorboard": bool,

@@ -200,7 +200,7 @@ class Run:
     def _introduce(self, display: Display) -> None:
         engine, data, parameters = self._engine, self.steps.data, list(self.model.parameters())
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-        size = f"{sum(parameter.numel() for parameter in parameters):,} parameters"
+        size = f"{pretrained.count_parameters(self.model):,} parameters"
         size += f" ({trained:,} trained)" * (not all(parameter.requires_grad for parameter in parameters))
         samples = f"{len(data):,} samples" if isinstance(data, Sized) else "a stream of samples"
         display.say(
@@ -268,7 +268,7 @@ class Run:
         if self._sampler is None:
             return None
         model = self.recipe.build_model()
-        model.load_state_dict(self._weights, assign=True)
+        pretrained.fill(model, self._weights)
         with torch.no_grad():
             return str(self._sampler(model.eval()))
 
