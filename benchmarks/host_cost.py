@@ -99,14 +99,16 @@ def torchs(name, model, tokens):
 @contextlib.contextmanager
 def deciding_as_on_gpus():
     """NCCL's collectives, which gloo carries here, and none of the shortcuts that only a CPU has."""
-    scheme, alone = layout.Scheme.of, layout.alone_from_bytes
+    scheme, bucket_bytes = layout.Scheme.of, layout.bucket_bytes
     with (
         mock.patch.object(world, "connect", lambda *arguments, **_: NativeCollectives(*arguments)),
         mock.patch.object(
             layout.Scheme, "of", lambda *given, **named: scheme(*given, **named | {"on_gpu": True})
         ),
         mock.patch.object(
-            layout, "alone_from_bytes", lambda on_gpu: alone(on_gpu=on_gpu) // SCALE ** (2 * on_gpu)
+            layout,
+            "bucket_bytes",
+            lambda total, on_gpu: bucket_bytes(total * SCALE**2, on_gpu=on_gpu) // SCALE**2,
         ),
         mock.patch.object(buckets.SegmentBucket, "_as_flat", lambda *_: None),  # noqa: PT008  a mock's calls would count
     ):
@@ -116,8 +118,7 @@ def deciding_as_on_gpus():
 @contextlib.contextmanager
 def ours(name, model, tokens):
     name, _, variant = name.partition("-")
-    # A little above the limit, since the padding of small tensors does not shrink with them.
-    options = {"precision": "bf16", "master_weights": True, "bucket_mb": 1.02 * BUCKET_MB, "device": "cpu"}
+    options = {"precision": "bf16", "master_weights": True, "device": "cpu"}
     if name == "fsdp":
         options |= {"wrap": ["Block"], "forward_prefetch": True, "find_unused_parameters": bool(variant)}
     with deciding_as_on_gpus(), shardwise.create_engine(name, **options) as engine:

@@ -18,6 +18,7 @@ from shardwise.engines.data.accumulation import accumulate
 from shardwise.engines.data.evaluation import gather_samples
 from shardwise.engines.data.loader import PreparedLoader
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.gradient_hooks import graph_leaf
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import LossFunction, Parallelism, guarded_backward
@@ -346,7 +347,7 @@ class Engine:
             )
         if (inputs := kwargs.get("inputs")) is not None:
             tensors = map(current, [inputs] if isinstance(inputs, Tensor) else inputs)
-            kwargs["inputs"] = [one.graph_leaf() if hasattr(one, "graph_leaf") else one for one in tensors]
+            kwargs["inputs"] = list(map(graph_leaf, tensors))
         batches = self._session.batches
         with batches.watcher.switched(False):
             loss = self._scale()(loss)

@@ -4,6 +4,7 @@ from shardwise.engines.compat.distributed import default_store
 from shardwise.engines.data.counting import loss_denominator
 from shardwise.engines.data.loader import PreparedLoader
 from shardwise.engines.data.samplers import is_stock
+from shardwise.engines.modules import quantized
 from shardwise.engines.modules.batches import count_samples, tensors_in, to_device
 from shardwise.engines.modules.blocks import has_forward
 from shardwise.engines.modules.overrides import ForwardOverride
@@ -38,6 +39,7 @@ __all__ = [
     "loss_denominator",
     "options_class",
     "parameters_of",
+    "quantized",
     "randomness",
     "reduce_values",
     "scheduled_rate",

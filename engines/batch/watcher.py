@@ -23,6 +23,7 @@ from shardwise.engines.batch.reductions import Reducing, targets_weight
 from shardwise.engines.batch.state import State
 from shardwise.engines.batch.tape import Input, Node, substitute
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.gradient_hooks import graph_leaf
 
 _CLIPS = frozenset(["linalg_vector_norm", "clamp_", "_foreach_clamp_min_"])
 _SIZES = frozenset(["shape", "size", "__len__", "numel", "nelement"])
@@ -389,6 +390,11 @@ class Watcher:
 
     def _run_backward(self, operation: Operation) -> None:
         losses = tensors_among([operation.args[0]])
+        if isinstance(inputs := operation.kwargs.get("inputs"), Tensor | list | tuple):
+            # torch 2.9 does not tell a sharded parameter that it is one of them.
+            operation.kwargs["inputs"] = list(
+                map(graph_leaf, [inputs] if isinstance(inputs, Tensor) else inputs)
+            )
         if len(losses) > 1 and not operation.kwargs.get("grad_tensors"):
             total = losses[0]
             for loss in losses[1:]:

@@ -21,6 +21,7 @@ from shardwise.engines.data_parallel.wrapping import plan_units
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.expert_parallel.plan import ExpertLayer, choose_experts
 from shardwise.engines.modules.masters import master_dtype, narrowed
+from shardwise.engines.modules.quantized import is_quantized
 from shardwise.engines.options import Options
 from shardwise.engines.precision import DTYPES
 from shardwise.engines.sharding.shards import is_dtensor, local
@@ -32,6 +33,8 @@ Axes = tuple[Literal["shard", "tensor", "expert"], ...]
 _ALIGNMENT_BYTES = 64
 #: From this size on, packing a gradient costs a CPU more than a collective of its own.
 _UNPACKED_BYTES = 2 * 2**20
+#: The same for a unit's parameter, which is also copied out. On a GPU, one fused copy and one collective always win.
+ALONE_FROM_BYTES = 512 * 2**10
 
 
 class Preset(NamedTuple):
@@ -253,13 +256,14 @@ def lay_out_experts(layer: ExpertLayer, scheme: Scheme, rank: int = 0) -> list[F
 
 
 def _unit_buffers(module: nn.Module, layouts: dict[Tensor, Layout], scheme: Scheme) -> list[FlatBuffer]:
-    """A large parameter travels alone, straight into its own memory. The small ones share a buffer."""
+    """On a CPU a large parameter travels alone, straight into its own memory. The small ones share a buffer."""
     lengths = {parameter: padded_length(layout.shape, scheme.shard) for parameter, layout in layouts.items()}
     groups: dict[Hashable, list[Tensor]] = {}
     for at, (parameter, layout) in enumerate(layouts.items()):
         nbytes = lengths[parameter] * scheme.shard * layout.compute_dtype.itemsize
-        is_large = nbytes >= alone_from_bytes(on_gpu=scheme.on_gpu)
-        groups.setdefault(at if is_large else layout.compute_dtype, []).append(parameter)
+        is_large = nbytes >= ALONE_FROM_BYTES and not scheme.on_gpu
+        kind = layout.compute_dtype, is_quantized(parameter)
+        groups.setdefault(at if is_large else kind, []).append(parameter)
     buffers = []
     for group in groups.values():
         each = [lengths[parameter] for parameter in group]
@@ -289,9 +293,13 @@ def round_capacity(sizes: Sequence[int], ranks: int) -> int:
     return max(*sizes, sum(sizes) // (ranks * 16), 0)
 
 
-def alone_from_bytes(*, on_gpu: bool) -> int:
-    """The size from which copying a unit's parameter costs more than another collective."""
-    return 32 * 2**20 if on_gpu else 512 * 2**10
+def bucket_bytes(total: int, *, on_gpu: bool) -> int:
+    """Small enough that the buffers in flight stay a few percent of the model, large enough to fill a link.
+
+    On a GPU each collective costs a launch and a copy costs little, so a large model has a few dozen.
+    """
+    usual = min(max(total // 20, 2**20), 25 * 2**20)
+    return max(usual, min(total // 36, 2**29)) if on_gpu else usual
 
 
 def padded_length(shape: torch.Size, ranks: int) -> int:
@@ -306,13 +314,13 @@ def aligned(numel: int, dtype: torch.dtype) -> int:
 
 def _layout(parameter: Tensor, scheme: Scheme, is_cast: bool, owner: int | None) -> Layout:
     options, preset = scheme.options, scheme.preset
-    is_cast &= parameter.dtype in DTYPES.values()
+    is_cast &= parameter.dtype in DTYPES.values() and not is_quantized(parameter)
     dtype = compute = wire = DTYPES[options.precision] if is_cast else parameter.dtype
     state = master_dtype(parameter.dtype, dtype, trainable=parameter.requires_grad) if is_cast else dtype
     rests, offloads = dtype, isinstance(options, OffloadOptions) and options.cpu_offload
     if preset.weight and isinstance(options, FullyShardedOptions):
         rests = state
-        if options.param_dtype:
+        if options.param_dtype and not is_quantized(parameter):
             compute = DTYPES[options.param_dtype]
             wire = compute if options.master_weights else torch.float32
     if options.reduce_dtype and dtype.is_floating_point:
@@ -338,9 +346,8 @@ def _layout(parameter: Tensor, scheme: Scheme, is_cast: bool, owner: int | None)
 def _fill_buckets(layouts: dict[Tensor, Layout], scheme: Scheme) -> list[list[Tensor]]:
     """In the order in which they fill."""
     options = scheme.options
-    # Small enough that the buffers in flight stay a few percent of the model, large enough to fill a link.
     total = sum(layout.shape.numel() * layout.dtype.itemsize for layout in layouts.values())
-    capacity = options.bucket_mb * 2**20 if options.bucket_mb else min(max(total // 20, 2**20), 25 * 2**20)
+    capacity = options.bucket_mb * 2**20 if options.bucket_mb else bucket_bytes(total, on_gpu=scheme.on_gpu)
     # Only the CPU transports scatter a lone gradient from where it lies.
     unpacks = scheme.preset.state and not (scheme.on_gpu or options.bucket_mb or options.reduce_dtype)
     groups: list[list[Tensor]] = []

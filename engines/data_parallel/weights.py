@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardwise.engines import compat
 from shardwise.engines.collectives import Collectives, Finish
 from shardwise.engines.data_parallel.buckets import Slot
-from shardwise.engines.data_parallel.layout import FlatBuffer, aligned, alone_from_bytes
+from shardwise.engines.data_parallel.layout import ALONE_FROM_BYTES, FlatBuffer, aligned
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.offload import start_upload
 from shardwise.engines.sharding.proxy import Effect, ForwardingParameter
@@ -208,7 +208,7 @@ class UnitWeights:
         self.storage, self.nbytes = self._memory.untyped_storage(), self._memory.nbytes
         # Between a GPU's own tensors, or small ones, copying back is cheaper than knowing whether to.
         self._is_offloaded = shards[0].padded.device.type != ranks.device.type
-        is_large = self.nbytes >= alone_from_bytes(on_gpu=False)
+        is_large = self.nbytes >= ALONE_FROM_BYTES
         self._watches = self._is_offloaded or (shards[0].padded.is_cpu and is_large)
         flats = [self._memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
         self._by_rank = [flat.view(ranks.size, -1) for flat in flats]

@@ -82,16 +82,19 @@ def carrying_aliases(model: nn.Module) -> Iterator[None]:
             held[origin.memory].append(origin)
     alive: list[Any] = [one for known in aliases if _is_plain(one := known(), Tensor, nn.Parameter)]
     views = collections.Counter(id(compat.view_base(alias)) for alias in alive)
+    movable = []
     for alias in alive:
-        span, is_exported = _bytes_of(alias), compat.use_count(alias) > 1 + views[id(alias)]
-        for origin in held.get(StorageWeakRef(storage := alias.untyped_storage()), ()):
-            if span.start < origin.bytes.stop and origin.bytes.start < span.stop:
-                is_exported |= not storage.resizable() and storage.nbytes() == len(origin.bytes)  # to NumPy
-                if is_exported or type(alias) is nn.Parameter:
-                    origin.keep_alive(storage)
-                else:
-                    origin.carry(alias)
-                break
+        span, storage = _bytes_of(alias), alias.untyped_storage()
+        shown = held.get(StorageWeakRef(storage), [])
+        shown = [one for one in shown if span.start < one.bytes.stop and one.bytes.start < span.stop]
+        is_numpys = not storage.resizable() and any(storage.nbytes() == len(one.bytes) for one in shown)
+        if is_numpys or type(alias) is nn.Parameter or compat.use_count(alias) > 1 + views[id(alias)]:
+            for origin in shown:
+                origin.keep_alive(storage)
+        elif shown:
+            movable.append((shown[0], alias))
+    for origin, alias in movable:
+        origin.carry(alias)
     for origin in (origin for origin in origins if origin.mirrored is not None):
         new, text = current(origin.parameter), f"The memory of '{origin.name}' was shared before prepare"
         Mirror(origin.mirrored, functools.partial(whole_copy, new), text, functools.partial(_is_current, new))

@@ -127,3 +127,8 @@ def leaves_of(loss: Tensor) -> Iterator[Tensor]:
 def is_the_engines(hook: object) -> bool:
     """Such hooks work on this rank's part of a gradient."""
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("shardwise.engines.")
+
+
+def graph_leaf(parameter: Any) -> Tensor:
+    """What stands for it in autograd's graph, which under `fsdp` is its gathered copy."""
+    return parameter.graph_leaf() if hasattr(parameter, "graph_leaf") else parameter

@@ -18,7 +18,7 @@ from shardwise.engines.batch.completion import Replicas
 from shardwise.engines.compat.hooks import gradient_hooks
 from shardwise.engines.compat.subclasses import DispatchMode
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules.gradient_hooks import is_the_engines, leaves_of
+from shardwise.engines.modules.gradient_hooks import graph_leaf, is_the_engines, leaves_of
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.proxy import Operation
 from shardwise.engines.training.gradients import OwnedGradients
@@ -62,7 +62,7 @@ class ParameterHooks:
             return
         if options.batch_statistics == "whole":  # so weighing the loss is about to send a message
             leaves = set(leaves_of(loss)) if hooked else set()
-            reached = sum(bit for one, bit in hooked.items() if _graph_leaf(one) in leaves)
+            reached = sum(bit for one, bit in hooked.items() if graph_leaf(one) in leaves)
             self._shared = hooked, parallelism.world.lockstep.carry("hooks", (reached, asking), _merge)
 
     def run(self, hook: "_Hook", parameter: Tensor, gradient: Tensor) -> Tensor | None:
@@ -119,10 +119,6 @@ class ParameterHooks:
 
 def _merge(one: tuple[int, int], other: tuple[int, int]) -> tuple[int, int]:
     return one[0] & other[0], one[1] | other[1]
-
-
-def _graph_leaf(parameter: Any) -> Tensor:
-    return parameter.graph_leaf() if hasattr(parameter, "graph_leaf") else parameter
 
 
 class _Hook:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
+from shardwise.engines.modules.quantized import is_quantized
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.shards import Box, Shard, as_bytes, is_composite, one_box
 from shardwise.engines.training.shard_state import unmarked
@@ -109,7 +110,8 @@ def is_per_element(value: Any, parameter: Tensor) -> bool:
 
 def full_state_dict(model: nn.Module, parallelism: Parallelism, dtype: torch.dtype | None) -> dict[str, Any]:
     parts = model_parts(model, parallelism)
-    weights = {compat.plain_key(name) for name, _ in model.named_parameters(remove_duplicate=False)}
+    named = model.named_parameters(remove_duplicate=False)
+    weights = {compat.plain_key(name) for name, parameter in named if not is_quantized(parameter)}
     for key, part in parts.items() if dtype is not None else ():
         if key in weights and part.dtype.is_floating_point:
             part.dtype = dtype

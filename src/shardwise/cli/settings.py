@@ -22,7 +22,7 @@ _FREE_KEYS = (
     *("log_every", "tensorboard", "checkpoint", "validation", "sample", "export", "profile"),
 )
 #: Keys whose values live on in a checkpoint, which would silently win over new ones.
-_FIXED_KEYS = ("model", "pretrained", "lora", "optimizer", "scheduler")
+_FIXED_KEYS = ("model", "pretrained", "lora", "quantize", "optimizer", "scheduler")
 
 
 def stored(recipe: Recipe) -> dict[str, Any]:

@@ -190,7 +190,6 @@ def test_an_autograd_function_may_take_it_outside_forward(cluster):
         cluster.assert_parity(script)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch does not show a subclass these inputs")
 def test_a_plain_backward_may_name_it_as_an_input(cluster):
     def script(run):
         model, optimizer = run.prepared()
