@@ -73,9 +73,7 @@ class DataParallel(Parallelism):
         self.grid = Grid(world.size, world.rank, stages, size, slices, expert_size(options))
         self.data_rank, self.data_size = self.grid.index("data"), self.grid.size("data")
         self.tensor_parallel = TensorParallel(wanted, self.grid, world) if wanted and size > 1 else None
-        self.context_parallel = (
-            ContextParallel(self.grid, world, self.before_own_collective) if slices > 1 else None
-        )
+        self.context_parallel = ContextParallel(self.grid, self) if slices > 1 else None
         self.gatherer = Gatherer(world)
         #: Made with the first model whose weights are sharded.
         self.units: Units | None = None
