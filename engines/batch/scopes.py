@@ -209,10 +209,12 @@ class Hooks:
         elif case.mean is not None:
             scope.elements = tensors[0].numel()
             scope.counts = scope.undo.enter_context(batches.watcher.counting_targets())
-        if not scope.is_open and is_watched and not self._keeps_children:
-            for child in self._children.values():
-                if child._handles and not child.is_root:
-                    child.remove()
+        if not scope.is_open and is_watched:
+            # A child that is kept is not entered while its parent is closed, and so cannot do this itself.
+            for hooks in self._children.values() if self._keeps_children else [self]:
+                for child in () if hooks._keeps_children else hooks._children.values():
+                    if child._handles and not child.is_root:
+                        child.remove()
         return args, kwargs, scope
 
     def _case(self, args: Any, kwargs: Any, batch: object) -> Case:

@@ -23,6 +23,7 @@ from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules import quantized
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.proxy import redirect
+from shardwise.engines.sharding.shards import Shard
 
 if TYPE_CHECKING:
     from shardwise.engines.data_parallel.rows import RowShard
@@ -195,6 +196,18 @@ class Gatherer:
             for one in buffers:
                 one.hide_until(functools.partial(self._world.lockstep.require_usable, "reading a weight"))
             raise
+
+    @torch.no_grad()
+    def before_update(self, buffers: Sequence[WholeWeights]) -> dict[int, Shard | None]:
+        """Extends their histories. Returns this rank's shards by their parameter's id, as far as they are known."""
+        digests, sums, shards = [], [], {}
+        for weights in buffers:
+            new, old = weights.before_update()
+            digests, sums = digests + new, sums + old
+            shards.update(weights.resting_shards)
+        if buffers:
+            compat.foreach_add_(sums, digests)
+        return shards
 
     def gather_whole(
         self, buffers: Sequence[WholeWeights], *, overlap: bool = False, unmoved: bool = False

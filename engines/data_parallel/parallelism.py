@@ -333,7 +333,7 @@ class DataParallel(Parallelism):
         if self.tensor_parallel is not None:
             self.tensor_parallel.equalise_gradients(parameters, self)
         with self.gatherer.changing(buffers, KeyboardInterrupt):
-            shards = {key: shard for weights in buffers for key, shard in weights.before_update().items()}
+            shards = self.gatherer.before_update(buffers)
             if self.units is not None:
                 self.units.step(optimizer, step_on_what_is_shown)
             else:

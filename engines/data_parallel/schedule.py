@@ -108,7 +108,9 @@ class Schedule:
             unit.module.register_forward_pre_hook(ModuleHook(self._before, unit), prepend=True)
             unit.module.register_forward_hook(ModuleHook(self._after, unit), always_call=True)
             for at, shard in enumerate(unit.shards):
-                if shard.layout.dtype.is_floating_point or shard.layout.dtype.is_complex:  # quantized codes take no hook
+                if (
+                    shard.layout.dtype.is_floating_point or shard.layout.dtype.is_complex
+                ):  # unlike codes
                     _after_accumulation(shard.whole, functools.partial(notify, unit.index, None))
                     _after_accumulation(shard.parameter, functools.partial(notify, unit.index, at))
 

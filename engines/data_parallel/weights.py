@@ -37,7 +37,11 @@ class WholeWeights:
         self._parameters, self._own = list(buffer.layouts), buffer.segment(ranks.rank)
         self._arrival: Finish | None = None
         self._were_outside: list[Slot] = []
-        flat = torch.zeros(buffer.numel, dtype=buffer.layout.dtype, device=ranks.device)
+        words = max(buffer.layout.dtype.itemsize // 4, 1)
+        self._numel, self._block = buffer.numel, buffer.numel * words // _BLOCKS | 1
+        flat = torch.zeros(
+            -(-buffer.numel // self._block) * self._block, dtype=buffer.layout.dtype, device=ranks.device
+        )
         # No tensor stays on the whole, or tools that add up the storages of tensors would count it twice.
         self._memory, self._like = flat.untyped_storage(), flat.new_empty(0)
         size, memory = flat.element_size(), self._memory
@@ -49,8 +53,6 @@ class WholeWeights:
         for slot in slots:
             self._move_in(slot)
         self._inside = _whereabouts(self._parameters)
-        words = max(size // 4, 1)
-        self._block = len(flat) * words // _BLOCKS | 1
         starts = [slot.start * words for slot in slots]
         blocks = [-(-start // self._block) for start in (*starts, len(flat) * words)]
         places = [(start, *pair) for start, pair in zip(starts, itertools.pairwise(blocks), strict=True)]
@@ -58,6 +60,9 @@ class WholeWeights:
         self._places = torch.tensor(places, device=flat.device).T.contiguous().unbind()
         self._history = flat.new_zeros(len(slots), dtype=torch.int16 if size == 2 else torch.int32)
         self._histories = dict(zip(slots, self._history, strict=True))
+        #: What `digest` has added up to since it last entered the history, if `_has_digests`.
+        self._digests = [self._history.new_zeros(blocks[-1]), torch.zeros_like(self._history)]
+        self._has_digests = False
 
     def shard(self, slot: Slot) -> Shard | None:
         self.wait()
@@ -70,7 +75,7 @@ class WholeWeights:
 
     def start_gather(self, *, unmoved: bool) -> Finish:
         """Bring every rank's segment to all, in place. The parameters may be `unmoved` since `before_update`."""
-        flat = self._current(self._were_outside if unmoved else self._outside())
+        flat = self._current(self._were_outside if unmoved else self._outside())[: self._numel]
         arrive = self._ranks.start_all_gather(flat, self._sizes)
         if flat.data_ptr() == self._memory.data_ptr():
             return arrive
@@ -108,19 +113,28 @@ class WholeWeights:
                 vars(slot.parameter).pop(_ARRIVAL, None)
             self._arrival = None
 
-    def before_update(self) -> dict[int, Shard | None]:
-        """Extends the history, since the all-gather hides that the ranks' weights had differed. Returns `shards`."""
-        outside = self._were_outside = self._outside()
-        words, (first, before, last) = self._current(outside).view(self._history.dtype), self._places
-        whole = len(words) - len(words) % self._block
-        blocks = words[:whole].view(-1, self._block).sum(1, dtype=words.dtype)
-        rest = words[whole:].sum(0, keepdim=True, dtype=words.dtype)
-        running = torch.cat([blocks.new_zeros(1), blocks, rest]).cumsum(0, dtype=words.dtype)
+    def before_update(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Digests of the weights, and the sums to add them to: the all-gather hides that the ranks' had differed."""
+        self._were_outside, self._has_digests = self._outside(), True
+        words = self._current(self._were_outside).view(self._history.dtype)
         # Indexing costs far more than `take`, and this runs for every bucket in every step.
-        self._history.add_(running.take(last)).sub_(running.take(before)).add_(words.take(first))
-        return {} if outside else self.shards
+        return [
+            words.view(-1, self._block).sum(1, dtype=words.dtype),
+            words.take(self._places[0]),
+        ], self._digests
+
+    @property
+    def resting_shards(self) -> dict[int, Shard | None]:
+        """`shards`, unless `before_update` has found a parameter outside."""
+        return {} if self._were_outside else self.shards
 
     def take_history(self, slot: Slot) -> Tensor:
+        if self._has_digests:
+            (blocks, firsts), (_, before, last) = self._digests, self._places
+            running = torch.cat([blocks.new_zeros(1), blocks]).cumsum(0, dtype=blocks.dtype)
+            self._history.add_(running.take(last)).sub_(running.take(before)).add_(firsts)
+            blocks.zero_(), firsts.zero_()
+            self._has_digests = False
         history = self._histories[slot].clone()
         self._histories[slot].zero_()
         return history
@@ -260,8 +274,11 @@ class UnitWeights:
         if all(shard.dtype == self._memory.dtype for shard in shards):
             compat.foreach_copy_(shards, self._own)
             return
-        for shard, own in zip(shards, self._own, strict=True):
-            copy_changes(shard, own)
+        if len(shards) == 1:
+            copy_changes(shards[0], self._own[0])
+            return
+        copy_changes(joined := torch.cat(shards), torch.cat(self._own))
+        compat.foreach_copy_(shards, joined.split(self._lengths))
 
     def free(self) -> None:
         compat.stop_watching(self._memory)
