@@ -1,5 +1,7 @@
 """Hooks, for code that runs a module's forward in pieces, or puts one tensor in the place of another."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,10 +9,8 @@ from torch import nn
 
 from shardwise.engines.compat import trainable
 
-
-def gradient_hooks(tensor: Any) -> dict[int, Any] | None:
-    """The live table of `register_hook`, which the hooks' handles refer to."""
-    return tensor._backward_hooks
+#: The live table of `register_hook`, which the hooks' handles refer to.
+gradient_hooks: Callable[[Any], dict[int, Any] | None] = operator.attrgetter("_backward_hooks")
 
 
 def saved_tensor_hooks() -> tuple[Any, Any] | None:

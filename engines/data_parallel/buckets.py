@@ -24,6 +24,7 @@ from shardwise.engines.sharding.on_demand import Gathered
 from shardwise.engines.sharding.shards import is_dtensor, local
 
 _GRAD, _IS_SPARSE = operator.attrgetter("grad"), operator.attrgetter("is_sparse")
+_GRADIENT = operator.attrgetter("gradient")
 #: For up to this many slots, views are quickly made anew.
 _FEW = 64
 
@@ -328,7 +329,7 @@ class ShardedBucket(Bucket):
                 slot.attached.pieces.reduced, slot.parameter.grad = mean, slot.attached
             elif is_used and (pieces := slot.pieces()).reduced is None:
                 pieces.reduced = mean
-                slot.attached = slot.parameter.grad if self.buffer.unit is None else None
+                slot.attached = slot.parameter.grad
 
     @override
     def _reduce(self, fresh: list[bool]) -> Iterator[bool]:
@@ -346,7 +347,7 @@ class ShardedBucket(Bucket):
             yield True
             finish()
         means, sums, terms = self._split(mean), [], []
-        for slot, gradient, term in zip(self.slots, map(_GRAD, self.parameters), means, strict=True):
+        for slot, gradient, term in zip(self.slots, self._gradients(), means, strict=True):
             if type(gradient) is ShardedGradient and (pieces := gradient.pieces).reduced is not None:
                 total = pieces.reduced.to(slot.layout.sum_dtype)
                 if self._keeps(mean) and total.dtype == term.dtype:
@@ -357,6 +358,9 @@ class ShardedBucket(Bucket):
         if sums:
             compat.foreach_add_(sums, terms)
         self._means = means if len(sums) < len(means) else ()
+
+    def _gradients(self) -> Iterator[Any]:
+        return map(_GRAD, self.parameters)
 
     def _new_mean(self, numel: int) -> Tensor:
         """A sum of 16-bit gradients that is kept in fp32 need not be rounded on the way."""
@@ -403,19 +407,24 @@ class SegmentBucket(ShardedBucket):
             if gradient.data_ptr() != view.data_ptr():
                 slot.parameter.grad = view.copy_(gradient).data
 
-    def widen(self) -> None:
+    def widen(self) -> list[tuple[Tensor, Tensor]]:
         """Let `zero_grad` free the reduced gradients that are not in the bucket's own memory.
 
-        Beside master weights that is all of them, which first move to fp32.
+        Beside master weights that is all of them, which first move to fp32: the caller copies each pair that is
+        returned from its second tensor to its first.
         """
         wide: list[Tensor] = []
+        copies = []
         stays = self._mean is not None and self.buffer.layout.sum_dtype == self.dtype
         for at, slot in enumerate(() if stays else self.slots):
             if type(gradient := slot.attached) is ShardedGradient and gradient is slot.parameter.grad:
                 pieces, slot.attached = gradient.pieces, None
                 if self._mean is not None and pieces.reduced is self._parts[at]:
-                    wide = wide or self._split(self._mean.float())
+                    if not wide:
+                        copies.append((torch.empty_like(self._mean, dtype=torch.float32), self._mean))
+                        wide = self._split(copies[0][0])
                     pieces.reduced = wide[at]
+        return copies
 
     @override
     def _prepare(self) -> tuple[Tensor, Sequence[int], Tensor]:
@@ -500,6 +509,26 @@ class RowBucket(ShardedBucket):
     def __init__(self, buffer: FlatBuffer, slots: Sequence[Any], route: Route, *, contributes: bool) -> None:
         super().__init__(buffer, slots, route)
         self._contributes = contributes
+
+    @override
+    def unreduced(self) -> list[bool]:
+        return [True] * len(self.slots)
+
+    @override
+    def attach(self, used: Sequence[bool]) -> None:
+        means, self._means = self._means, ()
+        with compat.without_subclass_overrides():
+            for slot, mean in zip(self.slots, means, strict=False):
+                if slot.gradient is None:
+                    slot.gradient = ShardedGradient(
+                        slot.parameter, GradientPieces(slot.gather_gradient, mean)
+                    )
+                elif (pieces := slot.pieces()).reduced is None:
+                    pieces.reduced = mean
+
+    @override
+    def _gradients(self) -> Iterator[Any]:
+        return map(_GRADIENT, self.slots)
 
     @override
     def _prepare(self) -> tuple[Tensor, Sequence[int], Tensor]:

@@ -22,6 +22,7 @@ from shardwise.engines.data_parallel.weights import UnitWeights, WholeWeights
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules import quantized
 from shardwise.engines.ranks.world import World
+from shardwise.engines.sharding.gradient import ShardedGradient
 from shardwise.engines.sharding.proxy import redirect
 from shardwise.engines.sharding.shards import Shard
 
@@ -63,6 +64,16 @@ class Unit:
                 if isinstance(tensor, Tensor) and (shard := successors.get(tensor)) is not None:
                     table[name] = shard.parameter
                     self._places.append((table, name, shard))
+
+    @property
+    def has_deferred(self) -> bool:
+        """Whether any of its shards has, without a call for each."""
+        for shard in self.shards:
+            if (gradient := shard.gradient) is not None and (
+                type(gradient) is not ShardedGradient or gradient.pieces.unreduced is not None
+            ):
+                return True
+        return False
 
     def start_gather(self) -> None:
         self._drain()

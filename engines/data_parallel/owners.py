@@ -66,11 +66,10 @@ class Owners:
 
     def step(self, optimizer: Optimizer, step: Callable[[], object]) -> None:
         """All ranks must call. Parameters that have no owner are shown as shards, in the first round."""
-        owned = [p for p in parameters_of(optimizer) if p in self and (p.requires_grad or p.grad is not None)]
-        if not owned:
-            with ShardView(
-                optimizer, self._unowned_shard, functools.partial(stored_gradient, self._parallelism)
-            ):
+        listed = filter(self._owners.__contains__, parameters_of(optimizer))
+        if not (owned := [one for one in listed if one.requires_grad or one.grad is not None]):
+            shard_of = self._unowned_shard if self._owners else self._parallelism.shard
+            with ShardView(optimizer, shard_of, functools.partial(stored_gradient, self._parallelism)):
                 step()
             return
         counters = _Counters(optimizer)

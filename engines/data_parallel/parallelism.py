@@ -367,7 +367,8 @@ class DataParallel(Parallelism):
         if (place := self.gatherer.whole.get(tensor)) is not None:
             return place[0].shard(place[1])
         if self.units is not None and (access := self.units.accesses.get(tensor)) is not None:
-            access.shard.follow_thaw()
+            if access.shard.padded.dtype != access.shard.layout.sum_dtype:
+                access.shard.follow_thaw()
             return access.shard.own
         primary = self._is_first_replica and self.leads_tensor_group(tensor)
         return (

@@ -145,6 +145,7 @@ class ShardedParameter(ShardedWeight, DTensor):
     """Outside its unit's forward, as in `model.generate()` or a penalty, each use gathers it on demand."""
 
     __slots__ = ()
+    __hash__ = object.__hash__  # Tensor's runs Python, and a step looks each parameter up many times
     _access: Access
     _layout: Any
     #: An alias's shard. The parameter's own is in its `RowShard`.

@@ -198,9 +198,10 @@ class Reducer:
         self.touched = []
         while self._assigned:
             self._assigned.pop().settle()
-        for bucket in self._buckets:
-            if isinstance(bucket, SegmentBucket):
-                bucket.widen()
+        if copies := [
+            pair for one in self._buckets if isinstance(one, SegmentBucket) for pair in one.widen()
+        ]:
+            compat.foreach_copy_(*map(list, zip(*copies, strict=True)))
 
     def take_assigned(self) -> None:
         """Before a backward or a reduction replaces what the program has put in `grad`."""

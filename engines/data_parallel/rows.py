@@ -77,8 +77,8 @@ class RowShard(ShardedSlot):
             return torch.empty_like(padded, dtype=dtype, pin_memory=padded.is_pinned()).copy_(padded)
 
     def follow_thaw(self) -> None:
-        """Make a master of a 16-bit shard that is no longer frozen."""
-        if self.padded.dtype != self.layout.sum_dtype and (self.trainable or self.gradient is not None):
+        """Make a master of a 16-bit shard, if it is no longer frozen."""
+        if self.trainable or self.gradient is not None:
             self.hold(self.copy_of_shard(self.padded, self.layout.sum_dtype))
             internals.set_local(self.parameter, self.values)
 

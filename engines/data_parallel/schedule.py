@@ -108,9 +108,7 @@ class Schedule:
             unit.module.register_forward_pre_hook(ModuleHook(self._before, unit), prepend=True)
             unit.module.register_forward_hook(ModuleHook(self._after, unit), always_call=True)
             for at, shard in enumerate(unit.shards):
-                if (
-                    shard.layout.dtype.is_floating_point or shard.layout.dtype.is_complex
-                ):  # unlike codes
+                if shard.layout.dtype.is_floating_point or shard.layout.dtype.is_complex:  # unlike codes
                     _after_accumulation(shard.whole, functools.partial(notify, unit.index, None))
                     _after_accumulation(shard.parameter, functools.partial(notify, unit.index, at))
 
@@ -151,7 +149,7 @@ class Schedule:
         self._recover()
         waiting = dict(self._parallelism.hooks.due)  # no hook waits for these gradients
         for unit in reversed(self._gatherer.units.values()):
-            if any(shard.has_deferred for shard in unit.shards):
+            if unit.has_deferred:
                 self._reduce(unit)
         self._reducer.finish()
         self._parallelism.hooks.due = waiting
@@ -330,9 +328,7 @@ class Schedule:
 
     def _reduce(self, unit: Unit) -> None:
         own = sum(
-            1 << at
-            for at, shard in enumerate(unit.shards)
-            if shard.whole.grad is not None or shard.has_deferred
+            [1 << at for at, one in enumerate(unit.shards) if one.whole.grad is not None or one.has_deferred]
         )
         if unit.shards and (bits := self.order.reduce(unit, own)):
             with self._parallelism.world.clock.span("reduce", unit.name):
@@ -340,7 +336,7 @@ class Schedule:
 
     def _start_reductions(self, unit: Unit, bits: int, *, contributes: bool) -> None:
         expire_views()
-        chosen = dict.fromkeys(shard for at, shard in enumerate(unit.shards) if bits >> at & 1)
+        chosen = {shard: None for at, shard in enumerate(unit.shards) if bits >> at & 1}
         for shard in chosen:
             if shard.accumulation_hooks:
                 self._parallelism.hooks.due[shard.parameter] = shard.accumulation_hooks.values()

@@ -84,6 +84,7 @@ class ShardView:
 
     def __enter__(self) -> None:
         optimizer, known = self._optimizer, is_torchs_own(self._optimizer)
+        may_be_offloaded = torch.cuda.is_initialized()  # asking a sharded parameter for its device is slow
         with contextlib.ExitStack() as undo:
             shards, self._shards_by_id = self._shards_by_id, {}
             others: dict[Tensor, Tensor] = {}
@@ -98,7 +99,7 @@ class ShardView:
                     shard = shards[id(parameter)] if id(parameter) in shards else self._shard_of(parameter)
                     if shard is None or ((gradient := self._gradient_of(parameter)) is None and known):
                         continue
-                    if shard.values.is_cpu and not parameter.is_cpu:
+                    if may_be_offloaded and shard.values.is_cpu and not parameter.is_cpu:
                         _move_to_host(optimizer.state.get(parameter, {}))
                     held = parameter.grad if shard.whole else None
                     shown.append(one := _stand_in(parameter, shard, undo, known=known))
