@@ -14,6 +14,7 @@ from shardwise.engines.collectives import Collectives
 from shardwise.engines.modules.batches import to_device
 from shardwise.engines.modules.gradient_hooks import HeldHooks
 from shardwise.engines.modules.masters import Masters
+from shardwise.engines.modules.narrowing import place_narrowed
 from shardwise.engines.modules.placement import place
 from shardwise.engines.options import Options
 from shardwise.engines.ranks.world import World
@@ -85,7 +86,10 @@ class Parallelism:
 
     def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Spread `model` in place, on `device`, starting from rank 0's parameters and buffers."""
-        place(model, self.world)
+        if self.options.master_weights and not self.whole_gradients:
+            place_narrowed(model, self.world, self.options, self.masters)
+        else:
+            place(model, self.world)
         self.masters.narrow(model)
 
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
