@@ -5,7 +5,8 @@
   `torch_autocast` or `amp`, they are `precision` alone.
 - `fp16.initial_scale_power` and `loss_scale_window` are `scaler.init_scale` and `scaler.growth_interval`. An
   `fp16.loss_scale` above 0 never grows, but still backs off after an overflow.
-- `offload_optimizer` and `offload_param` are `cpu_offload`. NVMe gets a warning.
+- `offload_optimizer` is `cpu_offload` at stages 1 to 3, and `offload_param` at stage 3, where either moves both.
+  NVMe gets a warning.
 - `reduce_bucket_size` is `bucket_mb`. It counts elements, of 2 bytes with master weights and otherwise of 4.
 - `communication_data_type` is `reduce_dtype`, `ignore_unused_parameters` is `find_unused_parameters`, and
   `mics_shard_size` is `sharding: hybrid` with `shard_size`.
@@ -247,11 +248,13 @@ def _zero(zero: Section, given: Block, *, narrow: bool) -> Block:
     sharded = block["name"] == "fsdp"
     if sharded and (size := zero.take("mics_shard_size", number, 0)) > 0:
         block |= {"sharding": "hybrid", "shard_size": size}
-    offloaded = _offloaded(zero)
-    if sharded and offloaded:
-        block["cpu_offload"] = True
-    for key in () if sharded else offloaded:
-        zero.note(key, "Only fsdp offloads to the CPU. Use stage 3.")
+    for key in _offloaded(zero):
+        if sharded or (block["name"] in ("oss", "sharded_ddp") and "param" not in key):
+            block["cpu_offload"] = True
+        elif "param" in key:
+            zero.note(key, "Only fsdp keeps weights on the CPU. Use stage 3.")
+        else:
+            zero.note(key, "Only sharded optimizer state goes to the CPU. Use stage 1, 2 or 3.")
     neutral = {"allgather_bucket_size": float(elements or 0), "zero_hpz_partition_size": 1}
     zero.finish(_ZERO, neutral | dict.fromkeys(_ALWAYS, True) | {"mics_shard_size": -1})
     return block
