@@ -1,4 +1,4 @@
-"""Applies the options that change how modules run: `activation_checkpointing` and `compile`."""
+"""Applies the options that change how modules run: `chunked_loss`, `compile` and `activation_checkpointing`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +16,7 @@ from shardwise.engines.modules.blocks import (
     repeated_blocks,
     require_classes,
 )
+from shardwise.engines.modules.logits import defer_logits, output_layers
 from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import Parallelism
@@ -45,6 +46,11 @@ class Compiled(ForwardOverride):
 def check_transforms(model: nn.Module, earlier: Sequence[nn.Module], options: Options) -> None:
     if isinstance(options.activation_checkpointing, list):
         require_classes([model, *earlier], options.activation_checkpointing, "activation_checkpointing")
+    if options.chunked_loss and not (earlier or output_layers(model)):
+        raise ConfigError(
+            "chunked_loss needs a model whose output layer is a plain nn.Linear, and this one's is missing, "
+            "quantized or has a forward of its own. Keep that layer plain, or remove the option."
+        )
     if isinstance(options.compile, str):
         backends = torch.compiler.list_backends(exclude_tags=())
         if options.compile not in backends:
@@ -55,6 +61,7 @@ def check_transforms(model: nn.Module, earlier: Sequence[nn.Module], options: Op
 
 def apply_transforms(model: nn.Module, parallelism: Parallelism) -> None:
     options = parallelism.options
+    defer_logits(model, options)
     if options.compile:
         for module in _blocks(model, parallelism.splits_forward):
             Compiled(module, "inductor" if options.compile is True else options.compile)
