@@ -411,7 +411,7 @@ class SegmentBucket(ShardedBucket):
         """Let `zero_grad` free the reduced gradients that are not in the bucket's own memory.
 
         Beside master weights that is all of them, which first move to fp32: the caller copies each pair that is
-        returned from its second tensor to its first.
+        returned from its second tensor to its first, and thereby frees the second.
         """
         wide: list[Tensor] = []
         copies = []
@@ -424,6 +424,8 @@ class SegmentBucket(ShardedBucket):
                         copies.append((torch.empty_like(self._mean, dtype=torch.float32), self._mean))
                         wide = self._split(copies[0][0])
                     pieces.reduced = wide[at]
+        if wide and not self._in_place:
+            self._mean, self._parts = None, []
         return copies
 
     @override
@@ -467,7 +469,7 @@ class SegmentBucket(ShardedBucket):
         if self.is_offloaded or (not self._in_place and (carried or self.wire_dtype != self.dtype)):
             return wire, sizes, self._new_mean(sizes[route.ranks.rank])
         if self._mean is None:
-            mean = self._resident()[self._own] if self._in_place else wire.new_zeros(sizes[route.ranks.rank])
+            mean = self._resident()[self._own] if self._in_place else wire.new_empty(sizes[route.ranks.rank])
             self._parts, self._mean = [part.data for part in self._split(mean)], mean
         return wire, sizes, self._mean
 

@@ -26,7 +26,8 @@ from shardwise.engines.modules.gradient_hooks import after_accumulation
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.options import Options
 from shardwise.engines.precision import DTYPES, widened
-from shardwise.engines.sharding.gradient import ShardedGradient
+from shardwise.engines.sharding.gradient import ShardedGradient, rescale_each
+from shardwise.engines.sharding.proxy import Effect, Operation, Proxy
 from shardwise.engines.sharding.shards import Shard, is_dtensor, local
 
 #: Masters share a flat tensor of up to this many elements, so that a step takes a few operations for them all.
@@ -60,12 +61,14 @@ def stay_wide(model: nn.Module) -> set[Tensor]:
 @dataclasses.dataclass
 class _Master:
     arrived_as: torch.dtype
-    #: The whole weight as it arrived, from `narrow` until `cut`. None if narrowing lost nothing.
-    exact: Tensor | None
+    #: Gives the whole weight as it arrived, from `narrow` until `cut`. None if narrowing lost nothing.
+    whole: Callable[[], Tensor] | None
     #: False for a frozen weight that lost nothing, which needs no master until it thaws.
     kept: bool = False
     dtype: torch.dtype = torch.float32
     on_host: bool = False
+    #: This rank's part of that, during `cut`.
+    exact: Tensor | None = None
     values: Any = None
     #: The tensor that `values` shares with other masters, if it does.
     flat: Tensor | None = None
@@ -106,10 +109,14 @@ class Masters:
         """
         cast = narrowed(model, self._options) - self.narrowed.keys()
         for parameter in filter(cast.__contains__, model.parameters() if parameters is None else parameters):
-            exact = None if parameter.dtype == self._dtype else parameter.data
-            master = _Master(parameter.dtype, exact, kept=exact is not None)
-            self._all[parameter] = self.narrowed[parameter] = master
+            self.add(
+                parameter, parameter.dtype, None if parameter.dtype == self._dtype else parameter.data.detach
+            )
             parameter.data = parameter.data.to(self._dtype)
+
+    def add(self, parameter: Tensor, arrived_as: torch.dtype, whole: Callable[[], Tensor] | None) -> None:
+        """One that is cast to 16 bits. All ranks will call `whole` together, for its exact values."""
+        self._all[parameter] = self.narrowed[parameter] = _Master(arrived_as, whole, kept=whole is not None)
 
     def offload(self, parameters: Iterable[Tensor]) -> None:
         """Have their masters on the host. Call it after `narrow`."""
@@ -126,9 +133,14 @@ class Masters:
             {current(parameter): master for parameter, master in table.items()}
             for table in (self._all, self.narrowed)
         )
+        for parameter in self._known(model.parameters()):
+            master, shard = self._all[parameter], self._weights_of(parameter)
+            whole, master.whole = None if master.whole is None else master.whole(), None
+            if whole is not None and shard is not None:
+                master.exact = shard.take(whole).to("cpu" if master.on_host else whole.device)
+        whole = None
         self.absorb(model.parameters())
         for parameter in self._known(model.parameters()):
-            self._all[parameter].exact = None
             if parameter not in self.with_sharded_gradients:
                 self.gradients.watch(parameter)
         hooks = self._hooks[model] = contextlib.ExitStack()
@@ -143,7 +155,7 @@ class Masters:
         """Give masters, from their first step on, to 16-bit parameters that belong to no prepared model."""
         for parameter in parameters if self._options.master_weights else ():
             if parameter.dtype == self._dtype and parameter not in self.narrowed:
-                self._all[parameter] = self.narrowed[parameter] = _Master(parameter.dtype, None)
+                self.add(parameter, parameter.dtype, None)
                 self.gradients.watch(parameter)
 
     def over(self, parameter: Tensor, weights: Shard | None) -> Shard | None:
@@ -162,7 +174,7 @@ class Masters:
     @torch.no_grad()
     def absorb(self, parameters: Iterable[Tensor] | None = None) -> None:
         """Bring edits of the weights to their masters, and give a master to each weight that has thawed."""
-        new, on_host = [], []
+        new, on_host = [], list[tuple[_Master, Tensor]]()
         by_flat: dict[Any, list[tuple[_Master, Tensor]]] = collections.defaultdict(list)
         for parameter in self._known(parameters):
             master = self._all[parameter]
@@ -233,7 +245,7 @@ def _allocate(new: list[tuple[_Master, Shard]]) -> None:
             else:  # through `data`, so that it has a version counter of its own
                 like = torch.empty_like(shard.values, device="meta")
                 values = flat.as_strided(like.shape, like.stride(), start).data
-            values = values.copy_(shard.values) if master.exact is None else shard.fill(values, master.exact)
+            values.copy_(shard.values if master.exact is None else master.exact)
             master.values, master.flat, master.exact = values, flat, None
             master.version = compat.version(values)
 
@@ -285,6 +297,9 @@ class MasterGradients:
         self._common: dict[Tensor, Tensor] = {}
         #: The version of each fp16 gradient when it was unscaled, since which it may show small values as zero.
         self._unscaled: dict[Tensor, int] = {}
+        self._shown: dict[Tensor, weakref.ref[Tensor]] = {}
+        #: Those that `widen` has prepared for their next `reduced`.
+        self._widened: set[Tensor] = set()
 
     def __bool__(self) -> bool:
         """Ask this first on paths that run for each gradient: hashing a tensor runs Python."""
@@ -305,15 +320,44 @@ class MasterGradients:
         for parameter in parameters if self._hooks else ():
             for table in (self._arriving, self._sums, self._reduced, self._common, self._unscaled):
                 table.pop(parameter, None)
+            self._widened.discard(parameter)
+            self._show_plainly(parameter)
+
+    @torch.no_grad()
+    def widen(self, parameters: Iterable[Tensor]) -> None:
+        """Do the work of `reduced` for many small gradients at once. Call that for each of them next."""
+        table = self._sums if self.alone else self._reduced
+        groups: dict[Any, dict[Tensor, Tensor]] = collections.defaultdict(dict)
+        filled: collections.Counter[bool] = collections.Counter()
+        for parameter in filter(self.__contains__, parameters if self._hooks else ()):
+            if type(gradient := parameter.grad) in (Tensor, _Unscaled) and gradient is not None:
+                capacity = _FLAT_ELEMENTS.get(gradient.device.type, 0)
+                if not gradient.is_sparse and gradient.is_contiguous() and gradient.numel() < capacity:
+                    self._follow_zeroing(parameter, gradient)
+                    is_known = table.get(parameter) is not None
+                    filled[is_known] += gradient.numel()
+                    groups[is_known, filled[is_known] // capacity][parameter] = gradient
+        for (is_known, _), group in groups.items():
+            gradients = list(group.values())
+            known = compat.flatten([table[one] for one in group]) if is_known else None
+            table.update(
+                zip(
+                    group, compat.unflatten(widened(compat.flatten(gradients), known), gradients), strict=True
+                )
+            )
+            self._widened.update(group)
 
     def reduced(self, parameter: Tensor, gradient: Tensor) -> Tensor:
         """A reduced gradient in fp32. After editing the result, copy it to `gradient`."""
         if gradient.is_sparse:
             return gradient.float()
-        self._follow_zeroing(parameter, gradient)
         table = self._sums if self.alone else self._reduced
-        wide = table[parameter] = widened(gradient, table.get(parameter))
-        return wide
+        if parameter in self._widened:
+            self._widened.remove(parameter)
+        else:
+            self._follow_zeroing(parameter, gradient)
+            table[parameter] = widened(gradient, table.get(parameter))
+        return table[parameter]
 
     def arrived(self, parameter: Tensor, total: Tensor, gradient: Tensor) -> None:
         """A reduction has given the fp32 `total`, which is rounded into `gradient`."""
@@ -321,6 +365,24 @@ class MasterGradients:
         gradient.copy_(total)
 
     def rescale(self, parameter: Tensor, factor: float, *, is_reduced: bool) -> None:
+        """Put the loss scale on its gradient, or take it off."""
+        self._show_plainly(parameter)
+        self._multiply(parameter, factor, is_reduced=is_reduced)
+        if factor < 1 and (gradient := parameter.grad) is not None:
+            self._unscaled[parameter] = compat.version(gradient)
+            if type(gradient) is Tensor:
+                self._shown[parameter] = weakref.ref(gradient)
+                gradient.__class__ = _Unscaled
+                vars(gradient)["scale"] = functools.partial(
+                    _multiply_shown, weakref.ref(self), weakref.ref(parameter), is_reduced
+                )
+
+    def _show_plainly(self, parameter: Tensor) -> None:
+        if (shown := self._shown.pop(parameter, None)) and type(gradient := shown()) is _Unscaled:
+            gradient.__class__ = Tensor  # type: ignore[assignment]
+            del vars(gradient)["scale"]
+
+    def _multiply(self, parameter: Tensor, factor: float | Tensor, *, is_reduced: bool) -> None:
         assert parameter.grad is not None
         gradient = local(parameter.grad)
         if is_reduced or self.alone:
@@ -334,8 +396,6 @@ class MasterGradients:
             if parameter in self._reduced:
                 self._reduced[parameter].mul_(factor)
         gradient.copy_(total.mul_(factor))
-        if factor < 1:
-            self._unscaled[parameter] = compat.version(parameter.grad)
 
     def mark_common(self, parameter: Tensor, gradient: Tensor) -> None:
         """`gradient` is reduced, so a later reduction need only send what is added to it."""
@@ -343,6 +403,7 @@ class MasterGradients:
 
     def take(self, parameter: Tensor, gradient: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         """Before a reduction: the part of a gradient that all ranks have in common, and all of it, if known."""
+        self._show_plainly(parameter)
         self._split_off_common(parameter, gradient)
         common, known = self._reduced.pop(parameter, None), self._sums.pop(parameter, None)
         total = None if known is None or gradient is None else widened(local(gradient), known)
@@ -396,6 +457,60 @@ class MasterGradients:
         elif parameter not in self._sums:
             common = self._sums[parameter] = widened(local(gradient), self._reduced.get(parameter))
             self._reduced[parameter] = common.nan_to_num(0.0, 0.0, 0.0)
+
+
+class _Unscaled(Proxy):
+    """An fp16 gradient without the loss scale, which shows its small values coarsely or as zero.
+
+    A factor therefore goes to the fp32 values behind it. All else is done to the plain tensor.
+    """
+
+    #: Given this tensor and a factor. Returns False if it is its parameter's gradient no longer.
+    scale: Callable[[Tensor, Any], bool]
+
+    def shortcut(self, operation: Operation) -> Any:
+        if operation.effect is Effect.ALIASES:
+            alias = operation.run()
+            alias.__class__, alias.scale = _Unscaled, self.scale
+            return alias
+        if operation.rescales and len(operation.args) > 1:
+            factor = (
+                operation.args[1]
+                if "mul" in operation.name
+                else 1 / torch.as_tensor(operation.args[1]).double()
+            )
+            if self.scale(self, factor):
+                return self
+        return operation.run() if all(type(one) in _PLAIN for one in operation.tensors) else NotImplemented
+
+    @classmethod
+    def compute(cls, operation: Operation) -> Any:
+        if (scaled := rescale_each(operation)) is not None:
+            return scaled
+        with compat.without_subclass_overrides():
+            plain = operation.map(lambda one: one.as_subclass(Tensor) if type(one) is cls else one)
+        result = plain.run()
+        return operation.args[0] if operation.args and result is plain.args[0] else result
+
+
+_PLAIN = (Tensor, nn.Parameter, _Unscaled)
+
+
+def _multiply_shown(
+    reference: weakref.ref[MasterGradients],
+    leaf: weakref.ref[Tensor],
+    is_reduced: bool,
+    shown: Tensor,
+    factor: Any,
+) -> bool:
+    exact, parameter = reference(), leaf()
+    if exact is None or parameter is None or parameter not in exact._shown:
+        return False
+    if parameter.grad is None or not parameter.grad.is_set_to(shown):
+        return False
+    exact._multiply(parameter, factor, is_reduced=is_reduced)
+    exact._unscaled[parameter] = compat.version(parameter.grad)
+    return True
 
 
 def _before_accumulation(

@@ -38,12 +38,14 @@ def start_from_rank_zero(tensors: Iterable[Tensor], world: World) -> None:
     world.collectives().broadcast_(sorted(tensors, key=lambda tensor: str(tensor.dtype)))
 
 
-def materialise(model: nn.Module, world: World) -> Iterator[nn.Module]:
+def materialise(
+    model: nn.Module, world: World, around: contextlib.AbstractContextManager[Any] | None = None
+) -> Iterator[nn.Module]:
     """Yield every module, children first, once its meta tensors are allocated and initialised.
 
     The caller may shard or drop a module that it was given, so that no rank ever holds the whole model.
     Initialisers run in the order of construction, on rank 0's random numbers, so the weights depend on
-    neither the engine nor the number of ranks.
+    neither the engine nor the number of ranks. `around` is entered for each module's.
     """
     _rebuild_buffers(model)
     modules = list(_children_first(model))
@@ -59,7 +61,7 @@ def materialise(model: nn.Module, world: World) -> Iterator[nn.Module]:
     has_new_below = {module for module in modules if any(inner in new for inner in module.modules())}
     with _rank_zero_randomness(world):
         for module in modules:
-            with torch.no_grad():
+            with torch.no_grad(), around or contextlib.nullcontext():
                 for _, tensor in own_tensors(module):
                     if tensor.is_meta:
                         _allocate(tensor, world.device)

@@ -161,7 +161,7 @@ class ShardedGradient(GatheredOnDemand):
     def compute(cls, operation: Operation) -> Any:
         if operation.name == "_foreach_zero_":  # as `zero_grad` may, on one rank too
             return [gradient.zero_() for gradient in operation.args[0]]
-        return call_on_whole(operation)
+        return rescale_each(operation) or call_on_whole(operation)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -172,6 +172,15 @@ class ShardedGradient(GatheredOnDemand):
         expire_views()
         gradient.pieces.add(addend.detach())
         return gradient if func is torch.ops.aten.add_.Tensor else cls(gradient, gradient.pieces)
+
+
+def rescale_each(operation: Operation) -> list[Tensor] | None:
+    """Run a foreach product or quotient as each tensor's own, which a gradient knows how to do exactly."""
+    if operation.name not in ("_foreach_mul_", "_foreach_div_") or operation.kwargs:
+        return None
+    tensors, factors = operation.args
+    each = factors if isinstance(factors, list | tuple) else [factors] * len(tensors)
+    return [getattr(one, operation.name[-4:])(factor) for one, factor in zip(tensors, each, strict=True)]
 
 
 def held_by(parameter: Tensor) -> list[Tensor]:
