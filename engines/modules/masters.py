@@ -23,6 +23,7 @@ from torch.utils.hooks import RemovableHandle
 from shardwise.engines import compat
 from shardwise.engines.modules import offload
 from shardwise.engines.modules.gradient_hooks import after_accumulation
+from shardwise.engines.modules.quantized import is_quantized
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.options import Options
 from shardwise.engines.precision import DTYPES, widened
@@ -39,7 +40,8 @@ def narrowed(model: nn.Module, options: Options) -> set[Tensor]:
     if not options.master_weights:
         return set()
     wide = stay_wide(model)
-    return {one for one in model.parameters() if one.dtype in DTYPES.values() and one not in wide}
+    floats = (one for one in model.parameters() if one.dtype in DTYPES.values() and not is_quantized(one))
+    return set(floats) - wide
 
 
 def master_dtype(arrived_as: torch.dtype, narrow: torch.dtype, *, trainable: bool) -> torch.dtype:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules import adapters, heap
+from shardwise.engines.modules import adapters, heap, quantized
 from shardwise.engines.ranks import randomness
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.shards import is_dtensor, local
@@ -53,14 +53,16 @@ def materialise(
         module: names
         for module in modules
         if (names := [name for name, tensor in own_tensors(module) if tensor.is_meta])
+        and not quantized.is_layer(module)
     }
+    placed = (quantized.place(module, world) for module in modules)
     if not new:
-        yield from modules
+        yield from placed
         return
     initialisers, adapter_configs = _initialisers(model), _adapter_configs(model)
     has_new_below = {module for module in modules if any(inner in new for inner in module.modules())}
     with _rank_zero_randomness(world):
-        for module in modules:
+        for module in placed:
             with torch.no_grad(), around or contextlib.nullcontext():
                 for _, tensor in own_tensors(module):
                     if tensor.is_meta:

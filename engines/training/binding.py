@@ -15,12 +15,11 @@ from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.training.low_bit import is_bitsandbytes
 from shardwise.engines.training.shard_state import SHARD_KEY, loaded_shard, mark, only_a_shard, unmarked
 from shardwise.engines.training.state import full_optimizer_state_dict, local_state
 from shardwise.engines.training.update import mark_touched_rows, parameters_of, rekey, stored_state
 from shardwise.engines.training.whole_state import WholeState
-
-_PATCHED = ("step", "add_param_group")
 
 
 class Binding:
@@ -43,7 +42,7 @@ class Binding:
         #: The parameters as of the last `refresh`.
         self.parameters: list[Any] = []
         self._whole_state: WholeState | None = None
-        self._replaced = {name: vars(optimizer).get(name) for name in _PATCHED}
+        self._replaced: dict[str, Any] = {}
         own_add = optimizer.add_param_group
 
         def add_param_group(_: Optimizer, group: dict[str, Any]) -> None:
@@ -56,6 +55,8 @@ class Binding:
 
         self._patch("step", lambda _, *args, **kwargs: step(*args, **kwargs))
         self._patch("add_param_group", add_param_group)
+        if is_bitsandbytes(optimizer):
+            self._patch("load_state_dict", self._loading_with_hooks(optimizer.load_state_dict))
         self.on_undo = contextlib.ExitStack()
         if not compat.takes_hooks(optimizer):  # accepted only where its state is whole
             return
@@ -128,9 +129,21 @@ class Binding:
 
     def _patch(self, name: str, function: Callable[..., Any]) -> None:
         """A bound method with the old one's attributes, which is what torch's schedulers look for."""
+        self._replaced[name] = vars(self.optimizer).get(name)
         functools.update_wrapper(function, getattr(self.optimizer, name))
         vars(function)["__wrapped__"] = getattr(type(self.optimizer), name)
         vars(self.optimizer)[name] = types.MethodType(function, self.optimizer)
+
+    def _loading_with_hooks(self, own_load: Callable[..., None]) -> Callable[..., None]:
+        """For an optimizer whose `load_state_dict` runs none, and casts nothing."""
+
+        def load_state_dict(
+            optimizer: Optimizer, state_dict: dict[str, Any], *args: Any, **kwargs: Any
+        ) -> None:
+            own_load(self._keep_own_shard(optimizer, state_dict), *args, **kwargs)
+            self._loading, self.loads = {}, self.loads + 1
+
+        return load_state_dict
 
     def _mark_as_shard(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         if (name := shard_name(self._parallelism)) is not None:
@@ -152,7 +165,8 @@ class Binding:
                 if shard is not None:
                     state[key] = local_state(parameter, shard, entry)
             shard = parallelism.state_shard(parameter) if key in state else None
-            if shard is not None and shard.values.is_cpu and not parameter.is_cpu:
+            is_offloaded = shard is not None and shard.values.is_cpu and not parameter.is_cpu
+            if is_offloaded and not is_bitsandbytes(optimizer):  # which renames what it loads
                 self._loading[parameter] = compat.tree_map(_on_host, state[key])
                 state[key] = compat.tree_map(_without_values, state[key])
             elif key in state and parallelism.masters.dtype(parameter) != parameter.dtype:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.sharding.shards import Shard, is_dtensor
+from shardwise.engines.training.low_bit import own_settings
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Adadelta),
@@ -86,6 +87,8 @@ class ShardView:
         optimizer, known = self._optimizer, is_torchs_own(self._optimizer)
         may_be_offloaded = torch.cuda.is_initialized()  # asking a sharded parameter for its device is slow
         with contextlib.ExitStack() as undo:
+            if not known:
+                undo.enter_context(own_settings(optimizer))
             shards, self._shards_by_id = self._shards_by_id, {}
             others: dict[Tensor, Tensor] = {}
             earlier: list[tuple[Tensor, Tensor | None]] = []
