@@ -33,8 +33,6 @@ foreach_add_ = torch._foreach_add_
 foreach_mul_ = torch._foreach_mul_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_norm = torch._foreach_norm
-flatten = torch._C._nn.flatten_dense_tensors
-unflatten = torch._C._nn.unflatten_dense_tensors
 
 #: Names the running backward, of which a reentrant checkpoint starts another. -1 outside one.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id

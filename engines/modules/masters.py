@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.engines import compat
@@ -340,13 +341,10 @@ class MasterGradients:
                     filled[is_known] += gradient.numel()
                     groups[is_known, filled[is_known] // capacity][parameter] = gradient
         for (is_known, _), group in groups.items():
-            gradients = list(group.values())
-            known = compat.flatten([table[one] for one in group]) if is_known else None
-            table.update(
-                zip(
-                    group, compat.unflatten(widened(compat.flatten(gradients), known), gradients), strict=True
-                )
-            )
+            known = parameters_to_vector(table[one].contiguous() for one in group) if is_known else None
+            wide = widened(parameters_to_vector(group.values()), known)
+            pieces = wide.split([gradient.numel() for gradient in group.values()])
+            table.update({one: piece.view(one.shape) for one, piece in zip(group, pieces, strict=True)})
             self._widened.update(group)
 
     def reduced(self, parameter: Tensor, gradient: Tensor) -> Tensor:

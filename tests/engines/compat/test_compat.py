@@ -26,14 +26,6 @@ def test_foreach_kernels():
     assert compat.foreach_norm([torch.tensor([1, torch.nan, 2])], torch.inf)[0].isnan()
 
 
-def test_tensors_are_joined_into_one_and_seen_in_it_again():
-    tensors = [torch.ones(2, 3), torch.zeros(1)]
-    flat = compat.flatten(tensors)
-    views = compat.unflatten(flat, tensors)
-    flat += 1
-    torch.testing.assert_close(list(views), [one + 1 for one in tensors])
-
-
 def test_a_callback_runs_after_backward():
     events, x = [], torch.ones(1, requires_grad=True)
     x.register_hook(
