@@ -137,6 +137,7 @@ class Stepper:
         def step() -> None:
             if not parallelism.masters or ShardView.of(optimizer) is not None:
                 return own_step()
+            parallelism.masters.gradients.widen(binding.parameters)
             with ShardView(optimizer, parallelism.shard, functools.partial(stored_gradient, parallelism)):
                 own_step()
             return parallelism.masters.publish(binding.parameters)
