@@ -130,6 +130,7 @@ class OwnedGradients:
     def _owned(self, parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
         """This rank's parts of the reduced gradients. Those of masters are in fp32, where no factor rounds them."""
         owned = {}
+        self._parallelism.masters.gradients.widen(parameters := list(parameters))
         for parameter in parameters:
             gradient = self._parallelism.gradient(parameter)
             if gradient is not None and gradient.is_sparse:  # only where nothing was reduced
