@@ -1,6 +1,7 @@
 """Splits single layers over neighbouring ranks, as DTensors."""
 
 import dataclasses
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from shardwise.engines.ranks.grid import Grid
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.shards import is_dtensor
 from shardwise.engines.tensor_parallel.copies import follow_first_gradients
-from shardwise.engines.tensor_parallel.plan import Style, choose_layers, warn_of_what_stays_whole
+from shardwise.engines.tensor_parallel.plan import Style, choose_layers, what_stays_whole
 
 __all__ = ["ComposableOptions", "Style", "TensorParallel", "TensorParallelOptions"]
 
@@ -73,7 +74,9 @@ class TensorParallel:
         layers = choose_layers(model, self._options.plan, self._options.size)
         if model not in self._seen and self._world.rank == 0:
             self._seen.add(model)
-            warn_of_what_stays_whole(model, layers, is_own_plan=not self._options.plan)
+            text, is_much = what_stays_whole(model, layers, is_own_plan=not self._options.plan)
+            if is_much:
+                warnings.warn(text, stacklevel=1)
         return layers
 
     def split(self, layer: nn.Module, style: Style) -> None:

@@ -55,8 +55,10 @@ def choose_layers(model: nn.Module, plan: Mapping[str, Style], size: int) -> dic
     return chosen
 
 
-def warn_of_what_stays_whole(model: nn.Module, layers: Collection[nn.Module], *, is_own_plan: bool) -> None:
-    """Of experts, and where the model's own plan splits less than half of it."""
+def what_stays_whole(
+    model: nn.Module, layers: Collection[nn.Module], *, is_own_plan: bool
+) -> tuple[str, bool]:
+    """In words, and whether that deserves a warning: experts do, and half of a model under its own plan."""
     split = {parameter for layer in layers for parameter in layer.parameters()}
     whole: collections.Counter[str] = collections.Counter()
     for name, parameter in model.named_parameters():
@@ -64,14 +66,12 @@ def warn_of_what_stays_whole(model: nn.Module, layers: Collection[nn.Module], *,
             whole[re.sub(r"\b\d+\b", "*", compat.plain_key(name))] += parameter.numel()
     share = whole.total() / (whole.total() + sum(parameter.numel() for parameter in split) or 1)
     has_experts = any(split.isdisjoint(layer.parameters) for layer in find_experts(model))
-    if has_experts or (is_own_plan and share > 0.5):
-        largest = ", ".join(f"'{name}'" for name, _ in whole.most_common(3))
-        remedy = "Use expert_parallel instead" if has_experts else "Name them in tensor_parallel.plan"
-        warnings.warn(
-            f"tensor_parallel leaves {share:.0%} of the parameters whole{', the experts among them' * has_experts}. "
-            f"The largest are {largest}. {remedy}, or let engine 'fsdp' shard them over further ranks.",
-            stacklevel=1,
-        )
+    largest = ", ".join(f"'{name}'" for name, _ in whole.most_common(3))
+    remedy = "Use expert_parallel instead" if has_experts else "Name them in tensor_parallel.plan"
+    text = f"tensor_parallel leaves {share:.0%} of the parameters whole{', the experts among them' * has_experts}."
+    advice = f" {remedy}, or let engine 'fsdp' shard them over further ranks."
+    is_much = has_experts or (is_own_plan and share > 0.5)
+    return text + f" The largest are {largest}." * bool(whole) + advice * is_much, is_much
 
 
 def _planned(names: Mapping[nn.Module, str], plan: Mapping[str, Style]) -> Iterator[tuple[nn.Module, Style]]:
