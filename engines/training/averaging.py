@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ConfigError
+from shardwise.engines.modules.quantized import is_quantized
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.shards import Shard
 from shardwise.engines.training.state import Part, gather_named, model_parts
@@ -27,7 +28,8 @@ class WeightAverage:
         self.count = 0
         self.model, self._parallelism = compat.uncompiled(model), parallelism
         parallelism.masters.absorb(model.parameters())
-        self._parameters = [p for p in model.parameters() if p.is_floating_point() or p.is_complex()]
+        floats = (p for p in model.parameters() if p.is_floating_point() or p.is_complex())
+        self._parameters = [p for p in floats if not is_quantized(p)]
         # At least fp32, where a decay of 0.999 still changes something.
         self._averages = {
             parameter: _copy(shard.values.to(torch.promote_types(parameter.dtype, torch.float32)))

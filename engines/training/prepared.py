@@ -29,6 +29,7 @@ from torch.optim import Optimizer
 from shardwise.engines import compat
 from shardwise.engines.batch import Batches
 from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.modules import quantized
 from shardwise.engines.modules.aliases import carrying_aliases
 from shardwise.engines.modules.checks import (
     describe_model,
@@ -126,6 +127,7 @@ class Prepared:
             self._parallelism.unwrap(prepared, device)
             for parameter, values in originals.items():
                 current(parameter).data = values
+            quantized.give_back(prepared, device)
             remove_overrides(prepared)
             self.models.remove(prepared)
             del _holders[prepared]
@@ -216,6 +218,7 @@ class Prepared:
             self.parameters.pop(parameter, None)
         self._parallelism.masters.remove(model)  # adopted, if an optimizer came before its model
         self._batches.add(model)
+        quantized.take_over(model, self._parallelism.device)
         apply_transforms(model, self._parallelism)
         self._parallelism.wrap(model, [*self.bindings, *optimizers])
         self._hold_hooks(list(model.parameters()))
