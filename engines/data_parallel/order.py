@@ -6,11 +6,16 @@ message that is sent anyway.
 With `find_unused_parameters`, a rank asks before each collective. One message tells all the first of the ranks'
 requests, and all carry that out: those that did not ask for it add their shards to a gather, and zeros to a
 reduction. A rank with nothing left to ask for goes on serving until the others are as far as it is.
+
+Once two passes in a row have made the same requests, those are the plan of the next pass that starts alike. All ranks
+then carry out the whole plan without asking, and whatever it lacks is asked for afterwards. So a wrong plan costs
+traffic, never correctness.
 """
 
+import collections
 import enum
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+import itertools
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from shardwise.engines import compat
 from shardwise.engines.collectives.lockstep import Lockstep
@@ -102,14 +107,45 @@ class SameOrder:
     def meet(self) -> None:
         """Before a collective that a layer makes by itself, in forward or backward."""
 
+    def abandon(self) -> None:
+        """After an error."""
+
+
+class Server(Protocol):
+    """What carries requests out."""
+
+    @property
+    def reduces(self) -> bool:
+        """Whether this rank's backward would."""
+
+    def serve(self, request: Request) -> None:
+        """Another rank's."""
+
+    def settle(self) -> None:
+        """Finish what serving has left running."""
+
+    def before_planned_reductions(self) -> None:
+        """Note what `take_back` would go back to."""
+
+    def take_back(self, place: int, bits: int) -> None:
+        """These parameters were reduced, though no rank had a gradient for them."""
+
 
 class AnyOrder(SameOrder):
-    """`serve` carries out another rank's request, and `settle` finishes what that has left running."""
+    def __init__(self, lockstep: Lockstep, server: Server) -> None:
+        self._lockstep, self._server = lockstep, server
+        self.abandon()
 
-    def __init__(
-        self, lockstep: Lockstep, serve: Callable[[Request], None], settle: Callable[[], None]
-    ) -> None:
-        self._lockstep, self._serve, self._settle = lockstep, serve, settle
+    def abandon(self) -> None:
+        #: By how a pass starts, the requests of the last such pass, and whether the one before made the same.
+        self._passes: dict[Any, tuple[list[Request], bool]] = {}
+        #: Changes with them, so that ranks which remember different passes follow no plan.
+        self._digest = 0
+        self._key: Any = None
+        self._running: list[Request] = []
+        self._plan: collections.deque[Request] = collections.deque()
+        #: For each planned request so far, a mask of what this rank had asked for.
+        self._wanted: list[int] = []
 
     def before_message(self) -> None:
         self._wait(Phase.DONE)
@@ -136,15 +172,85 @@ class AnyOrder(SameOrder):
 
     def _wait(self, phase: Phase) -> None:
         self._ask(Request(int(phase), 0, int(Action.WAIT)))
-        self._settle()
+        self._server.settle()
 
     def _ask(self, request: Request) -> Request:
-        while (first := self._lockstep.poll("fsdp: choosing the next unit", request, _first))[:4] != request[
-            :4
-        ]:
-            if first.action != Action.WAIT:
-                self._serve(first)
+        """Returns it with what the other ranks add, once all are about to carry it out."""
+        try:
+            while not (found := self._follow_plan(request)):
+                if (first := self._poll(request))[:4] == request[:4]:
+                    return first
+                if first.action != Action.WAIT:
+                    self._server.serve(first)
+        except BaseException:
+            self.abandon()
+            raise
+        return found
+
+    def _follow_plan(self, request: Request) -> Request | None:
+        while self._plan:
+            self._running.append(planned := self._plan.popleft())
+            is_asked = planned[:4] == request[:4] and not request.bits & ~planned.bits
+            self._wanted.append((request.bits or 1) * is_asked)
+            if is_asked:
+                return planned
+            self._server.serve(planned)
+        return None
+
+    def _poll(self, request: Request) -> Request:
+        mine = _Poll(request, hash((self._digest, self._server.reduces)), self._wanted)
+        first, digest, wanted = self._lockstep.poll("fsdp: choosing the next unit", mine, _Poll.merge)
+        if self._wanted:
+            self._drop_unwanted(wanted)
+        if self._key is not None and first.phase != self._key[0]:
+            self._end_pass()
+        if first.action != Action.WAIT:
+            if self._key is None:
+                self._start_pass(first, is_agreed=digest is not None)
+            self._running.append(first)
         return first
+
+    def _start_pass(self, first: Request, *, is_agreed: bool) -> None:
+        if not is_agreed:
+            self._passes, self._digest = {}, 0
+        self._key = *first, self._server.reduces and is_agreed
+        requests, is_steady = self._passes.get(self._key, ([], False))
+        self._plan.extend(requests[1:] if is_steady else ())
+        if self._plan and first.phase == Phase.BACKWARD:
+            self._server.before_planned_reductions()
+
+    def _end_pass(self) -> None:
+        key, requests, self._key, self._running = self._key, self._running, None, []
+        known = requests, self._passes.get(key, ([], False))[0] == requests
+        if self._passes.get(key) != known:
+            self._passes[key], self._digest = known, hash((self._digest, key, *requests))
+
+    def _drop_unwanted(self, wanted: list[int]) -> None:
+        """Make the pass what the ranks would have asked for."""
+        planned, self._running, self._wanted = self._running[1:], self._running[:1], []
+        idle: dict[int, int] = collections.defaultdict(int)
+        for request, bits in zip(planned, wanted, strict=True):
+            idle[request.place] |= request.bits
+            if bits:
+                self._running.append(request._replace(bits=request.bits and bits))
+        for request in self._running:
+            idle[request.place] &= ~request.bits
+        for place, bits in idle.items():
+            if bits:
+                self._server.take_back(place, bits)
+
+
+class _Poll(NamedTuple):
+    first: Request
+    #: None unless all ranks have the same.
+    digest: int | None
+    wanted: list[int]
+
+    def merge(self, other: "_Poll") -> "_Poll":
+        one, two = self.first, other.first
+        first = one._replace(bits=one.bits | two.bits) if one[:4] == two[:4] else min(one, two)
+        wanted = [a | b for a, b in itertools.zip_longest(self.wanted, other.wanted, fillvalue=0)]
+        return _Poll(first, self.digest if self.digest == other.digest else None, wanted)
 
 
 def _named(unit: "Unit") -> str:
@@ -154,7 +260,3 @@ def _named(unit: "Unit") -> str:
 def _phase() -> Phase:
     """A derivative by the inputs is a part of computing the loss, which only some ranks may take."""
     return Phase.BACKWARD if compat.in_backward() and compat.reaches_all_leaves() else Phase.FORWARD
-
-
-def _first(one: Request, other: Request) -> Request:
-    return one._replace(bits=one.bits | other.bits) if one[:4] == other[:4] else min(one, other)

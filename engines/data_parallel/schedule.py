@@ -84,7 +84,7 @@ class Schedule:
         self._parallelism, self._gatherer, self._reducer, self._route = parallelism, gatherer, reducer, route
         self._after_forward, self._keeps = after_forward, options.sharding == "grad_op"
         any_order = options.find_unused_parameters and parallelism.data_size > 1
-        self.order = AnyOrder(lockstep, self._serve, reducer.finish) if any_order else SameOrder(lockstep)
+        self.order = AnyOrder(lockstep, self) if any_order else SameOrder(lockstep)
         # A GPU's collective queues behind the work before it, so it overlaps only with what comes after.
         self._ahead = options.forward_prefetch + (parallelism.device.type != "cpu")
         # A transport that keeps this thread busy gains nothing from an early start, and would hold two units.
@@ -98,6 +98,8 @@ class Schedule:
         #: The calls that backward is in, each with the id of that backward.
         self._entered: dict[UnitCall, int] = {}
         self._with_gradients: set[Unit] = set()
+        #: The shards that had no gradient when the ranks last began to follow a plan.
+        self._lacking: set[object] = set()
 
     def add(self, tree: Sequence[Unit]) -> None:
         """A root and the units in it, in order of definition."""
@@ -165,6 +167,7 @@ class Schedule:
                 shard.whole.grad = None
         self._entered, self._with_gradients, self._latest = {}, set(), None
         self._gatherer.abandon()
+        self.order.abandon()
 
     def _recover(self) -> None:
         """Ctrl-C skips the hooks that end a forward, and finds each rank in another unit."""
@@ -345,7 +348,7 @@ class Schedule:
             self._reducer.advance()  # which starts collectives, and ranks will not be in step again later
 
     @torch.no_grad()
-    def _serve(self, request: Request) -> None:
+    def serve(self, request: Request) -> None:
         """Add this rank's shards, or zeros, to what another rank asks for."""
         unit = self._gatherer.units[abs(request.place)]
         with compat.outside_inference_mode():
@@ -357,6 +360,24 @@ class Schedule:
                 shard.gather(shard.padded, shard.layout.dtype)
             else:
                 self._start_reductions(unit, request.bits, contributes=False)
+
+    @property
+    def reduces(self) -> bool:
+        return self._parallelism.sync
+
+    def settle(self) -> None:
+        self._reducer.finish()
+
+    def before_planned_reductions(self) -> None:
+        units = self._gatherer.units.values()
+        self._lacking = {shard for unit in units for shard in unit.shards if shard.gradient is None}
+
+    def take_back(self, place: int, bits: int) -> None:
+        self.settle()
+        for at, shard in enumerate(self._gatherer.units[abs(place)].shards):
+            if bits >> at & 1:
+                shard.gradient = None if shard in self._lacking else shard.gradient
+                self._parallelism.hooks.due.pop(shard.parameter, None)
 
     def _freed_in_each_step(self) -> int:
         """The gradients' shards, and two units with their gradients. Twice that, for the holes between them."""

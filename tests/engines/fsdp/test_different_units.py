@@ -67,6 +67,58 @@ def test_ranks_skip_reorder_and_repeat_units_and_an_idle_one_gets_no_gradient(cl
     cluster.assert_parity(script, **ANY_ORDER, **options)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"forward_prefetch": True, "activation_checkpointing": True}], ids=str
+)
+@pytest.mark.parametrize(
+    "then", [[[0], [], [0]], [[3, 2], [0, 1, 2], [1, 1]], [[0, 2], [0, 1, 2], [2]]], ids=str
+)
+def test_steady_passes_need_few_messages_and_may_change_at_any_time(cluster, options, then):
+    def script(run):
+        (model, optimizer), hooked, messages = run.prepared(Routed()), [], []
+        model.blocks[1].up.weight.register_post_accumulate_grad_hook(lambda _: hooked.append(1))
+        for seed, routes in enumerate([ROUTES[0]] * 5 + [then] + [ROUTES[0]] * 3):
+            lockstep = None if run.is_reference else run.engine.parallelism.world.lockstep
+            before = lockstep.calls if lockstep else 0
+            run.engine.backward(routed_loss(run, model, seed, routes))
+            messages.append(lockstep.calls - before if lockstep else 0)
+            hooked.append(sum(parameter.grad is None for parameter in model.parameters()))
+            if seed == 7:
+                run.engine.backward(routed_loss(run, model, 20, then))
+            run.step(optimizer)
+        assert run.is_reference or messages[4] <= 10 < messages[1], messages
+        return run.weights(model), torch.tensor(hooked)
+
+    cluster.assert_parity(script, 1e-5, **ANY_ORDER, **options)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_a_rank_may_fail_in_a_steady_pass(cluster, where):
+    def fail(*_):
+        raise ArithmeticError("on purpose")
+
+    def script(run):
+        model, optimizer = run.prepared(Routed())
+        for seed in range(9):
+            if seed != 4:
+                run.engine.backward(routed_loss(run, model, seed, ROUTES[1]))
+                run.step(optimizer)
+            elif not run.is_reference:
+                register = getattr(model.blocks[1].up, f"register_{where.replace('back', 'full_back')}_hook")
+                hook = register(fail) if run.engine.rank == 0 else None
+                with contextlib.suppress(ArithmeticError, ShardwiseError):
+                    loss = routed_loss(run, model, seed, ROUTES[1])
+                    if where == "backward":
+                        run.engine.backward(loss)
+                if hook is not None:
+                    hook.remove()
+                optimizer.zero_grad()
+                run.engine.barrier()
+        return run.weights(model)
+
+    cluster.assert_parity(script, 1e-5, **ANY_ORDER)
+
+
 @settings(max_examples=6)
 @given(
     st.lists(
@@ -77,7 +129,9 @@ def test_any_routes_under_hybrid_sharding(ranks, steps):
     def script(run):
         model, optimizer = run.prepared(Routed())
         model.blocks[1].requires_grad_(False)
-        for seed, routes in enumerate(steps):
+        for seed, routes in enumerate(
+            [steps[0]] * 2 + steps
+        ):  # the third follows a plan, and the last leaves it
             run.engine.backward(routed_loss(run, model, seed, routes))
             run.step(optimizer)
         return run.weights(model)
