@@ -16,19 +16,21 @@ import pytest
 
 import shardwise
 from shardwise import cli
+from tests.ranks import RankPool
 
 ROOT = pathlib.Path(__file__).parent.parent
-FENCE = re.compile(r"^( *)```+ *(\w*).*?\n(.*?)^\1```", re.S | re.M)
+#: A block's indentation, language, title and code.
+FENCE = re.compile(r'^( *)```+ *(\w*)(?: title="(\w+)")?[^\n]*\n(.*?)^\1```', re.S | re.M)
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 
-def blocks(pages, language, holding=""):
+def blocks(pages, language, holding="", *, fragments=True):
     """One case for each block of that language in which the pattern `holding` is found."""
     return [
         pytest.param(textwrap.dedent(code), id=f"{page.stem}-{index}")
         for page, text in pages.items()
-        for index, code in enumerate(code for _, kind, code in FENCE.findall(text) if kind == language)
-        if re.search(holding, textwrap.dedent(code), re.M)
+        for index, (_, kind, title, code) in enumerate(FENCE.findall(text))
+        if kind == language and (fragments or not title) and re.search(holding, textwrap.dedent(code), re.M)
     ]
 
 
@@ -40,6 +42,22 @@ def run_python(*arguments, folder):
 def run_script(code, folder):
     (folder / "script.py").write_text(code)
     run_python("script.py", folder=folder)
+
+
+def run_script_on_pools(code, folder):
+    """The script runs here, and what it launches on forked ranks, which need not import torch again."""
+
+    def launch(function, world_size, *args):
+        pool = RankPool(world_size)
+        try:
+            return pool.run(function, *args)[0]
+        finally:
+            pool.stop()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(shardwise, "launch", launch)
+        exec(compile(code, "script.py", "exec"), {"__name__": "__main__"})
 
 
 def check_fragment(code):

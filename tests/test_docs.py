@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,24 +11,39 @@ import yaml
 from torch import nn
 
 import shardwise
+from benchmarks import publish
 from tests import manual
 from tests.engines.conformance.harness import Block, assert_close, error_on_rank, mse, on_rank, reference, sgd
 from tests.manual import PAGES, ROOT
 
+#: Each kind of block that a test below runs or checks, by its language and title.
+KINDS = {(language, "") for language in ("python", "sh", "yaml")} | {("text", "output")}
+KINDS |= {(language, "fragment") for language in ("py", "sh", "yaml")}
 
-def test_no_python_hides_under_another_label():
-    for page, text in PAGES.items():
-        for _, kind, code in manual.FENCE.findall(text):
-            assert kind in ("python", "py") or not re.search(
-                r"^ *(import \w+$|from \S+ import )", code, re.M
-            ), page
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_block_runs_or_is_marked(page):
+    for _, language, title, code in manual.FENCE.findall(PAGES[page]):
+        assert (language, title) in KINDS, code
+        assert (language, title) != ("yaml", "") or re.search("^engine:", code, re.M), code
+        assert language in ("python", "py") or not re.search(r"^ *(import \w+$|from \S+ import )", code, re.M)
 
 
 @pytest.mark.scripts
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("code", manual.blocks(PAGES, "python"))
 def test_a_script_runs(code, tmp_path):
-    manual.run_script(code, tmp_path)
+    launches = "shardwise.launch(" in code and code not in PAGES[ROOT / "docs/index.md"]
+    (manual.run_script_on_pools if launches else manual.run_script)(code, tmp_path)
+
+
+@pytest.mark.scripts
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("code", manual.blocks(PAGES, "sh", fragments=False))
+def test_a_command_runs(code, tmp_path):
+    program = f'shardwise() {{ "{sys.executable}" -m shardwise "$@"; }}\n{code}'
+    done = subprocess.run(["bash", "-ec", program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("code", manual.blocks(PAGES, "py"))
@@ -50,6 +67,21 @@ def test_every_link_leads_to_a_file_and_the_readme_to_every_page():
         (page.name, link) for page in PAGES for link in links[page] if not (page.parent / link).exists()
     ] == []
     assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= set(links[ROOT / "README.md"])
+
+
+def test_every_path_that_a_page_names_exists():
+    folders = "benchmarks|configs|docs|engines|examples|plugins|src|tests"
+    paths = {path for text in PAGES.values() for path in re.findall(rf"`((?:{folders})/[\w./-]*)`", text)}
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_benchmarks_table_shows_the_benchmarks_output():
+    page = PAGES[publish.PAGE]
+    assert publish.filled(page, publish.figures()) == page, "run: python -m benchmarks.publish"
+    assert (
+        publish.filled(page, {"step time": {"fsdp/network": 9.876}}).count("| `fsdp`, network | 9.88 |") == 1
+    )
 
 
 def build(normalised=False):
@@ -108,6 +140,7 @@ OPTIONS = {
     "`cpu_offload`": {"cpu_offload": True},
     "`tensor_parallel`": {"tensor_parallel": {"size": 2, "plan": {"0": "colwise_gather"}}},
 }
+ENGINES = ["single", "ddp", "oss", "sharded_ddp", "fsdp", "pipeline"]
 FEATURES = [
     *OPTIONS,
     "`forward_backward`",
@@ -121,23 +154,18 @@ FEATURES += ["`average_weights`", "meta-device models", "checkpoints", "Adafacto
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_the_table_of_features_is_true(ranks, feature, tmp_path):
-    section = (ROOT / "docs/engines.md").read_text().split("## Engine by feature")[1].split("\n## ")[0]
-    header, _, *rows = (
-        [cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"^\|.*", section, re.M)
-    )
-    table = {
-        row[0]: dict(zip((name.strip("`") for name in header[1:]), row[1:], strict=True)) for row in rows
-    }
-    assert sorted(table) == sorted(FEATURES)
-    for name, claim in table[feature].items():
+    section = PAGES[ROOT / "docs/engines.md"].split("## What works where")[1].split("\n## ")[0]
+    ((_, rows),) = publish.tables(section)
+    exceptions = {row[0]: re.findall(r"`(\w+)`", row[1]) for row in rows}
+    assert exceptions.keys() <= set(FEATURES)
+    for name in ENGINES:
         script = using(feature, tmp_path / name)
         options = OPTIONS.get(feature, {}) | ({"chunks": 1} if name == "pipeline" else {})
         call = (lambda function, *args: [function(*args)]) if name == "single" else ranks(2).run
-        if claim == "refused":
+        if name not in exceptions.get(feature, ENGINES):
             kind = shardwise.ConfigError if feature in OPTIONS else shardwise.ShardwiseError
             assert all(call(error_on_rank, script, name, options, kind))
             continue
-        assert claim == "yes"
         replicas = 1 if name in ("single", "pipeline") or feature == "`tensor_parallel`" else 2
         tolerance = 5e-3 if "precision" in options else 2e-6
         assert_close(call(on_rank, script, name, options)[0], reference(script, replicas), tolerance)

@@ -1,77 +1,18 @@
-"""The schema and the reference page follow the option classes.
-
-After changing an option, run `python -m tests.configs.test_schema` to rewrite the table in docs/yaml.md.
-"""
+"""The schema follows the option classes."""
 
 import dataclasses
 import json
 import re
-from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import Literal
 
 import jsonschema
 import pytest
 import yaml
 
-from shardwise.configs import catalyst21, engine_block, json_schema, legacy
-from shardwise.configs.schema import option_classes
+from shardwise.configs import catalyst21, engine_block, fairscale, json_schema, legacy
 from shardwise.configs.sources import bundled
-from shardwise.configs.spelling import option_class_in
 from shardwise.engines import registry
-from shardwise.engines.options import Checked, Options, alternatives, option, option_types
-
-PAGE = Path(__file__).parents[2] / "docs" / "yaml.md"
-TABLE = re.compile(r"(?<=<!-- options -->\n).*(?=<!-- /options -->)", re.DOTALL)
-#: The engines that have an option of all engines, and refuse it or do nothing with it.
-NOT_ACTED_ON = {
-    **dict.fromkeys(("find_unused_parameters", "transport", "on_drift"), ("single", "xla_fsdp")),
-    **dict.fromkeys(("scaler", "compile", "device", "master_weights"), ("xla_fsdp",)),
-    **dict.fromkeys(("bucket_mb", "reduce_dtype"), ("single", "xla_fsdp")),
-    **dict.fromkeys(("sync_bn", "timeout"), ("single",)),
-}
-
-
-def _takes(annotation):
-    words = {bool: "bool", int: "integer", float: "number", str: "string", type(None): "null"}
-    found = []
-    for member in alternatives(annotation):
-        origin, arguments = get_origin(member), get_args(member)
-        if origin is Literal:
-            found += [f"`{choice}`" for choice in arguments]
-        elif origin in (list, dict):
-            found.append(f"{'list' if origin is list else 'mapping'} of ({_takes(arguments[-1])})")
-        elif member in words or option_class_in(member):
-            found.append(words.get(member, "mapping"))
-    return re.sub(r"\((\w+)\)", r"\1s", ", ".join(found)).replace(" of ()", "")
-
-
-def _rows(options, prefix=""):
-    for field in dataclasses.fields(options):
-        annotation = option_types(options)[field.name]
-        takes = _takes(annotation)
-        default = "" if field.default is dataclasses.MISSING else f"`{json.dumps(field.default)}`"
-        yield f"`{prefix}{field.name}`", takes, default.replace('"', ""), field.metadata["description"]
-        if nested := option_class_in(annotation):
-            yield from _rows(nested, f"{prefix}{field.name}.")
-
-
-def option_table():
-    classes = dict(option_classes())
-    owners = {}
-    for name, options in classes.items():
-        for row in _rows(options):
-            owners.setdefault(row, []).append(f"`{name}`")
-    aliases = {name: [] for name in classes}
-    for spelling, name in registry.engine_spellings().items():
-        aliases.get(name, []).append(f"`{spelling}`")
-    names = ", ".join(first + (f" ({', '.join(rest)})" if rest else "") for first, *rest in aliases.values())
-    lines = ["| option | engines | takes | default | meaning |", "|---|---|---|---|---|"]
-    lines.append(f"| `name` | all | {names} | | The engine. Aliases are in brackets. |")
-    for (key, *rest), engines in owners.items():
-        idle = ", ".join(f"`{name}`" for name in NOT_ACTED_ON.get(key.strip("`").partition(".")[0], ()))
-        acting = ", ".join(engines) if len(engines) < len(classes) else f"not {idle}" if idle else "all"
-        lines.append(f"| {key} | {acting} | {' | '.join(rest)} |")
-    return "\n".join(lines) + "\n"
+from shardwise.engines.options import Checked, Options, option
 
 
 @pytest.fixture
@@ -81,12 +22,8 @@ def validator():
     return jsonschema.Draft7Validator(schema)
 
 
-def test_the_reference_lists_every_option():
-    assert TABLE.search(PAGE.read_text())[0] == option_table(), "run: python -m tests.configs.test_schema"
-
-
 def test_the_reference_lists_every_older_setting():
-    page = PAGE.with_name("migrating.md").read_text()
+    page = "".join(module.__doc__ for module in (legacy, catalyst21, fairscale))
     catalyst = (*catalyst21.CATALYST_ENGINES, *catalyst21.DDP_KWARGS, *catalyst21.PIPE_KWARGS)
     for key in (*legacy.KEYS, *legacy.FURTHER_KEYS, *legacy.LOOP_KEYS, *catalyst):
         assert re.search(rf"[`.]{re.escape(key)}[`:]", page), key
@@ -140,7 +77,3 @@ def test_a_third_party_engine_and_its_nested_options_need_no_further_code(saved)
     plan = {"Blocks.*.Up-1": "by_row", "Blocks.*.down": "by_column"}
     assert block["layout"] == {"group_size": 2, "plan": plan}
     jsonschema.validate({"engine": block}, json_schema())
-
-
-if __name__ == "__main__":
-    PAGE.write_text(TABLE.sub(lambda _: option_table(), PAGE.read_text()))
