@@ -44,6 +44,7 @@ nav:
       - guide.md
       - migrating.md
       - clusters.md
+      - slow-steps.md
   - Your own loop:
       - training.md
       - data.md
@@ -54,6 +55,9 @@ nav:
       - planning.md
   - Larger models:
       - fsdp.md
+      - offload.md
+      - large-vocabularies.md
+      - experts.md
       - tensor-parallel.md
       - pipeline.md
       - xla.md

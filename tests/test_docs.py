@@ -156,7 +156,7 @@ FEATURES += ["`average_weights`", "meta-device models", "checkpoints", "Adafacto
 def test_the_table_of_features_is_true(ranks, feature, tmp_path):
     section = PAGES[ROOT / "docs/engines.md"].split("## What works where")[1].split("\n## ")[0]
     ((_, rows),) = publish.tables(section)
-    exceptions = {row[0]: re.findall(r"`(\w+)`", row[1]) for row in rows}
+    exceptions = {re.sub(r"\[(.*)\].*", r"\1", row[0]): re.findall(r"`(\w+)`", row[1]) for row in rows}
     assert exceptions.keys() <= set(FEATURES)
     for name in ENGINES:
         script = using(feature, tmp_path / name)

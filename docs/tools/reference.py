@@ -18,7 +18,7 @@ def rows(options, prefix=""):
         annotation = option_types(options)[field.name]
         default = "" if field.default is dataclasses.MISSING else f"`{json.dumps(field.default)}`"
         takes = describe(annotation).replace("'", "`")
-        meaning = html.escape(field.metadata.get("description", ""), quote=False).replace("|", r"\|")
+        meaning = html.escape(field.metadata["description"], quote=False).replace("|", r"\|")
         yield f"| `{prefix}{field.name}` | {meaning} | {takes} | {default} |"
         if nested := option_class_in(annotation):
             yield from rows(nested, f"{prefix}{field.name}.")
