@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 import shardwise
 from benchmarks import contenders
+from benchmarks.one_card import sharing_a_card
 from benchmarks.traffic import bytes_sent
 
 WARM_UP_STEPS = 3
@@ -25,6 +26,8 @@ WARM_UP_STEPS = 3
 
 def start_rank():
     torch.set_num_threads(1)
+    if torch.cuda.device_count() == 1:
+        os.environ.update(sharing_a_card(os.environ.get("RANK", "0")))
     return shardwise.create_engine("ddp").device  # which makes the default process group
 
 

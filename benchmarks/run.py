@@ -24,15 +24,18 @@ TIME_TARGETS = {
     "gpt": [
         ("sharded_ddp", "torch DDP", 0.85),
         ("fsdp", "torch DDP", 1.05),
-        ("fsdp/network", "torch DDP", 1.35),
+        ("fsdp/network", "torch DDP", 1.15),
     ],
     "slow-link": [("sharded_ddp/overlap", "torch DDP", 0.95)],
-    "small-tensors": [("fsdp/network", "FSDP2", 1.0)],
+    "small-tensors": [
+        ("fsdp/network", "FSDP2", 1.0),
+        *((engine, "torch DDP", 1.05) for engine in ENGINES[:3]),
+    ],
 }
 #: Peak and sent bytes per parameter at 4 ranks, at most, by precision.
 FOOTPRINT_TARGETS = {
-    "fp32": {"oss/network": (11.5, 6.2), "sharded_ddp/network": (9.0, 6.2), "fsdp/network": (6.5, 9.3)},
-    "bf16": {"sharded_ddp/network": (7.5, 3.2), "fsdp/network": (5.5, 4.7)},
+    "fp32": {"oss/network": (11.5, 6.2), "sharded_ddp/network": (7.5, 6.2), "fsdp/network": (4.8, 9.3)},
+    "bf16": {"sharded_ddp/network": (6.0, 3.2), "fsdp/network": (4.6, 4.7)},
 }
 
 
@@ -116,7 +119,7 @@ def main_suite(arguments):
         targets = [
             ("ddp", "torch DDP", 1.02),
             ("oss", fastest, 0.90),
-            ("sharded_ddp/network", "torch DDP", 1.02),
+            ("sharded_ddp/network", "torch DDP", 0.95),
         ]
         checks += time_checks(runs, targets + TIME_TARGETS["gpt"])
     if not arguments.time_only:
@@ -152,12 +155,17 @@ def targets_suite(arguments):
 
 
 def gpu_suite(arguments):
-    """Enough tokens to keep a GPU busy, and few enough rows for a few minutes."""
+    """Enough tokens to keep a GPU busy, and few enough rows for a few minutes. Two ranks share a lone card."""
     labels = ["torch DDP", "FSDP2", *ENGINES]
     for precision in ("fp32", "bf16"):
         master_weights = precision == "bf16"
         print(f"### {precision}{', with master weights' * master_weights}\n")
-        time_table(labels, Workload(arguments.model, 4096, precision, master_weights), arguments)
+        workload = Workload(arguments.model, 4096, precision, master_weights)
+        times = time_table(labels, workload, arguments)[0]
+        tokens = workload.tokens * arguments.ranks
+        table(
+            ["", "tokens a second"], [[one, round(tokens / statistics.median(times[one]))] for one in times]
+        )
         footprint_table(labels, Workload(arguments.model, 8, precision, master_weights), arguments)
 
 
@@ -234,8 +242,10 @@ def main():
     parser.add_argument("--model", default="gpt", choices=["gpt", "gpt-10x", "tiny"])
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--runs", type=int, default=1, help="of each step time, in new processes")
-    parser.add_argument("--ranks", type=int, default=min(gpus, 2) or 2, help="for step times")
-    parser.add_argument("--memory-ranks", type=int, default=min(gpus, 4) or 4, help="for memory and traffic")
+    parser.add_argument("--ranks", type=int, default=2, help="for step times")
+    parser.add_argument(
+        "--memory-ranks", type=int, default=min(max(gpus, 2), 4) if gpus else 4, help="for memory and traffic"
+    )
     parser.add_argument("--rate", default="2gbit", help="of the slow link, for both directions together")
     parser.add_argument(
         "--only", nargs="+", metavar="ROW", choices=["limit", *PEERS, *OURS, *OVERLAPS], help="such as fsdp"

@@ -17,6 +17,7 @@ from shardwise.engines.modules.masters import Masters
 from shardwise.engines.modules.narrowing import place_narrowed
 from shardwise.engines.modules.placement import place
 from shardwise.engines.options import Options
+from shardwise.engines.ranks.devices import in_one_order
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.shards import Shard
 
@@ -203,6 +204,7 @@ def guarded_backward(parallelism: Parallelism) -> Iterator[None]:
     try:
         with (
             world.clock.span("backward"),
+            in_one_order(world.device, world.size),
             world.failing_together() if together else contextlib.nullcontext(),
             parallelism.hooks.held(),
             parallelism.loss_scaled(is_backward=True),

@@ -17,6 +17,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks.one_card import sharing_a_card
+
 with contextlib.suppress(ModuleNotFoundError):  # without it a pool skips its test
     import cloudpickle
 
@@ -31,6 +33,9 @@ CONTEXT.set_forkserver_preload(
         *(f"shardwise.engines.{name}" for name in ("engine", "data_parallel.parallelism", "pipeline")),
     ]
 )
+
+#: Of a pool on NCCL. Two share a lone card.
+NCCL_RANKS = max(torch.cuda.device_count(), 2)
 
 
 def free_port():
@@ -47,7 +52,8 @@ def _serve(connection, rank, size, port, backend, path):
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if backend == "nccl":
-        torch.cuda.set_device(rank)
+        os.environ.update(sharing_a_card(rank) if size > torch.cuda.device_count() else {})
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     store = dist.TCPStore("127.0.0.1", port, timeout=datetime.timedelta(seconds=60))
     dist.init_process_group(
         "strict_nccl" if IS_EMULATED else backend, store=store, rank=rank, world_size=size

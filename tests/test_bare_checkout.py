@@ -91,4 +91,4 @@ def test_the_gpu_benchmark_runs_on_one_device(make):
     output = make("bench-gpu", "--model tiny --rounds 1 --ranks 1 --memory-ranks 1 --only fsdp")
     assert [line.split("|")[1].strip() for line in output.splitlines() if line.startswith("| f")] == [
         "fsdp"
-    ] * 4
+    ] * 6

@@ -24,6 +24,7 @@ from shardwise.engines.batch.watcher import Watcher
 from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.modules.batches import count_samples, tensors_in
 from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.ranks.devices import in_one_order
 
 _WEIGHING = "weighing a loss for backward"
 _COMPLETE_TOGETHER = (
@@ -472,8 +473,9 @@ class Batches:
         if compat.in_backward() or not self._is_of_a_model(loss):
             return run(loss)
         loss = scaled(loss, self.weigh(loss, is_plain_backward=True))
+        world = self._parallelism.world
         try:
-            with self._parallelism.world.clock.span("backward"):
+            with world.clock.span("backward"), in_one_order(world.device, world.size):
                 return run(loss)
         except BaseException:
             self._parallelism.hooks.on_failed_backward()

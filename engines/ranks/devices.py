@@ -1,6 +1,8 @@
 """The device that a rank trains on."""
 
+import contextlib
 import warnings
+from contextlib import AbstractContextManager
 
 import torch
 import torch.distributed as dist
@@ -28,6 +30,16 @@ def choose_device(wanted: str) -> torch.device:
             "Start fewer ranks, or use device='cpu'."
         )
     return torch.device("cuda", local_rank)
+
+
+def in_one_order(device: torch.device, ranks: int) -> AbstractContextManager[object]:
+    """Around a backward, which then runs in the calling thread, as it does on a CPU.
+
+    A GPU's nodes otherwise run on a thread of their own. They would race with the graph's nodes on the CPU, so that
+    ranks start their collectives in different orders, and with the program once an error has reached it.
+    """
+    is_shared = device.type == "cuda" and ranks > 1
+    return torch.autograd.set_multithreading_enabled(False) if is_shared else contextlib.nullcontext()
 
 
 def _warn_of_unused_accelerator() -> None:

@@ -13,7 +13,7 @@ import shardwise
 from shardwise.engines.collectives.native import GlooOnGpuCollectives
 from shardwise.engines.ranks import groups
 from tests import strict_nccl as stand_in
-from tests.ranks import RankPool
+from tests.ranks import NCCL_RANKS, RankPool
 from tests.strict_nccl import InFlightError, strict_nccl
 
 
@@ -198,7 +198,7 @@ def test_the_error_of_nccl_is_kept(ranks):
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
 def test_means_of_gpu_tensors_are_rounded_once(ranks, backend):
     """Under gloo, two ranks share one GPU."""
-    size, device = (torch.cuda.device_count(), "cuda") if backend == "nccl" else (2, "cuda:0")
+    size, device = (NCCL_RANKS, "cuda") if backend == "nccl" else (2, "cuda:0")
     ranks(size, backend).run(check_means, device)
 
 

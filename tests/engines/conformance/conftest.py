@@ -13,6 +13,7 @@ import torch
 
 from tests.engines.conformance.harness import ENGINES, Cluster
 from tests.gpu_run import MOST_TELLING
+from tests.ranks import NCCL_RANKS
 from tests.strict_nccl import strict_nccl
 
 _needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
@@ -21,7 +22,7 @@ CLUSTERS = [
     pytest.param((2, "gloo", {"transport": "network"}), id="2-network"),
     pytest.param((3, "gloo", {"transport": "auto"}), id="3-shared"),
     pytest.param((3, "strict", {}), id="3-strict"),
-    pytest.param((torch.cuda.device_count(), "nccl", {"device": "cuda"}), id="nccl", marks=_needs_cuda),
+    pytest.param((NCCL_RANKS, "nccl", {"device": "cuda"}), id="nccl", marks=_needs_cuda),
     pytest.param((2, "gloo", {"device": "cuda:0"}), id="2-on-one-gpu", marks=_needs_cuda),
 ]
 
@@ -85,6 +86,5 @@ def cluster(request, ranks, name):
 @pytest.fixture
 def several(cluster):
     """A cluster for claims about ranks that differ."""
-    if cluster.size == 1:
-        pytest.skip("needs two GPUs")
+    assert cluster.size > 1
     return cluster

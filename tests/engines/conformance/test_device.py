@@ -86,19 +86,16 @@ class Towers(nn.Module):
         return [second(first(x)) for first, second in (self.blocks[:2], self.blocks[2:])]
 
 
-def test_a_loss_on_the_cpu_lets_ranks_run_backward_in_different_orders(several, request):
-    if several.name == "fsdp":
-        request.applymarker(
-            pytest.mark.xfail(reason="It reduces its units in the order of this rank's backward.")
-        )
-
+@pytest.mark.parametrize("plain", [False, True], ids=["engine", "plain"])
+def test_a_loss_on_the_cpu_does_not_change_the_order_of_backward(several, plain):
     def script(run):
         model, optimizer = run.prepared(Towers())
         for seed in range(2):
             on_device, on_host = model(run.rows(seed, 7))
             losses = [on_device.square().mean(), on_host.cpu().square().mean()]
             losses[run.ranks[0] % 2].register_hook(lambda _: time.sleep(0.2))
-            run.engine.backward(losses[0] + losses[1].to(run.engine.device))
+            loss = losses[0] + losses[1].to(run.engine.device)
+            loss.backward() if plain else run.engine.backward(loss)
             run.step(optimizer)
         return run.weights(model)
 

@@ -13,7 +13,7 @@ _GPUS = torch.cuda.device_count()
         pytest.param(
             (2, "nccl", {"device": "cuda"}),
             id="nccl",
-            marks=[pytest.mark.gpu, pytest.mark.skipif(_GPUS < 2, reason="needs two GPUs")],
+            marks=[pytest.mark.gpu, pytest.mark.skipif(_GPUS < 1, reason="needs CUDA")],
         ),
         pytest.param(
             (2, "gloo", {"device": "cuda:0"}),
