@@ -99,7 +99,7 @@ class RowShard(ShardedSlot):
         self.whole = nn.Parameter(self.as_seen(self.memory.data), self.trainable)
         mark_as_gathered_copy(self.whole)
         # A forward may mix a split one with plain tensors, as DoRA's does.
-        self.whole.__class__ = self._kind if self.split is None else SplitActivation
+        self.whole.__class__ = self._kind if self.split is None else SplitActivation  # type: ignore[assignment]
 
     def as_seen(self, values: Tensor) -> Tensor:
         return values if self.split is None else internals.spread(values, self.split)

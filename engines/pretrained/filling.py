@@ -30,7 +30,8 @@ def base_state(model: nn.Module) -> dict[str, Tensor]:
 
 def quantized_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """What a quantized folder has beside `base_state`, and by the key of its notes, each quantized layer."""
-    state, layers = {}, {}
+    state: dict[str, Tensor] = {}
+    layers = {}
     for path, layer in base_modules(model):
         if quantized.is_layer(layer):
             notes = compat.plain_key(f"{path}.{quantized.notes_key(layer)}")

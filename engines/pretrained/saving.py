@@ -21,7 +21,7 @@ from shardwise.engines.checkpoint.folder import Draft
 from shardwise.engines.checkpoint.storage import Location, locate
 from shardwise.engines.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.engines.modules import quantized
-from shardwise.engines.modules.adapters import is_transformers_model
+from shardwise.engines.modules.adapters import is_transformers_model, wrapped
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.pretrained import conversion
 from shardwise.engines.pretrained.adapter_folders import adapter_configs, borrowed_keys, own_keys
@@ -80,12 +80,14 @@ def guard_own_save(model: nn.Module, engine: Any = None) -> None:
             vars(module).setdefault("resize_token_embeddings", _Resize(module, model, weakref.ref(engine)))
         if hasattr(type(module), "save_pretrained") and _is_spread(module):
             vars(module).setdefault("save_pretrained", _GuardedSave(module))
+        if (inner := wrapped(module)) is not None and quantized.is_layer(inner) and _is_spread(inner):
+            vars(module).setdefault("merge", _GuardedMerge(module))
 
 
 def remove_guard(model: nn.Module) -> None:
     for module in model.modules():
-        for name in ("save_pretrained", "resize_token_embeddings"):
-            if isinstance(vars(module).get(name), _GuardedSave | _Resize):
+        for name in ("save_pretrained", "resize_token_embeddings", "merge"):
+            if isinstance(vars(module).get(name), _GuardedSave | _Resize | _GuardedMerge):
                 del vars(module)[name]
 
 
@@ -244,6 +246,21 @@ class _GuardedSave:
                 "ranks, call shardwise.plugins.transformers.save_pretrained(engine, model, folder)."
             )
         return type(self.model).save_pretrained(self.model, *args, **kwargs)  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass(eq=False)
+class _GuardedMerge:
+    """PEFT merges an adapter into quantized codes by putting new ones in their place."""
+
+    layer: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_spread(self.layer):
+            raise ShardwiseError(
+                "An adapter cannot be merged into a quantized weight of which this rank holds only a part. "
+                "Call engine.release(model) first, on all ranks."
+            )
+        return type(self.layer).merge(self.layer, *args, **kwargs)
 
 
 @dataclasses.dataclass(eq=False)
