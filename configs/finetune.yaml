@@ -8,6 +8,7 @@ lora:              # lora=null optimizer.lr=2e-5 trains every weight
   r: 16
   lora_alpha: 32
   target_modules: all-linear
+quantize: null     # nf4, fp4 or int8 keeps the frozen weights in 4 or 8 bits: QLoRA
 
 steps: 100
 batch_size: 8      # over all ranks together

@@ -24,6 +24,7 @@ from transformers import Trainer
 from shardwise.engines import pretrained
 from shardwise.engines.checkpoint import Draft, Location, is_checkpoint, is_url, locate, merge, peek
 from shardwise.engines.errors import CheckpointError
+from shardwise.engines.hosting import quantized
 from shardwise.plugins.common.agreement import on_rank_zero
 from shardwise.plugins.common.overrides import Overrides
 from shardwise.plugins.transformers import folders
@@ -301,3 +302,6 @@ def _drop_frozen(model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if not parameter.requires_grad:
             state.pop(prefix + name, None)
+    for layer, path in quantized.layers(model).items():
+        for key in (*quantized.tensors(layer), quantized.notes_key(layer)):
+            state.pop(f"{prefix}{path}.{key}", None)
