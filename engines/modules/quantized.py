@@ -135,6 +135,16 @@ def outline(layer: Any) -> None:
     weight.quant_state, weight.bnb_quantized, layer.quant_state = state, True, state
 
 
+def refuse_other_kinds(model: nn.Module) -> None:
+    """torchao's quantized weights are tensor subclasses that can be neither sent nor cut."""
+    for name, parameter in model.named_parameters():
+        if type(parameter).__module__.startswith(("torchao.quantization.", "torchao.dtypes.")):
+            raise ShardwiseError(
+                f"'{name}' is a {type(parameter).__name__} of torchao, which cannot be spread over ranks. "
+                "Quantize the model with bitsandbytes."
+            )
+
+
 def take_over(model: nn.Module, device: torch.device) -> None:
     """Before the model is laid out. bitsandbytes moves and changes these tensors on first use, so settle them."""
     table = None
