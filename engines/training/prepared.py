@@ -161,6 +161,8 @@ class Prepared:
         if is_new:
             self._refuse_second_holder(model)
             refuse_unusable_model(model)
+            if parallelism.world.size > 1:
+                quantized.refuse_other_kinds(model)
         settings = dataclasses.asdict(dataclasses.replace(parallelism.options, device="auto"))
         lines = [f"engine '{parallelism.name}'"]
         lines += [f"{key}={getattr(value, '__name__', value)!r}" for key, value in settings.items()]
