@@ -56,6 +56,7 @@ nav:
   - Larger models:
       - fsdp.md
       - offload.md
+      - quantized.md
       - large-vocabularies.md
       - experts.md
       - tensor-parallel.md
