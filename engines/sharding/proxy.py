@@ -116,9 +116,7 @@ class Operation:
         """Whether it changes each element of its only tensor in the same way, and so can be done to a shard."""
         if self.effect is not Effect.WRITES or len(self.tensors) > 1:
             return False
-        operator = getattr(torch.ops.aten, self.name, None)
-        tags = [getattr(operator, name).tags for name in operator.overloads()] if operator else []
-        return self.name == "fill_" or any(torch.Tag.pointwise in one for one in tags)
+        return self.name == "fill_" or is_pointwise(self.name)
 
     @property
     def converts_nothing(self) -> bool:
@@ -205,6 +203,14 @@ class ForwardingParameter(Proxy, torch.nn.Parameter):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.stand_in(Effect.READS).__deepcopy__(memo)
+
+
+def is_pointwise(name: str) -> bool:
+    """Whether every element of that operator's result depends on one element of each argument."""
+    operator = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    overloads = [getattr(operator, one) for one in getattr(operator, "overloads", tuple)()]
+    # `max` and `min` also reduce.
+    return name not in ("max", "min") and any(torch.Tag.pointwise in one.tags for one in overloads)
 
 
 def redirect(tensor: Tensor, find: Callable[[], Tensor]) -> None:

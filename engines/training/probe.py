@@ -1,7 +1,7 @@
-"""Finds out whether an optimizer's update of one tensor depends on the others, by stepping a tiny copy of it.
+"""Finds out what an optimizer needs to see, by stepping a tiny copy of it: elements, whole tensors or all tensors.
 
-A difference proves that it does. Equal results prove nothing about large tensors or late steps, so they never
-make an optimizer count as elementwise.
+A difference between two trials proves a dependence. Equal results prove nothing about large tensors or late steps, so
+an optimizer gets whole tensors unless `elementwise.py` also finds only pointwise operations in it.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from shardwise.engines.compat.subclasses import DispatchMode
 from shardwise.engines.ranks import randomness
 from shardwise.engines.sharding.on_demand import marks_of
 from shardwise.engines.sharding.proxy import Operation, Proxy
+from shardwise.engines.training.elementwise import Watch, names_only_pointwise
 from shardwise.engines.training.low_bit import is_low_bit
 from shardwise.engines.training.update import is_torchs_own, parameters_of, rekey
 
@@ -50,8 +51,23 @@ def needs_all_tensors(optimizer: Optimizer) -> bool:
         return False
 
 
-def _last_update(optimizer: Optimizer, others: Others, *, seed: int) -> Tensor:
-    """How a few steps change the last trainable tensor of a copy."""
+def treats_elements_alike(optimizer: Optimizer) -> bool:
+    """False if it cannot be tried. Leaves the optimizer and all random state as they were."""
+    if is_torchs_own(optimizer) or is_low_bit(optimizer) or not names_only_pointwise(optimizer):
+        return False
+    try:
+        plain = _last_update(optimizer, "shown", seed=0, is_watched=True).flatten()
+        # For a kernel that cannot be watched.
+        nudged = _last_update(optimizer, "shown", seed=0, nudge=1.0).flatten()
+        return torch.equal(plain[1:], nudged[1:])
+    except Exception:
+        return False
+
+
+def _last_update(
+    optimizer: Optimizer, others: Others, *, seed: int, nudge: float = 0.0, is_watched: bool = False
+) -> Tensor:
+    """How a few steps change the last trainable tensor of a copy. `nudge` moves its first element's gradient."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(randomness.replaying(randomness.capture()))
         torch.default_generator.manual_seed(seed)
@@ -59,6 +75,7 @@ def _last_update(optimizer: Optimizer, others: Others, *, seed: int) -> Tensor:
         numpy.random.seed(seed)
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.device("cpu"))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         twin = _Copier(generator := torch.Generator().manual_seed(0)).copy(optimizer)
         # The ends of each group stand for all of it.
         groups = [[one for one in group["params"] if one.requires_grad] for group in twin.param_groups]
@@ -74,8 +91,27 @@ def _last_update(optimizer: Optimizer, others: Others, *, seed: int) -> Tensor:
         for scale in _SCALES:
             targets = {one: 3 + torch.rand(one.shape, generator=generator, dtype=one.dtype) for one in kept}
             factors = {one: scale if one is last or others != "changed" else 7 / scale for one in shown}
-            _step(twin, targets, factors)
+            targets[last].view(-1)[0] += nudge
+            with _only_pointwise(twin, targets) if is_watched else contextlib.nullcontext():
+                _step(twin, targets, factors)
     return last.detach() - start
+
+
+def _only_pointwise(twin: Any, targets: dict[Tensor, Tensor]) -> Watch:
+    """Raises at any other operation, and at a tensor that comes from no parameter or state, such as a mask."""
+    inner = [one for one in (twin, *vars(twin).values()) if isinstance(one, Optimizer)]
+    roots = [*targets.items(), *(entry for one in inner for entry in one.state.values())]
+    known = {id(one): one for one in compat.tree_leaves(roots)}
+
+    def stop(operation: Operation) -> None:
+        raise RuntimeError(operation.name)
+
+    def follow(operation: Operation, result: Any) -> None:
+        if any(one.ndim and id(one) not in known for one in operation.tensors):
+            stop(operation)
+        known.update({id(one): one for one in compat.tree_leaves(result)})
+
+    return Watch(stop, follow)
 
 
 def _step(twin: Any, targets: dict[Tensor, Tensor], factors: dict[Tensor, float]) -> None:
@@ -120,7 +156,7 @@ class _Copier(pickle.Pickler):
         return twin
 
     def persistent_id(self, obj: Any) -> int | None:
-        if not isinstance(obj, Tensor | type | types.FunctionType):
+        if not (isinstance(obj, Tensor | type | types.FunctionType) or _cannot_be_copied(obj)):
             return None
         if id(obj) not in self._kept:
             self._kept[id(obj)] = obj, self._tiny(obj) if isinstance(obj, Tensor) else obj
@@ -147,6 +183,17 @@ class _Copier(pickle.Pickler):
         )
         vars(tiny).update({name: mark for name, mark in marks_of(tensor).items() if name != "successor"})
         return tiny
+
+
+def _cannot_be_copied(value: Any) -> bool:
+    """Such as a lock, a file or a process group, which the copy then shares."""
+    if isinstance(value, Optimizer | int | float | str | bytes | None):
+        return False
+    try:
+        value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    except Exception:
+        return True
+    return False
 
 
 def _blank(kind: type) -> object:

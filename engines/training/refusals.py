@@ -1,12 +1,12 @@
-"""Which optimizers an engine takes. It needs no ranks, so that a plan refuses what `prepare` refuses."""
+"""Which optimizers an engine takes, and how. It needs no ranks, so that a plan refuses what `prepare` refuses."""
 
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.options import Options
-from shardwise.engines.training.probe import needs_all_tensors
-from shardwise.engines.training.update import needs_closure
+from shardwise.engines.training.probe import needs_all_tensors, treats_elements_alike
+from shardwise.engines.training.update import found_elementwise, needs_closure
 
 
 def refuse_optimizer(
@@ -37,3 +37,5 @@ def refuse_optimizer(
             f"{name} updates each tensor by what it finds in the others, and under '{engine}' it would see only "
             "some. Use engine 'ddp'. If it clips by the global norm, switch that off and use engine.clip_grad_norm."
         )
+    if not (whole_gradients or hasattr(optimizer, "elementwise")) and treats_elements_alike(optimizer):
+        found_elementwise.add(optimizer)

@@ -22,11 +22,12 @@ from shardwise.engines.sharding.proxy import Operation
 from shardwise.engines.training import communication
 from shardwise.engines.training.agreement import Agreement
 from shardwise.engines.training.binding import Binding
+from shardwise.engines.training.elementwise import watching_step
 from shardwise.engines.training.gradients import OwnedGradients
 from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.prescription import Prescription
 from shardwise.engines.training.shard_state import refuse_plain_step
-from shardwise.engines.training.update import ShardView, is_torchs_own, needs_closure
+from shardwise.engines.training.update import ShardView, found_elementwise, is_torchs_own, needs_closure
 from shardwise.engines.training.usage import Usage
 
 
@@ -131,7 +132,11 @@ class Stepper:
         results = []
 
         def own_step() -> None:
-            with closure.watching() if closure else contextlib.nullcontext():
+            is_on_trust = optimizer in found_elementwise and not parallelism.whole_gradients
+            with (
+                watching_step(optimizer) if is_on_trust else contextlib.nullcontext(),
+                closure.watching() if closure else contextlib.nullcontext(),
+            ):
                 results.append(call.with_closure(closure).run(binding.own_step))
 
         def step() -> None:

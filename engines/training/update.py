@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.Adadelta),
     *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop, optim.ASGD),
 )
+#: Those that a trial has shown to be.
+found_elementwise: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
@@ -31,9 +34,10 @@ def stored_state(optimizer: Optimizer) -> dict[Any, Any]:
 def is_elementwise(optimizer: Optimizer) -> bool:
     """Whether an element's update depends on no other element, so that a tensor may be cut anywhere.
 
-    A class of the user's says so with `elementwise = True`.
+    A class of the user's may say so, or deny it, with its attribute `elementwise`.
     """
-    return getattr(optimizer, "elementwise", False) is True or _steps_like(optimizer, *_ELEMENTWISE)
+    is_declared = getattr(optimizer, "elementwise", False) is True
+    return is_declared or optimizer in found_elementwise or _steps_like(optimizer, *_ELEMENTWISE)
 
 
 def require_elementwise(optimizer: Optimizer, splitter: str) -> None:

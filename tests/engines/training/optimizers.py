@@ -33,6 +33,8 @@ class Lamb(torch.optim.Optimizer):
 class Extragradient(torch.optim.Optimizer):
     """Looks ahead with the gradient that it finds, and updates with the one that the closure gives there."""
 
+    elementwise = False  # so that it gets whole tensors
+
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.05})
 

@@ -12,7 +12,7 @@ from torch import nn
 import shardwise
 from shardwise.engines.data.fingerprints import fingerprint
 from shardwise.engines.ranks import randomness
-from shardwise.engines.training.probe import needs_all_tensors
+from shardwise.engines.training.probe import needs_all_tensors, treats_elements_alike
 from tests.engines.conformance.harness import Cluster, Net
 from tests.engines.conformance.test_habits import Lookahead
 from tests.engines.training.optimizers import Extragradient, Lamb, Polyak
@@ -76,6 +76,7 @@ ACROSS = {
     "depth": lambda parameters: Scaled(parameters, by_depth),
     "noisy clip": lambda parameters: Scaled(parameters, lambda *both: clip(*both) * torch.rand(())),
     "sharpness": Sharpness,
+    "with a lock": locked,
     "wrapped": lambda parameters: Lookahead(Scaled(parameters, clip)),
 }
 APART = {
@@ -86,7 +87,6 @@ APART = {
     "torch's noise": lambda parameters: Scaled(parameters, lambda one, _: torch.rand_like(one)),
     "other noise": lambda parameters: Scaled(parameters, lambda *_: random.random() + numpy.random.rand()),
     "one tensor": lambda parameters: Scaled([next(parameters)], clip),
-    "cannot be copied": locked,
 }
 
 
@@ -95,6 +95,77 @@ APART = {
 def test_the_answer(name, device):
     optimizer = (ACROSS | APART)[name](Net().to(device).parameters())
     assert needs_all_tensors(optimizer) is (name in ACROSS)
+
+
+class Lion(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        for group in self.param_groups:
+            for parameter in (one for one in group["params"] if one.grad is not None):
+                state = self.state[parameter]
+                if len(state) == 0:
+                    state.update(mean=torch.zeros_like(parameter), step=torch.tensor(0))
+                state["step"] += 1
+                update = self.shaped(state["mean"] * 0.9 + 0.1 * parameter.grad, state["step"].item())
+                parameter.data -= min(group["lr"], 1) * update
+                torch._foreach_lerp_([state["mean"]], [parameter.grad], 0.01)
+        return loss
+
+    def shaped(self, update, step):
+        return torch.tanh(update / 0.1)
+
+
+def lion_with(shaped):
+    return type("Variant", (Lion,), {"shaped": shaped})
+
+
+def normalised(update):
+    return update / update.norm()
+
+
+MASK = torch.ones(4, dtype=torch.float64)
+UNALIKE = {
+    "norm": lion_with(lambda _, update, step: normalised(update)),
+    "late norm": lion_with(lambda _, update, step: normalised(update) if step > 100 else update),
+    "late product": lion_with(lambda _, update, step: update @ update if step > 100 else update),
+    "shape": lion_with(lambda _, update, step: update * len(update)),
+    "mask": lion_with(lambda _, update, step: update * MASK),
+    "noise": lion_with(lambda _, update, step: update + torch.randn_like(update)),
+    "lamb": Lamb,
+    "adafactor": torch.optim.Adafactor,
+}
+
+
+@pytest.mark.parametrize("name", ["lion", *UNALIKE])
+def test_only_pointwise_code_counts_as_elementwise(name):
+    assert treats_elements_alike(UNALIKE.get(name, Lion)(Net().parameters())) is (name == "lion")
+
+
+@pytest.mark.parametrize("name", ["sharded_ddp", "fsdp"])
+def test_an_elementwise_one_has_its_state_cut_evenly(ranks, name):
+    def script(run):
+        model, optimizer = run.prepared(nn.Sequential(nn.Linear(7, 400), nn.Linear(400, 5)), Lion)
+        for seed in range(3):
+            optimizer.step(lambda seed=seed: optimizer.zero_grad() or run.backward(model, seed))
+        held = sum(entry["mean"].numel() for entry in optimizer.state.values())
+        assert abs(held / sum(one.numel() for one in model.parameters()) - len(run.ranks) / 3) < 0.06
+        return run.weights(model)
+
+    Cluster(ranks(3), name, {"bucket_mb": 1}).assert_parity(script)
+
+
+def test_what_no_trial_could_foresee_is_refused_when_it_comes_and_can_be_declared(ranks):
+    def script(run, **declared):
+        kind = lion_with(lambda _, update, step: update - update[0] if step > 6 else update)
+        return run.train(*run.prepared(optimizer=type("Late", (kind,), declared)), range(8))
+
+    cluster = Cluster(ranks(2), "sharded_ddp", {})
+    assert all("`elementwise = False`" in text for text in cluster.errors(script))
+    cluster.assert_parity(lambda run: script(run, elementwise=False))
 
 
 def test_it_leaves_the_optimizer_its_hooks_and_the_random_state_alone():
