@@ -321,6 +321,38 @@ class ShardedParameter(ShardedWeight, DTensor):
             return self
         return super().shortcut(operation)
 
+    def _edit_shards(self, operation: Operation) -> bool:
+        """Update each element from those of tensors that are cut alike, as an average does, if that is the call."""
+        access, tensors = self._access, operation.tensors
+        if not all(map(self._is_cut_like, tensors)):
+            return False
+        if torch.is_grad_enabled() and any(one.requires_grad for one in tensors):
+            return False
+        options = access.parallelism.options
+        if access.unit.is_fetched or options.find_unused_parameters or options.on_drift != "raise":
+            return False
+        numbers = [
+            one
+            for one in compat.tree_leaves((operation.args, operation.kwargs))
+            if not isinstance(one, Tensor)
+        ]
+        access.parallelism.world.lockstep.note(
+            f"writing to {self.label()}",
+            repr(numbers).encode(),
+            lambda *_: f"The ranks wrote different values to {self.label()}. Write the same on all.",
+        )
+        expire_views()
+        operation.map(lambda one: one.to_local().data if isinstance(one, ShardedParameter) else one).run()
+        return True
+
+    def _is_cut_like(self, other: Tensor) -> bool:
+        if type(other) is not ShardedParameter or other._access.is_released:
+            return False
+        own, shard = self._access.shard, other._access.shard
+        is_plain = shard.split is None and other._padded.dtype == other.dtype  # and no master
+        cuts = [(one.ranks, one.shape, one.padded.device) for one in (own, shard)]
+        return is_plain and cuts[0] == cuts[1]
+
     @classmethod
     def compute(cls, operation: Operation) -> Any:
         if operation.function is torch.autograd.grad:
@@ -332,6 +364,10 @@ class ShardedParameter(ShardedWeight, DTensor):
         if operation.function is torch.autograd.backward and any(isinstance(one, cls) for one in inputs):
             leaves = [one.graph_leaf() if isinstance(one, cls) else one for one in inputs]
             return torch.autograd.backward(*operation.args, **operation.kwargs | {"inputs": leaves})
+        if operation.writes_each_element and not operation.is_over_lists:
+            target = operation.tensors[0]
+            if isinstance(target, cls) and target._edit_shards(operation):
+                return operation.args[0]
         return call_on_whole(operation)
 
 

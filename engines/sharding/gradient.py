@@ -146,7 +146,8 @@ class ShardedGradient(GatheredOnDemand):
         call_on_whole(Operation(Tensor.copy_, (self, values)))
 
     def shortcut(self, operation: Operation) -> Any:
-        if not (operation.rescales or (not self.pieces.is_sum and operation.edits_each_element)):
+        is_of_state = not self.pieces.is_sum and operation.writes_each_element and len(operation.tensors) == 1
+        if not (operation.rescales or is_of_state):
             return super().shortcut(operation)
         expire_views()
         for piece in self.pieces.held():

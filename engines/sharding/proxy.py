@@ -112,11 +112,10 @@ class Operation:
         return isinstance(factor, int | float) or (type(factor) is Tensor and factor.ndim == 0)
 
     @property
-    def edits_each_element(self) -> bool:
-        """Whether it changes each element of its only tensor in the same way, and so can be done to a shard."""
-        if self.effect is not Effect.WRITES or len(self.tensors) > 1:
-            return False
-        return self.name == "fill_" or is_pointwise(self.name)
+    def writes_each_element(self) -> bool:
+        """Whether it changes each element of its first argument by those at the same place in the others."""
+        name = self.name.removeprefix("_foreach_")
+        return self.effect is Effect.WRITES and (name in ("fill_", "copy_", "zero_") or is_pointwise(name))
 
     @property
     def converts_nothing(self) -> bool:

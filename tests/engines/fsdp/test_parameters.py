@@ -338,3 +338,30 @@ def test_any_sequence_of_edits_and_steps(ranks, actions):
         return run.train(model, optimizer, [0]), [one.clone() for one in kept]
 
     Cluster(ranks(3), "fsdp", {}).assert_parity(script, 1e-5)
+
+
+def test_an_average_in_another_sharded_model_gathers_nothing(cluster):
+    def script(run):
+        teacher = run.engine.prepare(torch.manual_seed(1) and Net().requires_grad_(False))
+        model, optimizer = run.prepared(torch.manual_seed(2) and Net())
+        for seed in range(2):
+            run.train(model, optimizer, [seed])
+            lockstep = None if run.is_reference else run.engine.parallelism.world.lockstep
+            before = lockstep and lockstep.calls
+            for average, parameter in zip(teacher.parameters(), model.parameters(), strict=True):
+                average.data.mul_(0.9).add_(parameter.data, alpha=0.1)
+            with torch.no_grad():
+                torch._foreach_lerp_(list(teacher.parameters()), list(model.parameters()), 0.2)
+            assert before == (lockstep and lockstep.calls)
+        return run.weights(teacher)
+
+    cluster.assert_parity(script)
+
+
+def test_an_edit_of_each_element_by_another_number_on_each_rank_is_refused(several):
+    def script(run):
+        model, optimizer = run.prepared()
+        model.head.weight.data.add_(run.engine.rank)
+        run.train(model, optimizer)
+
+    assert all("wrote different values to 'head.weight'" in text for text in several.errors(script))
