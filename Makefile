@@ -9,7 +9,7 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lint test test-strict test-scripts test-install test-xla test-emulated-gpu test-gpu ci
-.PHONY: test-transformers docs bench bench-gpu
+.PHONY: test-transformers test-lightning docs bench bench-gpu
 
 # pip 24.1 and later reject the metadata of Catalyst 22.4.
 $(VENV)/.base: pyproject.toml constraints.txt
@@ -72,6 +72,13 @@ test-transformers-%: $(VENV)/.dev
 	PYTHONPATH=$(abspath $(VENV))/transformers-$* $(BIN)/python -m pytest -p no:huggingface_hub -p no:cacheprovider \
 		tests/plugins/transformers/test_releases.py $(ARGS)
 
+test-lightning: test-lightning-2.4.0 test-lightning-2.5.6
+
+test-lightning-%: $(VENV)/.dev
+	$(PIP) --no-deps --no-compile --upgrade --target $(VENV)/lightning-$* lightning==$* pytorch-lightning==$*
+	PYTHONPATH=$(abspath $(VENV))/lightning-$* $(BIN)/python -m pytest -p no:cacheprovider --cases one \
+		tests/plugins/lightning -k 'weights_of_one_device or resumes_under or read_our_file' $(ARGS)
+
 # torch_xla needs torch 2.9, the oldest that is supported, so the core suite runs in its environment too.
 test-xla: export PJRT_DEVICE = CPU
 test-xla: export TPU_SKIP_MDS_QUERY = 1
@@ -85,7 +92,7 @@ ci: $(VENV)/.dev
 	$(MAKE) test ARGS="-m 'not gpu and not xla' --cases each-value --durations 20"
 	$(MAKE) test-strict ARGS='--cases one'
 	$(MAKE) test-emulated-gpu ARGS='--cases one tests/engines/conformance tests/test_emulated_cuda.py'
-	$(MAKE) --jobs 2 --output-sync test-transformers
+	$(MAKE) --jobs 2 --output-sync test-transformers test-lightning
 	$(MAKE) test-xla ARGS='--cases one -m "not gpu and not scripts"'
 
 bench: $(VENV)/.bench

@@ -107,7 +107,13 @@ class SharedLoaders(TrainerBase):
             self._trainer,
         )
         is_left_alone = trainer.predicting and (has_indices(given) or not self._deals_out)
-        if self._overrides is None or self.world_size == 1 or is_left_alone:
+        if self._overrides is None or self.world_size == 1:
+            return given
+        if is_left_alone:
+            if type(wrapper := sampler_of(given)).__name__ == "UnrepeatedDistributedSamplerWrapper":
+                # Each rank takes its turns of the order that it draws, which must therefore be the same.
+                order = self.engine.broadcast(list(internals.WRAPPED_SAMPLER.of(wrapper)))
+                internals.WRAPPED_SAMPLER.set(self._overrides, wrapper, order)
             return given
         if isinstance(given, PreparedLoader):
             return SharedLoader(given, given)

@@ -217,3 +217,14 @@ def test_own_loaders_of_unequal_length_are_trained_on_in_full(ranks):
         return first.state_dict(), second.state_dict()
 
     assert_as_one_device(ranks(2), "fsdp", script)
+
+
+def test_predict_follows_one_order_of_a_sampler_that_the_ranks_seed_apart(ranks):
+    def script(scene):
+        order = torch.Generator().manual_seed(torch.distributed.get_rank())
+        rows = scene.loader(9).dataset
+        loader = DataLoader(rows, 2, sampler=torch.utils.data.SubsetRandomSampler(range(9), order))
+        return torch.cat(scene.trainer().predict(Task(), loader))
+
+    predictions = torch.cat(on_ranks(ranks(2), "ddp", script))
+    assert len(predictions) == len(predictions.unique(dim=0)) == 9
