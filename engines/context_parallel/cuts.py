@@ -21,6 +21,8 @@ class Group:
     def __init__(self, ranks: Collectives, meet: Callable[[], None]) -> None:
         self.ranks, self.meet = ranks, meet
         self.rank, self.size, self.device = ranks.rank, ranks.size, ranks.device
+        #: Whether gradients were on when a sequence was last cut.
+        self.trains = False
         #: For a whole tensor without a gradient, how it was last cut and the result.
         self.constants = WeakIdKeyDictionary()
 
@@ -105,18 +107,18 @@ class Cut:
     def take(self, whole: Tensor) -> Tensor:
         """This rank's positions. The layers share those of a constant, such as a rotary table, as they share it."""
         if whole.requires_grad or not torch.is_grad_enabled() or whole.is_inference():
-            return self._take(whole)
+            return self.copy_own(whole)
         base = whole if (base := compat.view_base(whole)) is None else base
         key = self, compat.version(whole), whole.storage_offset(), whole.shape, whole.stride(), whole.dtype
         if self.group.constants.get(base, [None])[0] != key:
-            self.group.constants[base] = key, self._take(whole)
+            self.group.constants[base] = key, self.copy_own(whole)
         return self.group.constants[base][1].detach()
 
     def gather(self, own: Tensor) -> Tensor:
         """All ranks of the group must call."""
         return _Gather.apply(own, self)
 
-    def _take(self, whole: Tensor) -> Tensor:
+    def copy_own(self, whole: Tensor) -> Tensor:
         dim, apart = self.dim + 1, whole.unflatten(self.dim, (self.outer, self.length, self.inner))
         parts = [apart.narrow(dim, chunk.start, len(chunk)) for chunk in self.chunks()]
         return torch.cat(parts, dim).flatten(dim - 1, dim + 1)

@@ -30,6 +30,7 @@ Sliced.rule = rules.apply
 
 #: What transformers calls the arguments that have the positions in their second dimension.
 _SEQUENCES = ("input_ids", "inputs_embeds")
+_CUTTING = "cutting a sequence"
 _CHECKPOINT = "_gradient_checkpointing_func"
 #: Reading a batch makes the host wait for a GPU, and a loader that is wrong is wrong from the start.
 _BATCHES_READ_ON_A_GPU = 3
@@ -38,12 +39,9 @@ _WHOLE_RESULT_BYTES = 256 * 2**20
 
 
 class ContextParallel:
-    def __init__(self, grid: Grid, parallelism: Parallelism, meet: Any = None) -> None:
+    def __init__(self, grid: Grid, parallelism: Parallelism) -> None:
         self._partition, self._ranks = grid.groups("context"), grid.group("context")
-        self._parallelism, self._spreads_experts = (
-            getattr(meet, "__self__", parallelism),
-            grid.expert_size > 1,
-        )
+        self._parallelism, self._spreads_experts = parallelism, grid.expert_size > 1
         #: How many batches have been compared, and how many entries are running.
         self.batches = self.depth = 0
 
@@ -71,7 +69,7 @@ class ContextParallel:
         }
         for module in dict.fromkeys([model] * has_forward(model) + pretrained):
             if not any(isinstance(one, _Entry) for one in overrides_of(module)):
-                _Entry(module, self, cuts=takers.intersection(module.modules()) == {module})
+                _Entry(module, self, cuts=not takers.intersection(module.modules()) - {module})
         for layer in find_experts(model):
             if layer.fused is not None and (self._spreads_experts or _is_of_transformers(type(layer.fused))):
                 _FusedExperts(layer.module, self)
@@ -86,10 +84,15 @@ class ContextParallel:
             with self._parallelism.unwatched():
                 self._agree(tensor if batch is None else batch)
         group, length, tensor = self._group, tensor.shape[dim], tensor.to(self._group.device)
+        group.trains = torch.is_grad_enabled()
+        if (
+            group.trains and not compat.in_backward()
+        ):  # a plain backward is watched only on several data ranks
+            self._parallelism.hooks.take_over()
         if length < 2 * group.size:
             return tensor
         cut = Cut.even(group, length, dim % tensor.ndim)
-        return self.converted(tensor, lambda one: sliced(cut.take(group.with_mean_gradient(one)), cut))
+        return self.converted(tensor, lambda one: sliced(cut.copy_own(group.with_mean_gradient(one)), cut))
 
     def joined(self, values: Any, most_bytes: float = math.inf) -> Any:
         """With whole tensors in place of the sliced ones. All ranks of the group must call."""
@@ -122,7 +125,10 @@ class ContextParallel:
         read = [one for one in tensors if is_read and not (one.is_floating_point() and one.grad_fn)]
         state = randomness.capture(group.device)
         marks = [tuple(one.shape) for one in tensors], fingerprint(read), fingerprint(state)
-        told = lockstep.gather("cutting a sequence", marks)
+        lockstep.log.remedies[_CUTTING] = (
+            "All ranks of a context group must run each forward, also to evaluate."
+        )
+        told = lockstep.gather(_CUTTING, marks)
         if other := next((at for at, one in enumerate(told) if one[:2] != told[0][:2]), None):
             raise ShardwiseError(
                 f"Ranks {self._ranks[0]} and {self._ranks[other]} compute slices of one sequence but were given "
@@ -130,7 +136,7 @@ class ContextParallel:
                 "augmentations by it too."
             )
         if any(one != told[0] for one in told):
-            randomness.restore(lockstep.broadcast("cutting a sequence", state), group.device)
+            randomness.restore(lockstep.broadcast(_CUTTING, state), group.device)
 
 
 class _Override(ForwardOverride):
@@ -154,20 +160,29 @@ class _Entry(_Override):
     """On the prepared model and each transformers model in it. The innermost of those `cuts`."""
 
     def __init__(self, module: nn.Module, context: ContextParallel, *, cuts: bool) -> None:
-        names = list(inspect.signature(module.forward).parameters) if cuts else []
+        names = list(inspect.signature(module.forward).parameters)
         super().__init__(module, context)
-        self._places = {name: names.index(name) for name in _SEQUENCES if name in names}
+        self._cuts = cuts
+        self._keys = [key for name in _SEQUENCES if name in names for key in (name, names.index(name))]
+
+    def _sequences(self, given: dict[Any, Any]) -> list[Any]:
+        """The keys of the arguments to cut. A wrong choice would cost memory, and not the result."""
+        tensors = {key: one for key, one in given.items() if isinstance(one, Tensor) and one.ndim > 1}
+        # `generate` passes a cache, and then runs whole on each rank, with that rank's own prompts.
+        is_generating = not torch.is_grad_enabled() and any(_is_a(one, "Cache") for one in given.values())
+        if not self._cuts or is_generating:
+            return []
+        if self._keys or any(isinstance(one, Sliced) for one in tensors_in(given)):
+            return [key for key in self._keys if key in tensors]
+        return [key for key, one in tensors.items() if one.ndim == 2 and one.dtype == torch.int64][:1]
 
     def run(self, context: ContextParallel, args: Any, kwargs: Any) -> Any:
         given, trains = dict(enumerate(args)) | kwargs, torch.is_grad_enabled()
-        # `generate` passes a cache, and then runs whole on each rank, with that rank's own prompts.
-        if self._places and (trains or not any(_is_a(one, "Cache") for one in given.values())):
-            for key in (key for place in self._places.items() for key in place):
-                if isinstance(tensor := given.get(key), Tensor) and tensor.ndim > 1:
-                    given[key] = context.split(tensor, 1, (args, kwargs))
+        for key in self._sequences(given):
+            given[key] = context.split(given[key], 1, (args, kwargs))
         context.depth += 1
         try:
-            with _checkpointing_plainly(self.module) if trains and self._places else contextlib.nullcontext():
+            with _checkpointing_plainly(self.module) if trains and self._cuts else contextlib.nullcontext():
                 output = self.__wrapped__(*[given.pop(at) for at in range(len(args))], **given)
         finally:
             context.depth -= 1

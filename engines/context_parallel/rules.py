@@ -5,24 +5,27 @@ rule costs memory and never the result.
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 import string
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.engines.batch.axes import DIM_POSITIONS, Operation, names, tensors_among
+from shardwise.engines import compat
+from shardwise.engines.batch.axes import DIM_POSITIONS, Operation, names
 from shardwise.engines.batch.reductions import targets_weight
 from shardwise.engines.context_parallel.attention import attend
 from shardwise.engines.context_parallel.cuts import Cut
-from shardwise.engines.context_parallel.sliced import Sliced, on_slices, own, piece, sliced, whole
+from shardwise.engines.context_parallel.sliced import Sliced, on_slices, own, piece, sliced, summed, whole
 
 Rule = Callable[[Operation], Any]
 
-_RANDOM = names("dropout alpha_dropout rand_like randn_like randint_like bernoulli normal uniform")
+_RANDOM = names("dropout alpha_dropout rrelu rand_like randn_like randint_like bernoulli normal uniform")
 #: Beside those that torch tags as pointwise.
 _POINTWISE = _RANDOM | names(
     """radd rmul rdiv rtruediv truediv floordiv rpow mod and or xor invert iand ior multiply divide subtract negative
@@ -42,6 +45,8 @@ _ALONG: dict[str, tuple[int, int | None]] = {
 
 
 def apply(operation: Operation) -> Any:
+    if str(operation.function) == "bitsandbytes.gemm_4bit.default":  # QLoRA's linear layer
+        return _over_last(operation)
     module = getattr(operation.function, "__module__", None) or "torch"
     is_torchs = module.partition(".")[0] == "torch" and not module.startswith(
         ("torch._ops", "torch.distributed")
@@ -49,7 +54,7 @@ def apply(operation: Operation) -> Any:
     if not is_torchs or operation.kwargs.get("out") is not None:
         return NotImplemented
     rule = _RULES.get(operation.name) or (_pointwise if _is_pointwise(operation.name) else None)
-    is_covered = rule is not None and (rule is _pointwise or not operation.writes)
+    is_covered = rule is not None and (rule in (_pointwise, _assigned) or not operation.writes)
     return rule(operation) if rule and is_covered else NotImplemented
 
 
@@ -57,7 +62,8 @@ def apply(operation: Operation) -> Any:
 def _is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, one) for one in getattr(packet, "overloads", list)()]
-    return name in _POINTWISE or any(torch.Tag.pointwise in one.tags for one in overloads)
+    is_tagged = any(torch.Tag.pointwise in one.tags for one in overloads)
+    return name in _POINTWISE or (is_tagged and name != "equal")  # which gives one answer for all elements
 
 
 def _first(operation: Operation) -> Any:
@@ -73,9 +79,9 @@ def _largest(tensors: Sequence[Tensor]) -> Any:
 
 
 def _results(result: Any, cut: Cut, dim: Callable[[Tensor], int]) -> Any:
-    for one in tensors_among([result]):
-        sliced(one, cut.at(dim(one)))
-    return result
+    return compat.tree_map(
+        lambda one: sliced(one, cut.at(dim(one))) if isinstance(one, Tensor) else one, result
+    )
 
 
 def _pointwise(operation: Operation) -> Any:
@@ -129,7 +135,7 @@ def _summed(operation: Operation, tensor: Sliced, dims: list[int]) -> Any:
         bool(operation.argument(2, "keepdim", "keepdims")),
         torch.promote_types(dtype, torch.float32),
     )
-    total = tensor.cut.group.sum(own(tensor).sum(dims, keeps, dtype=wide))
+    total = summed(tensor, dims, keeps, wide)
     if operation.name == "mean":
         total = total / math.prod(tensor.shape[dim] for dim in dims)
     is_widened = operation.name == "sum" and tensor.is_cuda and torch.is_autocast_enabled("cuda")
@@ -141,7 +147,7 @@ def _over_last(operation: Operation) -> Any:
     name, tensor = operation.name, _first(operation)
     if tensor is None or operation.kwargs.get("max_norm") or operation.kwargs.get("scale_grad_by_freq"):
         return NotImplemented
-    touched = int(name in ("linear", "view_as_complex"))
+    touched = int(name in ("linear", "gemm_4bit", "view_as_complex"))
     if name in ("layer_norm", "rms_norm"):
         shape = operation.argument(1, "normalized_shape")
         touched = 1 if isinstance(shape, int) else len(shape)
@@ -206,16 +212,45 @@ def _reordered(operation: Operation) -> Any:
 
 
 def _joined(operation: Operation) -> Any:
-    """A key-value cache starts from an empty vector, which `cat` passes over."""
+    """A key-value cache starts from a tensor without positions."""
     lead, stacks = _largest(operation.tensors), operation.name == "stack"
-    dims = [lead.cut.dim if one.ndim == lead.ndim and one.numel() else None for one in operation.tensors]
-    dim = operation.argument(1, "dim", "axis", default=0) % (lead.ndim + stacks)
-    if not stacks and dim == lead.cut.dim and len(dims) - dims.count(None) > 1:
+    cut, dim = lead.cut, operation.argument(1, "dim", "axis", default=0) % (lead.ndim + stacks)
+    dims = [cut.dim if one.ndim == lead.ndim and one.shape[cut.dim] else None for one in operation.tensors]
+    if not stacks and dim == cut.dim and len(dims) - dims.count(None) > 1:
         return NotImplemented
-    if any(one.ndim > 1 and not one.numel() for one in operation.tensors):
+    return sliced(on_slices(operation, cut, dims), cut.at(cut.dim + (stacks and dim <= cut.dim)))
+
+
+def _repeated(operation: Operation) -> Any:
+    if (tensor := _first(operation)) is None:
         return NotImplemented
-    cut = lead.cut.at(lead.cut.dim + (stacks and dim <= lead.cut.dim))
-    return sliced(on_slices(operation, lead.cut, dims), cut)
+    shape, cut = _shape_of(operation, tensor), tensor.cut
+    dim = cut.dim + len(shape) - tensor.ndim
+    if not shape[dim]:
+        return NotImplemented
+    cut = dataclasses.replace(cut, dim=dim, outer=cut.outer * shape[dim] // cut.whole_size)
+    return sliced(operation.map(own).run(), cut)
+
+
+def _allocated(operation: Operation) -> Any:
+    """Memory for as many positions in the same place, which the model is about to fill."""
+    if (tensor := _first(operation)) is None or operation.kwargs:
+        return operation.map(own).run()
+    shape, cut = _shape_of(operation, tensor), tensor.cut
+    if len(shape) != tensor.ndim or shape[cut.dim] != cut.whole_size:
+        return operation.map(own).run()
+    return sliced(own(tensor).new_empty(cut.resized(shape, cut.own_size)), cut)
+
+
+def _assigned(operation: Operation) -> Any:
+    tensor, index, value = operation.args
+    is_a_view = all(one is ... or type(one) is slice for one in (index if type(index) is tuple else [index]))
+    if not (isinstance(tensor, Sliced) and is_a_view and getattr(value, "ndim", 0) <= tensor.ndim):
+        return NotImplemented
+    if (view := _indexed(Operation(Tensor.__getitem__, (tensor, index), {}, 0))) is NotImplemented:
+        return NotImplemented
+    view.copy_(value) if isinstance(value, Tensor) else view.fill_(value)
+    return None
 
 
 def _indexed(operation: Operation) -> Any:
@@ -320,13 +355,21 @@ def _loss(operation: Operation) -> Any:
     return total.to(losses.dtype)
 
 
+def _opened(operation: Operation) -> Any:
+    """Runs the body of a function that torch writes in Python, past its question whether a subclass handles it."""
+    function = operation.function
+    scope = function.__globals__ | {"has_torch_function": lambda _: False}
+    body = types.FunctionType(function.__code__, scope, None, function.__defaults__)
+    return body(*operation.args, **operation.kwargs)
+
+
 def _each(rule: Rule, text: str) -> dict[str, Rule]:
     return dict.fromkeys(names(text), rule)
 
 
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(_ALONG, _along),
-    **_each(_converted, "to type_as cuda new_zeros new_ones new_full new_empty"),
+    **_each(_converted, "to type_as cuda new_zeros new_ones new_full"),
     **_each(_over_last, "linear embedding layer_norm rms_norm one_hot pad view_as_real view_as_complex"),
     **_each(_reshaped, "view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze"),
     **_each(_expanded, "expand expand_as broadcast_to"),
@@ -337,6 +380,10 @@ _RULES: dict[str, Rule] = {
     **_each(_loss, "cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss huber_loss"),
     **_each(_loss, "binary_cross_entropy binary_cross_entropy_with_logits"),
     "getitem": _indexed,
+    "setitem": _assigned,
+    "repeat": _repeated,
+    "new_empty": _allocated,
     "einsum": _einsum,
+    "multi_head_attention_forward": _opened,
     "scaled_dot_product_attention": attend,
 }

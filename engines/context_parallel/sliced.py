@@ -90,7 +90,9 @@ def own(value: Any) -> Any:
 
 
 def sliced(tensor: Any, cut: Cut) -> Any:
-    """Turns a plain tensor, which nothing else may refer to, into a `Sliced`."""
+    """Turns a new plain tensor into a `Sliced`. If a hook may have saved it, that keeps the plain one."""
+    if compat.saved_tensor_hook():
+        tensor = tensor.as_subclass(Tensor) if tensor.requires_grad else tensor.detach()
     assert tensor.shape[cut.dim] == cut.own_size, (tensor.shape, cut)
     tensor.__class__, tensor.cut = Sliced, cut
     return tensor
@@ -100,9 +102,14 @@ def whole(value: Any) -> Any:
     """All ranks of the group must call, for a `Sliced`."""
     if not isinstance(value, Sliced):
         return value
-    if value.requires_grad and not torch.is_grad_enabled():
-        _refuse_inside_function("mixes the positions of a sequence")
+    _refuse_mixing_inside_function(value)
     return value.cut.gather(own(value))
+
+
+def summed(tensor: Sliced, dims: list[int], keepdim: bool, dtype: torch.dtype) -> Tensor:
+    """Over dimensions among which are the positions. All ranks of the group must call."""
+    _refuse_mixing_inside_function(tensor)
+    return tensor.cut.group.sum(own(tensor).sum(dims, keepdim, dtype=dtype))
 
 
 def piece(tensor: Tensor, cut: Cut) -> Tensor:
@@ -133,6 +140,7 @@ def on_slices(operation: Operation, cut: Cut, dims: Iterable[int | None]) -> Any
 def on_whole_tensors(operation: Operation) -> Any:
     slices = {id(one): one for one in operation.tensors if isinstance(one, Sliced)}
     copies = {key: whole(one) for key, one in slices.items()}
+    written = set(map(id, operation.written))
     counters = {key: _version_counter(one) for key, one in copies.items()}
     result = operation.map(lambda value: copies.get(id(value), value)).run()
     storages = [
@@ -150,7 +158,7 @@ def on_whole_tensors(operation: Operation) -> Any:
                 site.line,
                 registry=_warned,
             )
-        if compat.version(counter) != version:
+        if key in written or compat.version(counter) != version:
             own(tensor).copy_(tensor.cut.take(copy))
             result = tensor if result is copy else result
         elif any(storage is copy.untyped_storage() for storage in storages):
@@ -196,23 +204,34 @@ def _without_rule(operation: Operation) -> Any:
     return on_whole_tensors(operation)
 
 
-def _running_function() -> tuple[Any, bool]:
-    """The innermost autograd function that is running, unless it is a checkpoint, and whether in its backward."""
+def _running_function() -> dict[str, Any]:
+    """The variables of the innermost autograd function's `apply`: `cls` in forward, and `self` in backward.
+
+    A checkpoint does not count, since it runs the same code again.
+    """
     frame: Any = sys._getframe(1)
     while frame is not None and (module := frame.f_globals.get("__name__")) != "torch.utils.checkpoint":
         if module == "torch.autograd.function" and frame.f_code.co_name.startswith("apply"):
-            return frame.f_locals.get("cls"), "cls" not in frame.f_locals
+            return frame.f_locals
         frame = frame.f_back
-    return None, False
+    return {}
 
 
 def _is_given_slices(operation: Operation) -> bool:
     """Autograd gives a function's backward, and a reentrant checkpoint, the gradient of this rank's positions."""
-    return operation.name == "backward" or (not torch.is_grad_enabled() and _running_function()[1])
+    return operation.name == "backward" or (not torch.is_grad_enabled() and "self" in _running_function())
+
+
+def _refuse_mixing_inside_function(tensor: Sliced) -> None:
+    """Its backward would mix the gradients of this rank's positions alone."""
+    if tensor.cut.group.trains and not torch.is_grad_enabled():
+        arguments = _running_function().get("args", ())
+        if any(one.requires_grad for one in tensors_among(arguments)):
+            _refuse_inside_function("mixes the positions of a sequence")
 
 
 def _refuse_inside_function(what: str) -> None:
-    if (function := _running_function()[0]) is not None:
+    if (function := _running_function().get("cls")) is not None:
         raise ShardwiseError(
             f"The autograd function {function.__name__} {what} ({Site.here()}), and context_parallel cannot see "
             "into its backward. Use the model's implementation in plain torch, or remove context_parallel."

@@ -34,6 +34,8 @@ class HeldHooks:
         self.due: dict[Tensor, Iterable[Hook]] = {}
         self.is_holding = self.are_any = False
         self.before_backward: Callable[[], object] = lambda: None
+        #: Takes over the user's new hooks, for a backward that nothing else will announce.
+        self.take_over: Callable[[], object] = lambda: None
         #: Called in the user's thread, when a plain backward that the engine watches raises.
         self.on_failed_backward: Callable[[], object] = lambda: None
 

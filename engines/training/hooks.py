@@ -45,6 +45,7 @@ class ParameterHooks:
         #: For the coming backward: a bit for each hooked parameter, and the ranks' masks of them.
         self._shared: tuple[dict[Tensor, int], Callable[[], tuple[int, int]]] | None = None
         self._backward: int | None = None
+        parallelism.hooks.take_over = self.follow
 
     def follow(self, loss: Tensor | None = None) -> None:
         """Before a backward: take over the hooks that are new. Their handles go on working."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from shardwise import PeerError, ShardwiseError
 from tests.engines.context_parallel.models import (
     VOCABULARY,
     Decoder,
@@ -155,6 +156,84 @@ def test_lora(ranks):
         return peft.get_peft_model(language_model("llama"), config)
 
     assert_parity(ranks(2), "fsdp", 2, make)
+
+
+def test_qlora(ranks, tmp_path):
+    quantized = pytest.importorskip("tests.engines.quantized.models")
+    quantized.write(tmp_path, vocab_size=VOCABULARY)
+    assert_parity(ranks(2), "fsdp", 2, lambda: quantized.adapted(quantized.base(tmp_path, "nf4")), atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "size", "experts"), [("fsdp", 2, 4), ("sharded_ddp", 4, 2), ("ddp", 2, 2)])
+def test_expert_parallelism_on_the_same_ranks(ranks, name, size, experts):
+    options = {"expert_parallel": {"size": experts}, "activation_checkpointing": name == "fsdp"}
+    assert_parity(ranks(4), name, size, model_of("mixtral"), kind="padded", options=options)
+
+
+@pytest.mark.parametrize("loop", ["fused", "skipping", "dense"])
+def test_expert_parallelism_in_a_model_of_ones_own(ranks, loop):
+    from tests.engines.expert_parallel.models import WIDTH, Mixture
+
+    class Mixed(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](self[0](x.flatten(0, 1)))[0]).view(x.shape)
+
+    def make():
+        return Decoder(lambda: Mixed(nn.Linear(12, WIDTH), Mixture(loop), nn.Linear(WIDTH, 12)))
+
+    options = {"expert_parallel": {"size": 2}}
+    assert_parity(ranks(4), "fsdp", 2, make, decoders_loss, kind="padded", options=options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("fsdp", {"sharding": "hybrid", "shard_size": 2, "find_unused_parameters": True}),
+        ("sharded_ddp", {"cpu_offload": True}),
+        ("oss", {"overlap_all_gather": True}),
+    ],
+)
+def test_the_engines_own_options(ranks, name, options):
+    assert_parity(ranks(4), name, 2, Decoder, decoders_loss, kind="padded", options=options)
+
+
+def test_a_hook_on_a_weight_sees_the_whole_sequences_gradient(ranks):
+    def script(engine, ranks):
+        model = engine.prepare(Decoder())
+        model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        decoders_loss(model, batch("plain", 0, ranks), engine).backward()
+        return model.head.weight.grad
+
+    assert_parity(ranks(2), "ddp", 2, script=script)
+
+
+def test_an_error_in_one_ranks_backward_reaches_all_and_they_go_on(ranks):
+    def fail(gradient):
+        raise MemoryError
+
+    def script(engine, ranks):
+        model, inputs = engine.prepare(Decoder()), batch("plain", 0, ranks)
+        if engine.name != "plain":
+            logits = model(engine.split_sequence(inputs["input_ids"], dim=1))
+            if engine.rank == 1:
+                logits.register_hook(fail)
+            with pytest.raises(MemoryError if engine.rank else PeerError):
+                engine.backward(logits.mean())
+            model.zero_grad()
+        engine.backward(decoders_loss(model, inputs, engine))
+        return model.tokens.weight.grad
+
+    assert_parity(ranks(2), "ddp", 2, script=script)
+
+
+def test_a_forward_on_one_rank_alone_is_an_error_and_no_hang(ranks):
+    def job():
+        with started("ddp", 2, timeout=5) as engine:
+            model = engine.prepare(language_model("llama"))
+            with pytest.raises(ShardwiseError, match="must run each forward, also to evaluate"):
+                engine.barrier() if engine.rank else model(**batch("plain", 0, [0]))
+
+    ranks(2).run(job)
 
 
 def test_dropout_differs_between_slices_and_repeats_in_recomputation(ranks):

@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import ConfigError, ShardwiseError
 from shardwise.engines.context_parallel.sliced import Sliced
-from tests.engines.context_parallel.models import Decoder, assert_parity, decoders_loss, started
+from tests.engines.context_parallel.models import Block, Decoder, assert_parity, decoders_loss, started
 
 
 def like(x, *shape):
@@ -32,9 +33,25 @@ def attention(x, **options):
     return result.transpose(1, 2).flatten(2)
 
 
+def torchs_layer(x):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True, dtype=x.dtype)
+    mask = nn.Transformer.generate_square_subsequent_mask(x.size(1), dtype=x.dtype)
+    return layer(x, mask, is_causal=True) + layer.self_attn(x, x, x, key_padding_mask=like(x)[..., 0])[0]
+
+
+def filled(x):
+    result = x.new_empty(x.shape)
+    result[..., :2].copy_(x[..., 2:])
+    result[..., 2:] = like(x)[0, :, 2:]
+    result[:, 1:, 3:] = 0.5
+    return result
+
+
 def assigned(x):
     x = x * 1
     x[:, 2:4] = 3 * x[:, :2]
+    x[:, -1] = x[:, 0].cos()
     x[..., 0].mul_(2)
     return x
 
@@ -63,6 +80,9 @@ KEEP_THE_SLICE = {
     "causal": functools.partial(attention, is_causal=True),
     "masked": lambda x: attention(x, attn_mask=like(x, x.size(1), x.size(1)), scale=0.3),
     "unmasked": attention,
+    "filled": filled,
+    "repeated": lambda x: torch.cat([x, x[..., 4:]], 2).flatten(0, 1).repeat(2, 1).view(2, *x.shape)[1],
+    "torch's layer": torchs_layer,
     "centred": lambda x: x - x.mean(1, keepdim=True) + x.sum() / x.numel(),
     "losses": lambda x: x * F.cross_entropy(x.mT, classes(x), ignore_index=1) + F.mse_loss(x, like(x)),
     "soft losses": lambda x: (
@@ -79,6 +99,7 @@ ANY = KEEP_THE_SLICE | {
     "contracted": lambda x: x @ (x.mT @ x) / 9,
     "selected": lambda x: x + x[x > 0].sum() + len(torch.where(x > 0)[0]),
     "assigned": assigned,
+    "compared": lambda x: x + torch.equal(x, x * (torch.arange(x.size(1)) > 0)[:, None]),
 }
 
 
@@ -127,6 +148,16 @@ class Scan(torch.autograd.Function):
         return gradient.flip(1).cumsum(1).flip(1)
 
 
+class Centre(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x - x.double().mean(1, keepdim=True)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient - gradient.mean(1, keepdim=True)
+
+
 class Applying(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -135,6 +166,15 @@ class Applying(nn.Module):
 
 def test_an_autograd_function_that_treats_each_position_by_itself_trains(ranks):
     assert_parity(ranks(2), "ddp", 2, lambda: Decoder(lambda: Applying(Cube.apply)), decoders_loss)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_of_the_users_own_trains(ranks, is_reentrant):
+    class Checkpointed(Block):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=is_reentrant)
+
+    assert_parity(ranks(2), "ddp", 2, lambda: Decoder(Checkpointed), decoders_loss)
 
 
 def write_through_a_view(x):
@@ -151,6 +191,7 @@ def write_under_a_view(x):
     ("function", "message"),
     [
         (Scan.apply, "Scan mixes the positions"),
+        (Centre.apply, "Centre mixes the positions"),
         (write_through_a_view, "is a copy under context_parallel"),
         (write_under_a_view, "is a copy under context_parallel"),
         (lambda x: torch.autograd.grad(x.sum(), x), "A gradient with respect to a sliced sequence"),
@@ -180,11 +221,19 @@ def test_the_user_is_told_where_no_memory_is_saved(ranks):
     def job():
         with started("ddp", 2) as engine:
             with pytest.warns(UserWarning, match="no sequence to cut"):
-                engine.prepare(Decoder())(torch.ones(2, 8).long())
+                engine.prepare(nn.Linear(3, 3))(torch.ones(2, 8, 3))
             with pytest.warns(UserWarning, match="'cumsum' is not known"):
                 engine.split_sequence(torch.ones(1, 8, 2**20, requires_grad=True), dim=1).cumsum(1)
 
     ranks(2).run(job)
+
+
+def test_any_models_token_ids_are_cut(ranks):
+    def job():
+        with started("ddp", 2) as engine:
+            return repr(engine.prepare(Decoder())(torch.ones(2, 8).long()))
+
+    assert ranks(2).run(job)[0].startswith("Sliced(positions 0:2 and 6:8 of 8 in dim 1")
 
 
 def test_without_the_option_a_sequence_stays_as_it_is():
