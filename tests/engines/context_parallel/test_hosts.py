@@ -8,6 +8,7 @@ import shardwise
 from tests.engines.context_parallel.models import batch, language_model
 
 pytest.importorskip("transformers")
+pytestmark = pytest.mark.scripts
 
 TWO = {"context_parallel": {"size": 2}}
 

@@ -33,11 +33,11 @@ def saved_bytes(model, inputs):
 )
 def test_a_rank_saves_its_share_of_the_activations(ranks, architecture, kind, recomputes):
     def job():
-        sizes = []
-        for size in (1, 4):
-            with started("ddp", size, activation_checkpointing=recomputes) as engine:
-                model = engine.prepare(language_model(architecture))
-                sizes.append(saved_bytes(model, batch(kind, 0, [0], length=256)))
-        return sizes[1] / sizes[0]
+        model, inputs = language_model(architecture), batch(kind, 0, [0], length=256)
+        if recomputes:
+            model.gradient_checkpointing_enable()
+        alone = saved_bytes(model, inputs)
+        with started("ddp", 4) as engine:
+            return saved_bytes(engine.prepare(model), inputs) / alone
 
     assert max(ranks(4).run(job)) <= 1.15 / 4

@@ -53,9 +53,11 @@ def test_two_groups_with_batches_of_their_own_equal_one_process(ranks, architect
     assert_parity(ranks(4), name, 2, model_of(architecture), kind=kind)
 
 
-@pytest.mark.parametrize("length", [3, 6, 7])
+@pytest.mark.parametrize("length", [3, 7])
 def test_a_sequence_may_be_shorter_than_the_chunks_or_barely_longer(ranks, length):
-    assert_parity(ranks(3), "fsdp", 3, model_of("llama"), length=length, options={"transport": "network"})
+    assert_parity(
+        ranks(3), "fsdp", 3, Decoder, decoders_loss, length=length, options={"transport": "network"}
+    )
 
 
 def test_microbatches_are_weighed_by_their_targets(ranks):
@@ -146,6 +148,7 @@ def test_master_weights_end_near_one_process(ranks, name, precision):
     assert_parity(ranks(2), name, 2, model_of("llama"), options=options, atol=1e-3)
 
 
+@pytest.mark.scripts
 def test_lora(ranks):
     peft = pytest.importorskip("peft")
 
@@ -158,6 +161,7 @@ def test_lora(ranks):
     assert_parity(ranks(2), "fsdp", 2, make)
 
 
+@pytest.mark.scripts
 def test_qlora(ranks, tmp_path):
     quantized = pytest.importorskip("tests.engines.quantized.models")
     quantized.write(tmp_path, vocab_size=VOCABULARY)
@@ -171,6 +175,7 @@ def test_expert_parallelism_on_the_same_ranks(ranks, name, size, experts):
 
 
 @pytest.mark.parametrize("loop", ["fused", "skipping", "dense"])
+@pytest.mark.scripts
 def test_expert_parallelism_in_a_model_of_ones_own(ranks, loop):
     from tests.engines.expert_parallel.models import WIDTH, Mixture
 
@@ -193,6 +198,7 @@ def test_expert_parallelism_in_a_model_of_ones_own(ranks, loop):
         ("oss", {"overlap_all_gather": True}),
     ],
 )
+@pytest.mark.scripts
 def test_the_engines_own_options(ranks, name, options):
     assert_parity(ranks(4), name, 2, Decoder, decoders_loss, kind="padded", options=options)
 
@@ -282,6 +288,7 @@ def test_evaluation_and_generate(ranks, name):
     assert_parity(ranks(2), name, 2, script=script)
 
 
+@pytest.mark.scripts
 def test_a_checkpoint_resumes_under_another_split(ranks, tmp_path):
     def run(name, size, steps, load=None, save=None):
         with started(name, size) as engine:

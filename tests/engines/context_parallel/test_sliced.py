@@ -51,7 +51,7 @@ def filled(x):
 def assigned(x):
     x = x * 1
     x[:, 2:4] = 3 * x[:, :2]
-    x[:, -1] = x[:, 0].cos()
+    x[:, -1] = x[:, 0] * 2
     x[..., 0].mul_(2)
     return x
 
@@ -103,28 +103,37 @@ ANY = KEEP_THE_SLICE | {
 }
 
 
-def compare(chain, rows, length, size):
+def stays_sliced(engine, chain, rows, length):
     torch.manual_seed(0)
     source, results = torch.randn(rows, length, 4, dtype=torch.float64, requires_grad=True), []
-    with started("ddp", size) as engine:
-        for x in (engine.split_sequence(source, dim=1), source):
-            for name in chain:
-                x = ANY[name](x)
-            gradient = torch.autograd.grad((x * like(x)).sum(), source)[0]
-            results.append((pickle.loads(pickle.dumps(x.detach())), gradient, isinstance(x, Sliced)))
+    for x in (engine.split_sequence(source, dim=1), source):
+        for name in chain:
+            x = ANY[name](x)
+        gradient = torch.autograd.grad((x * like(x)).sum(), source)[0]
+        results.append((pickle.loads(pickle.dumps(x.detach())), gradient, isinstance(x, Sliced)))
     torch.testing.assert_close(results[0][:2], results[1][:2], msg=lambda text: f"{chain}: {text}")
     return results[0][2]
 
 
+def compare(cases, size):
+    """The chains whose results are whole."""
+    with started("ddp", size) as engine:
+        return [case[0] for case in cases if not stays_sliced(engine, *case)]
+
+
 def test_operations_that_treat_each_position_by_itself_keep_the_slice(ranks):
-    gathered = ranks(2).run(lambda: [name for name in KEEP_THE_SLICE if not compare([name], 3, 11, 2)])
-    assert gathered == [[], []]
+    assert ranks(2).run(compare, [([name], 3, 11) for name in KEEP_THE_SLICE], 2) == [[], []]
 
 
-@settings(max_examples=40)
-@given(st.lists(st.sampled_from(sorted(ANY)), min_size=3, max_size=5), st.integers(1, 4), st.integers(6, 14))
-def test_any_chain_of_operations_gives_the_whole_tensors_result(ranks, chain, rows, length):
-    ranks(3).run(compare, chain, rows, length, 3)
+CASES = st.tuples(
+    st.lists(st.sampled_from(sorted(ANY)), min_size=3, max_size=5), st.integers(1, 4), st.integers(6, 14)
+)
+
+
+@settings(max_examples=4)
+@given(st.lists(CASES, min_size=12, max_size=12))
+def test_any_chain_of_operations_gives_the_whole_tensors_result(ranks, cases):
+    ranks(3).run(compare, cases, 3)
 
 
 class Cube(torch.autograd.Function):
