@@ -138,7 +138,7 @@ def outline(layer: Any) -> None:
 def refuse_other_kinds(model: nn.Module) -> None:
     """torchao's quantized weights are tensor subclasses that can be neither sent nor cut."""
     for name, parameter in model.named_parameters():
-        if type(parameter).__module__.startswith(("torchao.quantization.", "torchao.dtypes.")):
+        if type(parameter).__module__.startswith(("torchao.quantization", "torchao.dtypes")):
             raise ShardwiseError(
                 f"'{name}' is a {type(parameter).__name__} of torchao, which cannot be spread over ranks. "
                 "Quantize the model with bitsandbytes."
