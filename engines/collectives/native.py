@@ -14,6 +14,7 @@ from shardwise.engines.collectives.base import (
     REDUCE_SCATTER,
     Collectives,
     Finish,
+    finished,
     segments,
 )
 from shardwise.engines.compat.distributed import all_gather_flat, reduce_scatter_flat
@@ -76,6 +77,12 @@ class GlooOnGpuCollectives(Collectives):
     @override
     def _all_reduce(self, flat: Tensor, source: Tensor | None) -> Finish:
         return self._mean(flat if source is None else source, flat.copy_)
+
+    @override
+    def _all_to_all(self, output: Tensor, flat: Tensor, sizes: Sequence[Sequence[int]]) -> Finish:
+        super()._all_to_all(on_host := torch.empty_like(output, device="cpu"), flat.cpu(), sizes)()
+        output.copy_(on_host)
+        return finished
 
     def _mean(self, flat: Tensor, deliver: Callable[[Tensor], object]) -> Finish:
         total = flat.to(torch.promote_types(flat.dtype, torch.float32), copy=True)

@@ -13,6 +13,7 @@ from shardwise.engines import compat
 from shardwise.engines.collectives.base import even_sizes
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.modules import adapters
+from shardwise.engines.modules.quantized import is_quantized
 from shardwise.engines.options import Checked, option
 from shardwise.engines.sharding.shards import is_composite
 
@@ -107,12 +108,12 @@ def adapters_around(module: Any) -> list[Any]:
 
 def _fault(layer: ExpertLayer, uses: collections.Counter[Tensor]) -> str | None:
     for parameter in layer.parameters:
-        if not parameter.is_floating_point() or is_composite(parameter) or hasattr(parameter, "quant_state"):
+        if not parameter.is_floating_point() or is_composite(parameter) or is_quantized(parameter):
             return "their weights are quantized, or not of a floating-point type"
         if uses[parameter] > 1:
             return "another layer shares their weights"
     for module in layer.inner:
-        if isinstance(module, compat.BatchNorm) or compat.own_buffers(module).keys() & module.state_dict():
+        if isinstance(module, compat.BatchNorm) or _saves_buffers(module):
             return (
                 f"their {type(module).__name__} keeps buffers or statistics, which only one rank would update"
             )
@@ -120,6 +121,10 @@ def _fault(layer: ExpertLayer, uses: collections.Counter[Tensor]) -> str | None:
         if not adapters.is_instance(adapter, "peft.tuners.lora.layer", "ParamWrapper"):
             return f"of the adapters on fused experts it takes LoRA, and not {type(adapter).__name__}"
     return None
+
+
+def _saves_buffers(module: nn.Module) -> bool:
+    return any(name in module.state_dict() for name in compat.own_buffers(module))
 
 
 def _find(module: nn.Module, name: str, block: tuple[str, nn.Module] | None) -> Iterator[ExpertLayer]:

@@ -291,3 +291,21 @@ def test_a_rank_that_stalls_is_named_after_the_timeout(transport, tmp_path):
 
     RankPool(3).run_to_the_end(script)
     assert ["Rank 1 stalled" in path.read_text() for path in tmp_path.iterdir()] == [True, True]
+
+
+@pytest.mark.parametrize("transport", WITH_NCCL)
+@settings(max_examples=5)
+@given(flat=st.lists(st.sampled_from([0, 1, 17, 1_500_001]), min_size=9, max_size=9))
+def test_an_all_to_all_brings_each_rank_its_bytes(ranks, transport, flat):
+    sizes = [flat[:3], flat[3:6], flat[6:]]
+
+    def script():
+        with engine_on(transport) as engine:
+            everyones = [values(one, sum(sizes[one]), torch.int8).byte() for one in range(3)]
+            expected = torch.cat([everyones[one].split(sizes[one])[engine.rank] for one in range(3)])
+            engine.parallelism.replicas.all_to_all(
+                output := torch.zeros_like(expected), everyones[engine.rank], sizes
+            )
+            assert torch.equal(output, expected)
+
+    ranks(3).run(script)

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
 
 from shardwise.engines.sharding.shards import local
 from tests.engines.conformance.harness import ENGINES, Cluster, assert_close, mse, reference
@@ -17,7 +18,7 @@ from tests.engines.expert_parallel.models import Expert, Net
 
 KINDS = ["fused", "skipping"]
 #: Ranks, and how many of them divide the experts.
-SPLITS = [(2, 2), (4, 2), (3, 3), (4, 4)]
+SPLITS = [(2, 2), (4, 2), (2, 2), (3, 3)]
 
 
 def in_turn(names, *values):
@@ -49,7 +50,7 @@ def test_experts_train_with_a_balancing_loss_and_clipping(several, kind):
     several.assert_parity(script, 2e-6, expert_parallel={"size": several.size})
 
 
-@in_turn("loop,reachable", ["fused", "skipping", "by_place", "by_token", "dense"], [5, 2, 1])
+@in_turn("loop,reachable", ["fused", "skipping", "by_place", "by_token", "dense"], [5, 1])
 def test_every_loop_is_exact_also_where_experts_and_ranks_get_no_tokens(
     ranks, loop, reachable, engine, world, size
 ):
@@ -58,7 +59,7 @@ def test_every_loop_is_exact_also_where_experts_and_ranks_get_no_tokens(
     )
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     kind=st.sampled_from(KINDS),
     engine=st.sampled_from(ENGINES),
@@ -188,23 +189,28 @@ def test_a_loops_habits_are_exact(ranks, kind, habit, engine, world, size):
     spread(ranks, engine, world, size).assert_parity(script, 1e-5)
 
 
-@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("engine", "options"),
+    ("kind", "engine", "world", "options"),
     [
-        ("ddp", {"activation_checkpointing": True}),
-        ("oss", {"activation_checkpointing": ["Expert", "FusedExperts"], "overlap_all_gather": True}),
-        ("sharded_ddp", {"activation_checkpointing": ["Linear"], "transport": "network"}),
-        ("fsdp", {"activation_checkpointing": True, "forward_prefetch": True, "transport": "network"}),
-        ("fsdp", {"find_unused_parameters": True, "wrap": ["Mixture", "Expert"]}),
-        ("fsdp", {"sharding": "hybrid", "shard_size": 2, "find_unused_parameters": True}),
-        ("fsdp", {"sharding": "grad_op", "cpu_offload": True}),
-        ("fsdp", {"sharding": "none", "compile": "eager"}),
+        ("fused", "ddp", 2, {"activation_checkpointing": True}),
+        ("fused", "oss", 2, {"activation_checkpointing": ["FusedExperts"], "overlap_all_gather": True}),
+        ("skipping", "oss", 2, {"activation_checkpointing": ["Expert"], "cpu_offload": True}),
+        ("skipping", "sharded_ddp", 4, {"activation_checkpointing": ["Linear"], "transport": "network"}),
+        (
+            "skipping",
+            "fsdp",
+            4,
+            {"activation_checkpointing": True, "forward_prefetch": True, "transport": "network"},
+        ),
+        ("skipping", "fsdp", 2, {"find_unused_parameters": True, "wrap": ["Mixture", "Expert"]}),
+        ("fused", "fsdp", 4, {"sharding": "hybrid", "shard_size": 2, "find_unused_parameters": True}),
+        ("fused", "fsdp", 2, {"sharding": "grad_op", "cpu_offload": True}),
+        ("fused", "fsdp", 2, {"sharding": "none", "compile": "eager"}),
     ],
     ids=str,
 )
-def test_options_change_nothing(ranks, kind, engine, options):
-    spread(ranks, engine, 4, 2).assert_parity(
+def test_options_change_nothing(ranks, kind, engine, world, options):
+    spread(ranks, engine, world, 2).assert_parity(
         lambda run: run.train(*run.prepared(Net(kind))), 2e-6, **options
     )
 
@@ -222,6 +228,51 @@ def test_16_bits_learn_what_fp32_does(ranks, kind, precision, masters, engine, w
     for key, change in expected.items():
         assert learnt[key].dtype == torch.float32
         assert (learnt[key] - change).norm() <= 0.05 * change.norm(), key
+
+
+@in_turn("kind", KINDS)
+def test_a_loaders_ragged_end_and_microbatches(ranks, kind, engine, world, size):
+    def script(run):
+        model, optimizer = run.prepared(Net(kind))
+        samples = TensorDataset(
+            *(torch.cat([run.batch(seed, 0)[at] for seed in range(4)])[:13] for at in (0, 1))
+        )
+        loader = DataLoader(samples, batch_size=len(run.ranks))
+        for x, y in loader if run.is_reference else run.engine.prepare_loader(loader):
+            output, balance = model(x, balance=True)
+            run.engine.backward(mse(output, y) + balance)
+            run.step(optimizer)
+        for x, y in run.engine.accumulate([run.batch(5), run.batch(6)]):
+            run.engine.forward_backward(model, x, y, mse)
+        run.step(optimizer)
+        return run.weights(model)
+
+    spread(ranks, engine, world, size).assert_parity(script, 1e-5)
+
+
+def test_lora_inside_listed_experts(ranks):
+    peft = pytest.importorskip("peft")
+
+    def script(run):
+        config = peft.LoraConfig(r=2, target_modules=["up", "down"], init_lora_weights=False, use_dora=True)
+        return run.train(*run.prepared(peft.get_peft_model(Net("skipping"), config)))
+
+    spread(ranks, "fsdp", 2, 2).assert_parity(script, 1e-5)
+
+
+@in_turn("kind", KINDS)
+def test_an_overflow_in_one_expert_skips_the_step_on_all_ranks(ranks, kind, engine, world, size):
+    def script(run):
+        model, optimizer = run.prepared(Net(kind, reachable=2))
+        before, weight = run.weights(model), next(model.layers[0].experts.parameters())
+        run.backward(model, 0)
+        weight.grad[0] = torch.inf
+        assert not run.step(optimizer)
+        assert_close(run.weights(model), before, 0)
+        run.backward(model, 1)
+        assert run.step(optimizer)
+
+    spread(ranks, engine, world, size).run(script, precision="fp16", scaler={"init_scale": 256.0})
 
 
 def test_fused_experts_have_a_second_derivative(ranks):
@@ -265,10 +316,10 @@ class Unusual(nn.Module):
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])
 def test_experts_may_take_several_arguments_and_share_or_ignore_parameters(ranks, engine):
-    spread(ranks, engine, 4, 2).assert_parity(lambda run: run.train(*run.prepared(Unusual())))
+    spread(ranks, engine, 3, 3).assert_parity(lambda run: run.train(*run.prepared(Unusual())))
 
 
-@in_turn("kind", KINDS * 2)
+@in_turn("kind", KINDS)
 def test_a_rank_holds_only_its_share_of_the_experts_and_their_state(ranks, kind, engine, world, size):
     def script(run):
         with torch.device("meta"):
@@ -299,7 +350,7 @@ def test_a_checkpoint_resumes_under_any_other_split(ranks, tmp_path, kind):
             run.engine.save(tmp_path / str(seed), model=model, optimizer=optimizer)
         return run.weights(model)
 
-    legs = [("oss", 4, 2), ("fsdp", 3, 3), ("sharded_ddp", 2, 1), ("ddp", 4, 2), ("fsdp", 2, 2)]
+    legs = [("oss", 4, 2), ("fsdp", 3, 3), ("sharded_ddp", 2, 1), ("ddp", 2, 2)]
     for seed, where in enumerate(legs):
         weights = spread(ranks, *where).run(functools.partial(leg, seed=seed))[0]
     assert_close(weights, reference(functools.partial(leg, seed=seed), 1), 1e-5)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from shardwise.engines import pretrained
 from tests.engines.conformance.harness import Cluster, assert_close, reference
 from tests.engines.expert_parallel.test_parity import spread
 
@@ -102,9 +103,17 @@ def test_lora_on_fused_experts(ranks, kind, how, engine, size, recomputes):
     )
 
 
-def test_a_folder_fills_the_experts_and_transformers_loads_the_one_that_they_fill(ranks, tmp_path):
-    from shardwise.plugins.transformers import save_pretrained
+@pytest.mark.parametrize(("engine", "world"), [("fsdp", 2), ("ddp", 4)])
+def test_sequences_are_split_over_the_same_ranks(ranks, engine, world):
+    spread(ranks, engine, world, 2).assert_parity(
+        lambda run: run.weights(train(run, mixture(), padded=world == 4)),
+        2e-5,
+        replicas=world // 2,
+        context_parallel={"size": 2},
+    )
 
+
+def test_a_folder_fills_the_experts_and_transformers_loads_the_one_that_they_fill(ranks, tmp_path):
     torch.manual_seed(0)
     mixture().save_pretrained(tmp_path / "before")
 
@@ -112,7 +121,7 @@ def test_a_folder_fills_the_experts_and_transformers_loads_the_one_that_they_fil
         with torch.device("meta"):
             model = mixture()
         run.engine.load(tmp_path / "before", model=run.engine.prepare(model))
-        save_pretrained(run.engine, train(run, model), tmp_path / "after")
+        pretrained.save(train(run, model), tmp_path / "after", run.engine.parallelism)
 
     spread(ranks, "sharded_ddp", 4, 2).run(script)
     expected = reference(lambda run: run.weights(train(run, mixture())), 4)
