@@ -53,6 +53,8 @@ class Parallelism:
         self.hooks = HeldHooks()
         #: Under fp16, gradients carry the loss scale inside it, and nowhere else.
         self.loss_scaled: Callable[..., AbstractContextManager[None]] = lambda **_: contextlib.nullcontext()
+        #: Gives the tensor of which this rank holds only its own positions along a dimension.
+        self.split_sequence: Callable[[Tensor, int], Tensor] = lambda tensor, _: tensor
         #: For a layer's own traffic: inside, nothing is taken for a statistic of the batch.
         self.unwatched: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         #: Returns its first tensor, which from then on holds the samples of its second.
@@ -67,20 +69,9 @@ class Parallelism:
         """The ranks that hold the same layers as this one, and average their gradients."""
         return self.world.collectives(self.replica_groups())
 
-    def replica_groups(self) -> list[list[int]]:
+    def replica_groups(self, *, with_other_batches: bool = False) -> list[list[int]]:
+        """All replicas get other batches, unless some share their sequences."""
         return [list(range(self.world.size))]
-
-    @functools.cached_property
-    def data_ranks(self) -> Collectives:
-        """The replicas that get other batches. That is all of them, unless some share their sequences."""
-        return self.world.collectives(self.data_groups())
-
-    def data_groups(self) -> list[list[int]]:
-        return self.replica_groups()
-
-    def split_sequence(self, tensor: Tensor, dim: int) -> Tensor:
-        """The tensor, of which this rank holds only its own positions along `dim`."""
-        return tensor
 
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         """Refuse what `wrap` could not do, while nothing has changed. `earlier` models are prepared already."""

@@ -53,7 +53,7 @@ class Batches:
         self._parallelism, self._gradients = parallelism, gradients
         #: All that average their gradients. Those of the state have a batch each, and may be fewer.
         self.replicas = self._among(parallelism.replica_groups())
-        replicas = self._among(parallelism.data_groups())
+        replicas = self._among(parallelism.replica_groups(with_other_batches=True))
         self.state = State(parallelism.options, replicas)
         self.noise = Noise(parallelism.data_rank, parallelism.device, is_shared=replicas.size > 1)
         self.watcher = Watcher(self.state, self.noise, self._plain_backward)

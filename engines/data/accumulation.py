@@ -86,7 +86,7 @@ def _on_device(counts: Sequence[Any], parallelism: Parallelism) -> tuple[Sequenc
     )
     totals = sizes.clone()
     if parallelism.data_size > 1:
-        parallelism.data_ranks.sum_(totals)
+        parallelism.world.collectives(parallelism.replica_groups(with_other_batches=True)).sum_(totals)
     weights = torch.where(totals > 0, sizes * parallelism.data_size / totals, 0.0)
     return weights.unbind(), torch.where(totals > 0, totals / totals.sum(), 0.0).unbind()
 

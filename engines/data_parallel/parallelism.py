@@ -74,6 +74,8 @@ class DataParallel(Parallelism):
         self.data_rank, self.data_size = self.grid.index("data"), self.grid.size("data")
         self.tensor_parallel = TensorParallel(wanted, self.grid, world) if wanted and size > 1 else None
         self.context_parallel = ContextParallel(self.grid, self) if slices > 1 else None
+        if self.context_parallel is not None:
+            self.split_sequence = self.context_parallel.split
         self.gatherer = Gatherer(world)
         #: Made with the first model whose weights are sharded.
         self.units: Units | None = None
@@ -113,16 +115,8 @@ class DataParallel(Parallelism):
         return 1
 
     @override
-    def replica_groups(self) -> list[list[int]]:
-        return self.grid.groups("replica")
-
-    @override
-    def data_groups(self) -> list[list[int]]:
-        return self.grid.groups("data")
-
-    @override
-    def split_sequence(self, tensor: Tensor, dim: int) -> Tensor:
-        return tensor if self.context_parallel is None else self.context_parallel.split(tensor, dim)
+    def replica_groups(self, *, with_other_batches: bool = False) -> list[list[int]]:
+        return self.grid.groups("data" if with_other_batches else "replica")
 
     @functools.cached_property
     def _is_first_replica(self) -> bool:

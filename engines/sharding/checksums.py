@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from shardwise.engines import compat
 from shardwise.engines.sharding.shards import as_bytes
@@ -39,15 +38,15 @@ def _weights(device: torch.device) -> Tensor:
 class StateVersions:
     """The counters of an optimizer's state. A tensor that takes another's place shows too, as its own starts anew."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._keys = list(map(id, optimizer.state))
+    def __init__(self, state: dict[Any, Any]) -> None:
+        self._keys = list(map(id, state))
         try:
-            entries: list[Any] = list(map(dict.values, optimizer.state.values()))
+            entries: list[Any] = list(map(dict.values, state.values()))
             self._versions = compat.versions(list(itertools.chain.from_iterable(entries)))
         except (AttributeError, TypeError):  # it keeps more than tensors
             entries = [
                 [one for one in entry.values() if type(one) is Tensor] if isinstance(entry, dict) else []
-                for entry in optimizer.state.values()
+                for entry in state.values()
             ]
             self._versions = compat.versions(list(itertools.chain.from_iterable(entries)))
         self._lengths = list(map(len, entries))

@@ -81,6 +81,9 @@ class _Report:
     frozen_on_any: int
     #: A rank that lacks the parameter agrees with any other.
     frozen_on_all: int
+    #: Whether some rank has taken sharded state from the optimizer and edited it, and whether one has taken none.
+    edited_own_state: bool
+    left_state_alone: bool
 
     def merge(self, other: "_Report") -> "_Report":
         others = [one for one in self.settings[1:] + other.settings if one != self.settings[0]]
@@ -90,6 +93,8 @@ class _Report:
             self.edited_state or other.edited_state,
             self.frozen_on_any | other.frozen_on_any,
             self.frozen_on_all & other.frozen_on_all,
+            self.edited_own_state or other.edited_own_state,
+            self.left_state_alone or other.left_state_alone,
         )
 
 
@@ -123,15 +128,23 @@ class Agreement:
             return lambda: None
         edited, optimizer = self._edited(), binding.optimizer
         before = self._state_versions.get(optimizer)
-        state = set() if before is None else before.edited(StateVersions(optimizer))
+        state = set() if before is None else before.edited(StateVersions(stored_state(optimizer)))
         if (
             self._loads.get(optimizer, 0) != binding.loads
         ):  # new tensors' counters may equal the old by chance
             state = set(map(id, binding.parameters))
         with compat.without_subclass_overrides():
             frozen = _mask([at for at, one in enumerate(self._parameters) if not one.requires_grad])
+        was_used = getattr(optimizer.state, "was_used", False)
         report = _Report(
-            [_settings(binding)], _mask(edited), bool(state), frozen & ~self._absent, frozen | self._absent
+            *(
+                [_settings(binding)],
+                _mask(edited),
+                bool(state),
+                frozen & ~self._absent,
+                frozen | self._absent,
+            ),
+            *(was_used and bool(state), not was_used),
         )
         merged = self._parallelism.world.lockstep.carry("edits", report, _Report.merge)
         return lambda: self._check(binding, merged(), edited, state)
@@ -140,7 +153,7 @@ class Agreement:
         if not self._is_alone:
             self._steps += 1
             self._versions = self._read_versions()
-            self._state_versions[binding.optimizer] = StateVersions(binding.optimizer)
+            self._state_versions[binding.optimizer] = StateVersions(stored_state(binding.optimizer))
             self._loads[binding.optimizer] = binding.loads
 
     def verify(self) -> None:
@@ -199,6 +212,8 @@ class Agreement:
             self._complain(
                 "frozen", f"Only some ranks have frozen {name}. Set requires_grad alike on all ranks."
             )
+        if report.edited_own_state and report.left_state_alone:  # which no copy on another rank would show
+            self._complain("state", f"Only some ranks have edited their optimizer state. {_STATE_CAUSE}")
         is_due = self._steps < FIRST_STEPS or not self._steps % max(INTERVAL, len(self._parameters))
         if is_due and self._compared_all_at != self._steps:
             self._compared_all_at = self._steps

@@ -49,7 +49,7 @@ def mean(value: Tensor | float, label: str, parallelism: Parallelism) -> Tensor 
     lockstep.barrier(f"{label} of {wide} {tuple(value.shape)}")
     total = value.detach().to(parallelism.device, wide, copy=True).contiguous()
     if parallelism.data_size > 1:
-        parallelism.data_ranks.sum_(total)
+        parallelism.world.collectives(parallelism.replica_groups(with_other_batches=True)).sum_(total)
     return (total / parallelism.data_size).to(value.device, dtype)
 
 
@@ -68,7 +68,7 @@ def all_gather(rows: Tensor, is_filler: bool, parallelism: Parallelism) -> Tenso
     if any(row[2] for row in told) and not rows.requires_grad:  # its loss still has gradients for the others
         rows = rows.detach().requires_grad_()
     # A lane of its own, because in backward its collectives fall between those of the buckets.
-    replicas = world.collectives(parallelism.data_groups(), lane="all_gather")
+    replicas = world.collectives(parallelism.replica_groups(with_other_batches=True), lane="all_gather")
     return _AllGather.apply(
         rows.to(parallelism.device), lengths, replicas, parallelism.before_own_collective
     ).to(rows.device)

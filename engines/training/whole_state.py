@@ -31,6 +31,8 @@ class WholeState(MutableMapping[Any, Any]):
     def __init__(self, optimizer: Optimizer, parallelism: Parallelism) -> None:
         self.optimizer, self.parallelism = optimizer, parallelism
         self.stored: dict[Any, Any] = {}
+        #: Whether the program has reached for it since the last step.
+        self.was_used = False
         parameters = parameters_of(optimizer)
         lacks = [parallelism.state_shard(parameter) is None for parameter in parameters]
         #: Whether some rank has no part of a parameter's state, and so has to be told what it consists of.
@@ -43,6 +45,7 @@ class WholeState(MutableMapping[Any, Any]):
     def show(self) -> None:
         """Take the place of the optimizer's dict, which has changed or is new."""
         self.stored, self._outlines = stored_state(self.optimizer), None
+        self.was_used = False
         vars(self.optimizer)["state"] = self
 
     def hide(self) -> None:
@@ -71,10 +74,10 @@ class WholeState(MutableMapping[Any, Any]):
 
     def __getitem__(self, key: Any) -> Any:
         if not self._is_parameter(key):
-            return self.stored[key]
+            return self._used[key]
         outline = self._outline(key) if self.is_lacking[key] else {}
-        has_part = self.parallelism.state_shard(key) is not None
-        return _WholeEntry(self, key, self.stored.get(key, {}) if has_part else outline)
+        entry, has_part = self._used.get(key, {}), self.parallelism.state_shard(key) is not None
+        return _WholeEntry(self, key, entry if has_part else outline)
 
     def __contains__(self, key: object) -> bool:
         return bool(self[key]) if self._is_parameter(key) else key in self.stored
@@ -89,37 +92,43 @@ class WholeState(MutableMapping[Any, Any]):
         if not (isinstance(entry, _WholeEntry) and entry.parameter is key):
             values, entry = entry, _WholeEntry(self, key, {})
             entry.update(values)
+        self.was_used = True
         if self.parallelism.state_shard(key) is not None:
             self.stored[key] = entry.held
         elif self._outlines is not None:
             self._outlines[key] = entry.held
 
     def __delitem__(self, key: Any) -> None:
-        self.stored.pop(key, None)
+        self._used.pop(key, None)
         if self._outlines is not None:
             self._outlines.pop(key, None)
 
     def clear(self) -> None:
-        self.stored.clear()
+        self._used.clear()
         self._outlines = None
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.stored)
+        return iter(self._used)
 
     def __len__(self) -> int:
         return len(self.stored)
 
     def items(self) -> Any:
-        return self.stored.items()
+        return self._used.items()
 
     def values(self) -> Any:
-        return self.stored.values()
+        return self._used.values()
 
     def __repr__(self) -> str:
         return repr(self.stored)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.stored.__reduce_ex__(protocol)
+
+    @property
+    def _used(self) -> dict[Any, Any]:
+        self.was_used = True
+        return self.stored
 
     def _is_parameter(self, key: object) -> bool:
         return isinstance(key, Tensor) and key in self.is_lacking

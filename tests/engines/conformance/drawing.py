@@ -22,17 +22,17 @@ OPERATIONS = {
     "clip": [["engine", "norm", "value"]],
     "edit_gradient": [[NAME], [*EDITS, "assign", "drop", "constant", "all_reduce"]],
     "edit_weight": [[NAME], [*EDITS, "state_dict", "load_state_dict", "clamp_", "vector"]],
-    "edit_optimizer": [["lr", "clear", "reload", "replace", "regroup", "momentum"]],
+    "edit_optimizer": [["lr", "clear", "reload", "replace", "regroup", "momentum", "row"]],
     "edit_buffer": [["mul_", "assign"]],
     "swap": [["copy_", "data.copy_", "data ="]],
-    "hook": [[NAME], ["gradient", "accumulated", "forward", "before step", "after step"]],
+    "hook": [[NAME], ["gradient", "bounding", "accumulated", "forward", "before step", "after step"]],
     "freeze": [[NAME] * 3],
     "save": [["engine", "engine", "full", "state_dict"]],
     "fail": [["backward", "forward", "plain backward"], [None, RANK]],
     "read": [["weights", "norms", "forward", "no_grad", "inference"]],
     "move": [],
     "prepare_again": [],
-    "keep": [[NAME], ["data", "view", "deepcopy", "pickle"]],
+    "keep": [[NAME], ["data", "view", "gradient", "deepcopy", "pickle"]],
     "replace": [["parameter", "module", "prune", "tie"], [False, True]],
 }
 CARDS = [(name, *chosen) for name, choices in OPERATIONS.items() for chosen in itertools.product(*choices)]
@@ -90,6 +90,11 @@ def sequences(name, seed=None):
         if couples_samples(setting):
             setting["data"] = 3 if setting["data"] == 1 else setting["data"]  # one sample has no variance
             options |= {"chunks": 1} if name == "pipeline" else {}
+        if options.get("tensor_parallel") and setting["optimizer"] == "whole tensors":
+            setting["optimizer"] = "elementwise"
+        setting["forgets_aliases"] = (
+            bool(options["master_weights"] or options.get("tensor_parallel")) or name == "pipeline"
+        )
         size = 1 if name == "single" else 2 if options.get("tensor_parallel") else chance.choice([2, 2, 3])
         hand = [card for card in itertools.islice(cards, 6) if _applies(card, name, options)]
         yield size, options, setting, _steps(hand, name, options, editable(setting["architecture"]), chance)
@@ -97,6 +102,11 @@ def sequences(name, seed=None):
 
 def _applies(card, name, options):
     if options["master_weights"] and card[-1] in ("numpy", "GradScaler"):  # neither knows bf16
+        return False
+    if name == "pipeline" and card[-1] in (
+        "row",
+        "bounding",
+    ):  # a stage has its own state, and its microbatches
         return False
     if name == "pipeline":  # which trains through `forward_backward` alone
         is_by_hand = card[0] == "backward" and card[1] not in ("no_sync", "accumulate")
@@ -119,14 +129,7 @@ def _steps(hand, name, options, parameters, chance):
         )
         alone = chance.choice([0, 1]) if can_part else None
         drawn = {NAME: chance.choice(parameters), RANK: alone}
-        # One rank's edit of sharded state is not noticed where no other rank holds a part of that state.
-        is_unseen = operation == "edit_optimizer" and arguments[0] in ("momentum", "clear") and name != "ddp"
-        parts = (
-            operation in ONE_RANK_MAY_DO
-            and arguments != ["replace"]
-            and not is_unseen
-            and chance.random() < 0.2
-        )
+        parts = operation in ONE_RANK_MAY_DO and arguments != ["replace"] and chance.random() < 0.2
         steps += [(None, *step) for step in before]
         steps.append((alone if parts else None, operation, *(drawn.get(one, one) for one in arguments)))
         can_part &= not parts and RANK not in arguments

@@ -17,7 +17,34 @@ from tests.engines.batch.programs import LINEAR, OTHERS, samples
 from tests.engines.conformance.architectures import ARCHITECTURES
 from tests.engines.conformance.harness import ROWS, mse
 
+
+class Momentum(torch.optim.Optimizer):
+    """Not one of torch's, so it is tried at `prepare`."""
+
+    def __init__(self, groups):
+        super().__init__(groups, {"lr": 0.05})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        loss = closure and torch.enable_grad()(closure)()
+        for group in self.param_groups:
+            for one in (one for one in group["params"] if one.grad is not None):
+                mean = self.state[one].setdefault("momentum_buffer", torch.zeros_like(one))
+                one.sub_(mean.mul_(0.9).add_(self.shaped(one.grad + 0.05 * one)), alpha=group["lr"])
+        return loss
+
+    def shaped(self, gradient):
+        return gradient
+
+
+class TrustedMomentum(Momentum):
+    def shaped(self, gradient):
+        return gradient / (1 + gradient.norm() / 10)
+
+
 OPTIMIZERS = {
+    "elementwise": Momentum,
+    "whole tensors": TrustedMomentum,
     "sgd": lambda groups: torch.optim.SGD(groups, 0.05, momentum=0.9, weight_decay=0.05),
     "foreach": lambda groups: torch.optim.SGD(groups, 0.05, momentum=0.9, weight_decay=0.05, foreach=True),
     # A large eps keeps the gradient's scale in the update, and rounding noise out of it.
@@ -95,7 +122,7 @@ class Batches:
 class Script:
     """Each public method is one operation. `seen` gathers what they read. Without `learns` no step moves a weight."""
 
-    def __init__(self, run, folder, architecture, optimizer, data, loss, learns=True):
+    def __init__(self, run, folder, architecture, optimizer, data, loss, learns=True, forgets_aliases=False):
         self.run, self.engine, self.folder, self.kind, self.learns = (
             run,
             run.engine,
@@ -103,6 +130,8 @@ class Script:
             optimizer,
             learns,
         )
+        #: As where `release` casts the weights back, or brings them from other ranks.
+        self.forgets_aliases = forgets_aliases
         self.model = ARCHITECTURES[architecture]()
         self.model, self.optimizer = self.engine.prepare(self.model, self._new_optimizer())
         self.seen, self.handles, self.batches = [], [], Batches(run, data)
@@ -236,9 +265,14 @@ class Script:
         elif how == "replace":
             self.optimizer = self.engine.prepare(self.model, self._new_optimizer())[1]
             self.saved = None
-        else:
+        elif how == "momentum":
             for state in self.optimizer.state.values():
                 state.get("momentum_buffer", state.get("exp_avg")).mul_(0.5)
+        else:
+            for state in filter(None, map(self.optimizer.state.get, self.model.parameters())):
+                mean = state.get("momentum_buffer", state.get("exp_avg"))
+                mean[slice(-1, None) if mean.ndim else ()] = 0
+                self.seen.append(mean.float().clone())
 
     @torch.no_grad()
     def swap(self, how):
@@ -271,6 +305,8 @@ class Script:
             )
         elif parameter.requires_grad and how == "gradient":
             self.handles.append(parameter.register_hook(lambda gradient: gradient.flip(0)))
+        elif parameter.requires_grad and how == "bounding":
+            self.handles.append(parameter.register_hook(lambda gradient: torch.tanh(5 * gradient) / 5))
         elif parameter.requires_grad:
             self.handles.append(parameter.register_post_accumulate_grad_hook(mask))
 
@@ -344,7 +380,7 @@ class Script:
 
     def prepare_again(self):
         self.zero_grad("optimizer")
-        self.kept = None  # `release` moves the weights, and an alias stays behind
+        self.kept = None if self.forgets_aliases else self.kept
         if not self.run.is_reference:
             self.engine.release(self.model)
         self.engine.prepare(self.model, self.optimizer)
@@ -354,6 +390,8 @@ class Script:
         parameter = self.model.get_parameter(name)
         if how == "pickle":
             self.teacher = pickle.loads(pickle.dumps(self.model[0]))
+        elif how == "gradient":
+            self.kept = None if parameter.grad is None else parameter.grad.view(-1)
         elif how != "deepcopy":
             self.kept = parameter.data if how == "data" else parameter.detach()[1:]
         elif not prune.is_pruned(self.model):  # torch cannot copy that

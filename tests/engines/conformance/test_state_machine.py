@@ -5,9 +5,6 @@
 Each sequence gets an engine's options, a transport, an optimizer, a loss, an architecture, and even, uneven or ragged
 batches. Operations are dealt from a shuffled deck, so that the default number tries each under each engine. To add one,
 give `Script` in operations.py a method, and list it in drawing.py.
-
-Two things are left out: one rank's edit of sharded optimizer state, which is noticed only where another rank holds a
-part of that state, and a view that is kept across `release`.
 """
 
 import itertools
