@@ -58,6 +58,7 @@ nav:
       - offload.md
       - quantized.md
       - large-vocabularies.md
+      - long-sequences.md
       - experts.md
       - tensor-parallel.md
       - pipeline.md
