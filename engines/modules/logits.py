@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise.engines import compat
 from shardwise.engines.compat.subclasses import never_compiled, storageless
+from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.engines.options import Options
 from shardwise.engines.sharding.proxy import Effect, Operation, Proxy
@@ -28,6 +29,7 @@ from shardwise.engines.sharding.shards import is_dtensor
 _CASTS = frozenset(["to", "float", "double", "half", "bfloat16"])
 _ELEMENTWISE = _CASTS | {"mul", "__rmul__", "div", "__truediv__", "add", "sub", "tanh", "sigmoid", "clamp"}
 _RESHAPES = frozenset(["view", "reshape", "flatten", "contiguous"])
+_NEED_MEMORY = frozenset(["register_hook", "retain_grad", "requires_grad_", "data_ptr", "untyped_storage"])
 
 #: The layer's input, its weight, and its bias if it has one.
 Factors = Sequence[Tensor]
@@ -53,26 +55,24 @@ def defer_logits(model: nn.Module, options: Options) -> None:
 
 
 class Deferring(ForwardOverride):
-    """The logits get a copy of the weight, which no later step or freeing of a unit can change."""
+    """The logits get copies of their factors, which no later edit, step or freeing of a unit can change."""
 
     @never_compiled
-    def __call__(self, hidden: Tensor) -> Tensor:
+    def __call__(self, input: Tensor) -> Tensor:
         layer: Any = self.module
-        # With fewer rows, that copy would cost about what the logits do.
-        is_large = layer.out_features > layer.in_features and 2 * hidden.numel() >= layer.in_features**2
-        if not is_large or hidden.ndim < 2:
-            return self.__wrapped__(hidden)
-        kind, dtype = hidden.device.type, layer.weight.dtype
-        if torch.is_autocast_enabled(kind) and dtype != torch.float64:
-            hidden = hidden.to(dtype := torch.get_autocast_dtype(kind))
-        factors = [
-            one.to(hidden.device, dtype, copy=True) for one in (layer.weight, layer.bias) if one is not None
-        ]
-        if is_dtensor(factors[0]):  # tensor parallelism has split the logits already
-            return self.__wrapped__(hidden)
-        classes = storageless(_Classes, hidden.new_empty(()).expand(layer.out_features))
-        classes.factors = [hidden, *factors]
-        return classes * hidden[..., :1]
+        # With fewer rows, the weight's copy would cost about what the logits do.
+        is_large = layer.out_features > layer.in_features and 2 * input.numel() >= layer.in_features**2
+        if not is_large or input.ndim < 2 or compat.in_transform():
+            return self.__wrapped__(input)
+        is_cast = torch.is_autocast_enabled(kind := input.device.type) and input.dtype != torch.float64
+        dtype = torch.get_autocast_dtype(kind) if is_cast else None
+        given = [one for one in (input, layer.weight, layer.bias) if one is not None]
+        factors = [one.to(input.device, dtype, copy=True) for one in given]
+        if any(map(is_dtensor, factors)):  # tensor parallelism has split the logits already
+            return self.__wrapped__(input)
+        classes = storageless(_Classes, factors[0].new_empty(()).expand(layer.out_features))
+        classes.factors = factors
+        return classes * input[..., :1]
 
 
 class _Classes(Proxy):
@@ -108,11 +108,21 @@ class Logits(Proxy):
         return logits
 
     def stand_in(self, effect: Effect) -> Tensor:
-        return vars(self).get("successor", self) if effect > Effect.LOCATES else self
+        if effect <= Effect.LOCATES:
+            return self
+        if (
+            "successor" not in vars(self)
+            and self.requires_grad
+            and not any(one.requires_grad for one in self.factors)
+        ):
+            raise ShardwiseError(
+                "An autograd function, such as a reentrant checkpoint, has returned logits that chunked_loss "
+                "defers, and no gradient could pass through them. Use use_reentrant=False, or remove the option."
+            )
+        return vars(self).get("successor", self)
 
     def shortcut(self, operation: Operation) -> Any:
-        needs_memory = operation.name in ("register_hook", "retain_grad", "data_ptr", "untyped_storage")
-        return self._on_values(operation) if needs_memory else NotImplemented
+        return self._on_values(operation) if operation.name in _NEED_MEMORY else NotImplemented
 
     @classmethod
     def compute(cls, operation: Operation) -> Any:

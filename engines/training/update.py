@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -108,6 +109,7 @@ class ShardView:
                         continue
                     if may_be_offloaded and shard.values.is_cpu and not parameter.is_cpu:
                         _move_to_host(optimizer.state.get(parameter, {}))
+                        _show_on_host([vars(optimizer), group], undo)
                     held = parameter.grad if shard.whole else None
                     shown.append(one := _stand_in(parameter, shard, undo, known=known))
                     earlier.append((one, held if one is parameter else None))
@@ -181,6 +183,14 @@ def _move_to_host(state: dict[str, Any]) -> None:
     state.update(
         {name: one.cpu() for name, one in state.items() if isinstance(one, Tensor) and not one.is_cpu}
     )
+
+
+def _show_on_host(tables: list[dict[str, Any]], undo: contextlib.ExitStack) -> None:
+    """torch's fused steps copy these to their tensors' device without waiting, and a CPU would read them too soon."""
+    for table, name in itertools.product(tables, ("lr", "grad_scale", "found_inf")):
+        if isinstance(value := table.get(name), Tensor) and not value.is_cpu:
+            undo.callback(table.__setitem__, name, value)
+            table[name] = value.cpu()
 
 
 def _keep_in(memory: Tensor, stand_in: Tensor) -> None:

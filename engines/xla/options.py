@@ -7,6 +7,7 @@ from shardwise.engines.errors import ConfigError
 
 _MEANINGLESS = {
     "compile": "XLA compiles every step anyway",
+    "chunked_loss": "XLA's compiler decides which tensors exist",
     "bucket_mb": "XLA's compiler groups the collectives",
     "reduce_dtype": "XLA's compiler places the reductions",
     "device": "the variable PJRT_DEVICE chooses the devices",

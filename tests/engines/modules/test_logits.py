@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise.engines.modules.logits import Deferring
@@ -137,7 +138,24 @@ def test_logits_that_are_read_after_a_step_are_those_from_before():
     with torch.no_grad():
         logits, twin = head(hidden), copy.deepcopy(head)
         head.weight.data.zero_()
-        torch.testing.assert_close([logits.numpy(), twin(hidden).numpy()], [expected.numpy()] * 2)
+        again = twin(hidden)
+        hidden.zero_()
+        torch.testing.assert_close([logits.numpy(), again.numpy()], [expected.numpy()] * 2)
+
+
+def test_a_checkpoint_may_return_them_unless_it_is_reentrant():
+    head, hidden, targets = (
+        nn.Linear(WIDTH, CLASSES),
+        torch.randn(9, WIDTH, requires_grad=True),
+        torch.arange(9),
+    )
+    expected = torch.func.grad(lambda rows: flat(head(rows), targets))(hidden)
+    Deferring(head)
+    flat(checkpoint(head, hidden, use_reentrant=False), targets).backward()
+    transformed = torch.func.grad(lambda rows: flat(head(rows), targets))(hidden)
+    torch.testing.assert_close([hidden.grad, transformed], [expected] * 2)
+    with pytest.raises(shardwise.ShardwiseError, match="use_reentrant=False"):
+        flat(checkpoint(head, hidden, use_reentrant=True), targets)
 
 
 def test_the_peak_does_not_grow_with_rows_times_classes():
