@@ -58,7 +58,9 @@ def layout(mesh: Any, placements: Sequence[Placement], like: Tensor, dtype: torc
 def spread(values: Tensor, how: Any) -> Any:
     """A DTensor around `values`, with the dtype of the `layout`, which theirs may be finer than."""
     make: Any = DTensor
-    dtensor = make(values.new_empty(0, dtype=how.tensor_meta.dtype), how, requires_grad=False)
+    # Offloaded, it shows the device that it is used on, to which programs move their inputs.
+    device = how.mesh.device_type if values.is_cpu else values.device
+    dtensor = make(values.new_empty(0, dtype=how.tensor_meta.dtype, device=device), how, requires_grad=False)
     set_local(dtensor, values)
     return dtensor
 

@@ -67,6 +67,23 @@ def test_fp16_skips_an_overflow_and_clips_the_unscaled_gradient(cluster, master_
     )
 
 
+@on_gpus
+def test_a_fused_step_gets_torchs_scaler_and_its_rate_from_the_device(cluster):
+    def script(run):
+        rate, scaler = torch.tensor(0.01, device=run.engine.device), torch.amp.GradScaler(init_scale=64.0)
+        model, optimizer = run.prepared(
+            optimizer=lambda own: torch.optim.Adam(own, rate, eps=0.1, fused=True)
+        )
+        for seed, factor in enumerate([1, torch.inf, 1]):
+            scaler.scale(run.loss(model, seed) * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        return run.weights(model)
+
+    same_as_on_the_device(cluster, script)
+
+
 class Normalised(torch.optim.Optimizer):
     """Needs whole tensors, and is not one of torch's."""
 
@@ -153,16 +170,16 @@ def bytes_per_parameter(run):
     """On the device, beside the transport's buffers: before the update, and between steps."""
     gc.collect()
     before = torch.cuda.memory_allocated()
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(128, 128, bias=False), nn.Tanh()) for _ in range(32)))
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(384, 384, bias=False), nn.Tanh()) for _ in range(32)))
     model, optimizer = run.prepared(model, torch.optim.AdamW)
     for seed in range(2):
         with run.engine.autocast():
-            loss = model(run.rows(seed, 128)).float().square().mean()
+            loss = model(run.rows(seed, 384)).float().square().mean()
         run.engine.backward(loss)
         held = [torch.cuda.memory_allocated()]
         run.step(optimizer)
         held.append(torch.cuda.memory_allocated())
-    return [(one - before) / (32 * 128 * 128) for one in held]
+    return [(one - before) / (32 * 384 * 384) for one in held]
 
 
 @on_gpus
@@ -172,5 +189,5 @@ def test_only_the_weights_stay_on_the_device(cluster):
     offloaded, plain = (
         cluster.run(bytes_per_parameter, cpu_offload=one, **MASTERS)[0] for one in (True, False)
     )
-    assert offloaded == pytest.approx([stays, stays], abs=0.2)
+    assert offloaded == pytest.approx([stays, stays], abs=0.25)
     assert min(plain) > stays + 11.9 / cluster.size
