@@ -245,17 +245,15 @@ def _parallelism(sizes: Section, block: Block) -> Block:
         sizes.take(f"parallelism_config_{name}_size", number, 1)
         for name in ("dp_replicate", "dp_shard", "tp", "cp", "sp")
     )
-    if context > 1 or sequence > 1:
-        raise ConfigError(
-            f"'parallelism_config_{'cp' if context > 1 else 'sp'}_size' splits sequences over ranks, which no "
-            "engine does. Set it to 1, and save memory with engine.activation_checkpointing=true."
-        )
     details = ("cp_backend", "cp_comm_strategy", "sp_backend", "sp_attn_implementation", "sp_seq_length")
     sizes.finish(
         dict.fromkeys(f"parallelism_config_{key}" for key in (*details, "sp_seq_length_is_variable"))
     )
     found: Block = {"tensor_parallel": {"size": split}} if split > 1 else {}
+    if context * sequence > 1:
+        found["context_parallel"] = {"size": context * sequence}
     if block["name"] == "fsdp" and replicas > 1:
+        shards *= context * sequence
         found |= {"sharding": "hybrid", "shard_size": shards} if shards > 1 else {"sharding": "none"}
     elif block["name"] != "fsdp" and shards > 1:
         sizes.note("parallelism_config_dp_shard_size", "It needs distributed_type: FSDP.")

@@ -150,6 +150,20 @@ def test_deepspeeds_comments_are_skipped_outside_strings(saved):
     assert read(saved(text, "ds.json")) == deepspeeds(name="oss")
 
 
+@pytest.mark.parametrize(("stage", "name"), [(1, "oss"), (2, "sharded_ddp")])
+@pytest.mark.parametrize(
+    "keys", [{"offload_optimizer": {"device": "CPU", "pin_memory": True}}, {"cpu_offload": True}]
+)
+def test_the_optimizer_is_offloaded_at_the_first_two_stages(stage, name, keys):
+    assert read(zero(stage, **keys)) == deepspeeds(name=name, cpu_offload=True)
+
+
+def test_accelerates_context_ranks_hold_shards_too():
+    sizes = {f"parallelism_config_{key}_size": 2 for key in ("dp_replicate", "dp_shard", "cp")}
+    block, _ = read({"distributed_type": "FSDP", "parallelism_config": sizes})
+    assert (block["context_parallel"], block["sharding"], block["shard_size"]) == ({"size": 2}, "hybrid", 4)
+
+
 def test_narrow_master_weights_are_none():
     block, warned = read(zero() | {"bf16": ON | {"bf16_master_weights_and_grads": True}})
     assert (block["precision"], block["master_weights"]) == ("bf16", False)
