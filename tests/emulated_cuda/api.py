@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import time
+import types
 
 import torch
 import torch._dynamo  # which would look for Triton and real streams if it saw a GPU while being imported
@@ -66,6 +67,15 @@ class Event(torch.Event):
         return 1000 * (end.seconds - self.seconds)
 
 
+def _histc(values, *arguments):
+    """CUDA's also counts whole numbers, as transformers' routers ask."""
+    return torch.ops.aten.histc.out(
+        values.double(), *arguments, out=values.new_empty(0, dtype=torch.double)
+    ).to(values.dtype)
+
+
+_kernels = torch.library.Library("aten", "IMPL")
+_kernels.impl("histc", _histc, "CUDA")
 torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = _new_storage, _resize
 vars(torch.cuda).update(
     _lazy_init=lambda: None,
@@ -74,6 +84,9 @@ vars(torch.cuda).update(
     is_bf16_supported=lambda *_, **__: True,
     is_current_stream_capturing=lambda: False,
     get_device_capability=lambda device=None: (9, 0),
+    get_device_properties=lambda device=None: types.SimpleNamespace(
+        name="emulated", major=9, minor=0, memory_clock_rate=0, memory_bus_width=0
+    ),
     empty_cache=lambda: None,
     device_count=lambda: 2,
     current_device=accelerator.current_device_index,
