@@ -8,7 +8,14 @@ import pytest
 import torch
 
 from tests.engines.pretrained.models import VOCABULARY, build, transformers
-from tests.plugins.transformers.tuning import assert_same, make, outcome, rows, tune
+from tests.plugins.transformers.tuning import (
+    assert_same,
+    assert_tunes_as_one_process,
+    make,
+    outcome,
+    rows,
+    tune,
+)
 
 _SIZES = {"hidden_size": 8, "intermediate_size": 11, "num_hidden_layers": 2, "num_attention_heads": 2}
 #: What each does to its logits.
@@ -82,6 +89,13 @@ def test_each_rank_of_a_context_group_chunks_its_own_positions(ranks, tmp_path):
     actual, shares = ranks(2).run(job, engine)[0]
     assert_same(actual, job(None)[0])
     assert 0.3 < min(shares) <= max(shares) < 0.7
+
+
+def test_beside_tensor_parallelism_the_result_is_the_same(ranks, tmp_path):
+    args = {"per_device_train_batch_size": 6, "max_steps": 2}
+    engine = {"name": "ddp", "chunked_loss": True, "tensor_parallel": {"size": 2}}
+    model = functools.partial(build, "llama", num_key_value_heads=2, intermediate_size=24)
+    assert_tunes_as_one_process(ranks(2), engine, tmp_path, model, args=args)
 
 
 def test_metrics_and_label_smoothing_still_get_the_logits(ranks, tmp_path):
