@@ -42,7 +42,7 @@ def narrowed(model: nn.Module, options: Options) -> set[Tensor]:
         return set()
     wide = stay_wide(model)
     floats = (one for one in model.parameters() if one.dtype in DTYPES.values() and not is_quantized(one))
-    return set(floats) - wide
+    return {one for one in floats if one not in wide}
 
 
 def master_dtype(arrived_as: torch.dtype, narrow: torch.dtype, *, trainable: bool) -> torch.dtype:
