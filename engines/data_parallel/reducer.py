@@ -198,10 +198,10 @@ class Reducer:
         self.touched = []
         while self._assigned:
             self._assigned.pop().settle()
-        if copies := [
-            pair for one in self._buckets if isinstance(one, SegmentBucket) for pair in one.widen()
-        ]:
-            compat.foreach_copy_(*map(list, zip(*copies, strict=True)))
+        segments = [one for one in self._buckets if isinstance(one, SegmentBucket)]
+        for first in range(8):  # in parts, so that few gradients exist in both dtypes at once
+            if copies := [pair for one in segments[first::8] for pair in one.widen()]:
+                compat.foreach_copy_([wide for wide, _ in copies], [narrow for _, narrow in copies])
 
     def take_assigned(self) -> None:
         """Before a backward or a reduction replaces what the program has put in `grad`."""
