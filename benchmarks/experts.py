@@ -7,8 +7,10 @@ import statistics
 import torch
 import torch.distributed as dist
 import transformers
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from transformers.models.mistral.modeling_mistral import MistralMLP
 
 import shardwise
 from benchmarks import measure
@@ -28,10 +30,27 @@ OURS = {
 LABELS = ["FSDP2", *OURS]
 
 
-def build(label, tokens, device):
+class Listed(nn.Module):
+    """The same experts as modules, which a loop calls."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.experts = nn.ModuleList(MistralMLP(config) for _ in range(config.num_local_experts))
+
+    def forward(self, hidden, index, weights):
+        output = torch.zeros_like(hidden)
+        for number, expert in enumerate(self.experts):
+            tokens, places = torch.where(index == number)
+            output.index_add_(0, tokens, expert(hidden[tokens]) * weights[tokens, places, None])
+        return output
+
+
+def build(label, tokens, listed, device):
     """Returns a function that takes one step and gives its loss."""
     torch.manual_seed(0)
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES))
+    for layer in model.model.layers if listed else ():
+        layer.mlp.experts = Listed(model.config)
     generator = torch.Generator().manual_seed(dist.get_rank())
     batch = torch.randint(256, (tokens // 64, 64), generator=generator).to(device)
     if label == "FSDP2":
@@ -54,10 +73,10 @@ def build(label, tokens, device):
     return step
 
 
-def take_turns(tokens, rounds):
+def take_turns(tokens, listed, rounds):
     """By label, each round's seconds on the slowest rank and bytes sent by the mean one."""
     device = measure.start_rank()
-    steps = [build(label, tokens, device) for label in LABELS]
+    steps = [build(label, tokens, listed, device) for label in LABELS]
     seconds, sent, losses = torch.zeros(3, len(LABELS), measure.WARM_UP_STEPS + rounds, dtype=torch.float64)
     for turn in range(seconds.shape[1]):
         for at in random.Random(turn).sample(range(len(LABELS)), len(LABELS)):
@@ -74,8 +93,8 @@ def take_turns(tokens, rounds):
     return (dict(zip(LABELS, one.tolist(), strict=True)) for one in (seconds, sent))
 
 
-def on_rank(tokens, rounds):
-    seconds, sent = take_turns(tokens, rounds)
+def on_rank(tokens, listed, rounds):
+    seconds, sent = take_turns(tokens, listed, rounds)
     return [
         [
             label,
@@ -93,11 +112,12 @@ def main():
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--tokens", type=int, nargs="+", default=[256, 2048], help="of one rank's batch")
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--listed", action="store_true", help="a ModuleList in place of fused experts")
     arguments = parser.parse_args()
     rows = [
         row
         for tokens in arguments.tokens
-        for row in shardwise.launch(on_rank, arguments.ranks, tokens, arguments.rounds)
+        for row in shardwise.launch(on_rank, arguments.ranks, tokens, arguments.listed, arguments.rounds)
     ]
     table(["", "tokens", "ms a step", "over FSDP2", "MB sent"], rows)
 

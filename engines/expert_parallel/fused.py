@@ -71,9 +71,9 @@ class FusedForward(ExpertForward):
         counts = [one for one, *_ in exchange.of_group(told)]
         *arrived, _ = exchange.send(name, counts, outgoing)
         with exchange.awaited(), spread.showing(True), self._with_own_experts(spread):
+            if not self._is_trusted and index.shape[1] > 1:
+                self._require_a_sum(spread, forward, hidden, weights)
             sums = self._compute(forward, sum(one[rank] for _, one, _ in exchange.of_group(told)), *arrived)
-            if not self._is_trusted and index.shape[1] > 1 and len(sums):
-                self._require_a_sum(spread, forward, arrived[0], arrived[2])
         returned, _ = exchange.send(name, transposed(counts), [sums])
         return add_up(returned, tokens, len(hidden))
 
@@ -109,20 +109,33 @@ class FusedForward(ExpertForward):
 
     @torch.no_grad()
     def _require_a_sum(self, spread: Spread, forward: Any, hidden: Tensor, weights: Tensor) -> None:
-        """A module that normalises over a token's experts would give another result for each alone."""
-        hidden = hidden[:_PROBED_TOKENS]
-        index = torch.tensor([0, len(self._own) - 1], device=hidden.device).expand(len(hidden), 2)
-        weights = weights.new_tensor([0.25, 0.5]).expand(len(hidden), 2)
-        with _evaluating(spread.layer.module):
-            both, first, second = (
-                forward(hidden, index[:, one].contiguous(), weights[:, one].contiguous()).float()
-                for one in (slice(2), slice(1), slice(1, 2))
-            )
-        if (both - first - second).norm() > 0.05 * (first.norm() + second.norm()):
-            raise ShardwiseError(
-                f"'{spread.layer.name}' does not return the sum of its experts' weighted results, so its experts "
-                "cannot run on different ranks. Normalise before or after that module, or remove expert_parallel."
-            )
+        """A module that normalises over a token's experts, or knows their number, cannot take them one by one."""
+        hidden, weights = (
+            torch.arange(_PROBED_TOKENS * one.shape[1], device=one.device)
+            .cos()
+            .view(_PROBED_TOKENS, -1)
+            .to(one)
+            for one in (hidden, weights)
+        )
+        index, weights = (weights * 100).long() % len(self._own), weights.abs()
+        text = (
+            f"'{spread.layer.name}' does not return the sum of its experts' weighted results for any number of "
+            "them, so its experts cannot run on different ranks. Normalise outside that module and take k from the "
+            "shape of the indices, or remove expert_parallel."
+        )
+        try:
+            with _evaluating(spread.layer.module):
+                total = forward(hidden, index, weights)
+                columns = zip(index.T.contiguous(), weights.T.contiguous(), strict=True)
+                terms = torch.stack(
+                    [forward(hidden, one[:, None], weight[:, None]) for one, weight in columns]
+                )
+        except (IndexError, RuntimeError) as error:
+            raise ShardwiseError(text) from error
+        torch.clear_autocast_cache()  # of casts that have no gradient
+        is_narrow = total.itemsize < 4 or torch.is_autocast_enabled(total.device.type)
+        if (total - terms.float().sum(0)).norm() > (0.05 if is_narrow else 0.005) * terms.float().norm():
+            raise ShardwiseError(text)
         self._is_trusted = True
 
 

@@ -117,6 +117,14 @@ def _fault(layer: ExpertLayer, uses: collections.Counter[Tensor]) -> str | None:
             return (
                 f"their {type(module).__name__} keeps buffers or statistics, which only one rank would update"
             )
+    for module in layer.fused.modules() if layer.fused is not None else ():
+        tables = vars(module), compat.own_buffers(module), compat.own_parameters(module)
+        for name, one in itertools.chain(module.named_children(), *(table.items() for table in tables)):
+            is_a_list = isinstance(one, list | tuple | nn.ModuleList) or (
+                isinstance(one, Tensor) and one.ndim
+            )
+            if is_a_list and len(one) == layer.count and not (isinstance(one, Tensor) and one in uses):
+                return f"their '{name}' has an entry for each expert, and is no weight that could be split"
     for adapter in adapters_around(layer.module) if layer.fused is not None else ():
         if not adapters.is_instance(adapter, "peft.tuners.lora.layer", "ParamWrapper"):
             return f"of the adapters on fused experts it takes LoRA, and not {type(adapter).__name__}"

@@ -27,12 +27,19 @@ def with_batchnorm():
     return with_experts("skipping", lambda: nn.ModuleList(nn.BatchNorm1d(6) for _ in range(5)))
 
 
+def with_scales():
+    model = Net("fused")
+    model.layers[1].experts.register_buffer("scales", torch.ones(5), persistent=False)
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "size", "words"),
     [
         (harness.Net, 2, "finds no experts in Net"),
         (lambda: Net("fused", count=2), 4, "size=4 is more than the 2 experts of 'layers.0.experts'"),
         (with_batchnorm, 2, "experts of 'layers.0': their BatchNorm1d keeps buffers"),
+        (with_scales, 2, "their 'scales' has an entry for each expert"),
         (lambda: Net("fused"), 3, r"takes 3 ranks \(expert_parallel.size=3\)"),
     ],
 )
@@ -83,6 +90,11 @@ class Normalising(FusedExperts):
         )
 
 
+class KnowingItsK(FusedExperts):
+    def forward(self, hidden_states, top_k_index, top_k_weights):
+        return super().forward(hidden_states, top_k_index[:, [0, 1]], top_k_weights[:, [0, 1]])
+
+
 class Pooling(Expert):
     def forward(self, x):
         return super().forward(x).sum(0, keepdim=True)
@@ -108,6 +120,7 @@ def listed(kind):
     ("make", "words"),
     [
         (lambda: with_experts("fused", lambda: Normalising(5)), "does not return the sum of its experts'"),
+        (lambda: with_experts("fused", lambda: KnowingItsK(5)), "take k from the shape"),
         (lambda: listed(Pooling), "returns something else than tensors with a row for each token"),
         (lambda: listed(Centring), "mixes its tokens"),
         (Checkpointing, "Checkpoint the whole block"),
