@@ -12,6 +12,7 @@
   only a folder can fill. Sharded or narrowed ones get a `load_state_dict` hook. A sharded Hugging Face model gets an
   instance's `save_pretrained`, and the mark `_is_fsdp_managed_module`, which `generate` reads.
 - The model has two forward hooks and an attribute `__prepare_scriptable__`, for `engine.report`.
+- Under `context_parallel`, the model, its transformers submodels and its experts get an instance's `forward`.
 - The thread has a torch function mode from a draw or a forward until its backward. `close` removes it too.
 - An optimizer gets an instance's `step` and `add_param_group` and three `state_dict` hooks, and its state is cut to
   this rank's part. A scheduler gets an instance's `step`, `state_dict` and `__getstate__`.
