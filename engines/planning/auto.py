@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import os
 import socket
 from collections.abc import Sequence
@@ -15,10 +16,12 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from shardwise.engines import registry
+from shardwise.engines.data_parallel.options import SplitOptions, expert_size
 from shardwise.engines.data_parallel.parallelism import DataParallel
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.options import Options, option, option_types
 from shardwise.engines.planning import Plan, plan
+from shardwise.engines.planning.planner import expert_sizes
 from shardwise.engines.planning.sizes import format_bytes, parse_bytes
 from shardwise.engines.ranks.world import World
 from shardwise.engines.training.update import parameters_of
@@ -27,7 +30,7 @@ _log = logging.getLogger("shardwise")
 
 
 @dataclasses.dataclass(kw_only=True)
-class AutoOptions(Options):
+class AutoOptions(SplitOptions):
     memory: int | str | None = option(
         None, "What a rank may use, such as 24GB. Its share of the device if null."
     )
@@ -65,35 +68,48 @@ class Auto(DataParallel):
         """The plan leaves out every preset that would refuse, so nothing fails once the choice is made."""
         if isinstance(options := self.options, AutoOptions):
             own, known = set(model.parameters()), dict.fromkeys([*self._early_optimizers, *optimizers])
-            shared = {key: getattr(options, key) for key in option_types(Options)}
-            name = self._choose(
+            shared = {key: getattr(options, key) for key in option_types(SplitOptions)}
+            name, shared = self._choose(
                 model, [one for one in known if not own.isdisjoint(parameters_of(one))], options, shared
             )
-            self._choice = name, registry.build_options(name, shared)
+            taken = option_types(registry.options_class(name))
+            self._choice = name, registry.build_options(name, {k: v for k, v in shared.items() if k in taken})
         super().check(model, earlier, optimizers)
 
     @override
     def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         if self._choice is not None:
             (self.name, options), self._choice = self._choice, None
+            self.grid = dataclasses.replace(self.grid, expert_size=expert_size(options))
             self.use_preset(self.name, options)
         super().wrap(model, optimizers)
 
     def _choose(
         self, model: nn.Module, optimizers: list[Optimizer], options: AutoOptions, shared: dict[str, Any]
-    ) -> str:
-        """From figures that all ranks share, so all choose alike and all refuse together."""
+    ) -> tuple[str, dict[str, Any]]:
+        """A preset and its options, from figures that all ranks share, so all choose alike or refuse together."""
         world = self.world
         memory = _device_share(world) if options.memory is None else parse_bytes("memory", options.memory)
         reserve = memory // 4
         if options.activation_memory is not None:
             reserve = parse_bytes("activation_memory", options.activation_memory)
-        shared = {key: one for key, one in shared.items() if key != "optimizer"} | {
-            "device": world.device.type
-        }
-        planned = plan(model, optimizers, world_size=world.size, **shared)
-        planned.memory_bytes = memory - reserve
-        planned = world.lockstep.broadcast("choosing an engine", planned)
+
+        def ask(options: dict[str, Any]) -> Plan:
+            asked = options | {"optimizer": optimizers, "device": world.device.type}
+            planned = plan(model, world_size=world.size, **asked)
+            planned.memory_bytes = memory - reserve
+            return world.lockstep.broadcast("choosing an engine", planned)
+
+        planned, spread = ask(shared), ""
+        # Experts travel only where weights would have to. How many tokens would travel instead is not known here.
+        if (
+            planned.best in (None, "fsdp")
+            and not options.expert_parallel
+            and (sizes := expert_sizes(model, world.size))
+        ):
+            with_experts = shared | {"expert_parallel": {"size": sizes[-1]}}
+            if (other := ask(with_experts)).best or _least(other) < _least(planned):
+                planned, shared, spread = other, with_experts, f" with expert_parallel.size={sizes[-1]}"
         if not planned.estimates:
             raise ShardwiseError(f"No engine can train this model: {_needs(planned)}.")
         smallest = min(planned.estimates, key=lambda name: planned[name].peak_bytes)
@@ -111,10 +127,14 @@ class Auto(DataParallel):
         if world.rank == 0:
             # A warning, because that is the lowest level which shows where logging is not set up.
             _log.warning(
-                f"shardwise: 'auto' chose '{name}', which {why} {format_bytes(max(memory - reserve, 0))} "
+                f"shardwise: 'auto' chose '{name}'{spread}, which {why} {format_bytes(max(memory - reserve, 0))} "
                 f"({format_bytes(memory)} a rank, less {format_bytes(reserve)} for activations): {_needs(planned)}."
             )
-        return name
+        return name, shared
+
+
+def _least(planned: Plan) -> float:
+    return min((estimate.peak_bytes for estimate in planned.estimates.values()), default=math.inf)
 
 
 def _needs(planned: Plan) -> str:

@@ -15,6 +15,7 @@ _COLUMNS = {
     "activations": "activation_bytes",
     "buffers": "buffer_bytes",
     "peak": "peak_bytes",
+    "on the host": "offloaded_bytes",
     "sent/step": "sent_bytes",
 }
 
@@ -24,19 +25,26 @@ class Estimate:
     """The tensors on the device of the rank that needs most, in any step after the first.
 
     Each kind is given at its own largest, so together they may exceed `peak_bytes`.
+
+    Attributes:
+        parameter_bytes: The weights, with the model's registered buffers, such as BatchNorm's statistics.
+        gradient_bytes: The reduced gradients.
+        optimizer_bytes: Its state, with the master weights.
+        activation_bytes: The batch, what forward keeps, and the gradients of that.
+        buffer_bytes: Gradients and gathered weights in transit, and the optimizer's temporaries.
+        peak_bytes: The most at any moment of a step.
+        sent_bytes: The most that a rank sends in a step, over all its microbatches.
+        offloaded_bytes: What `cpu_offload` moves to the host's memory, for each rank. It is no part of the others.
     """
 
-    #: With the model's registered buffers, such as BatchNorm's statistics.
     parameter_bytes: int
     gradient_bytes: int
-    #: With the master weights.
     optimizer_bytes: int
     activation_bytes: int
-    #: Gradients and gathered parameters in transit, and the optimizer's temporaries.
     buffer_bytes: int
     peak_bytes: int
-    #: The most that a rank sends in a step.
     sent_bytes: int
+    offloaded_bytes: int = 0
 
     @property
     def state_bytes(self) -> int:
@@ -46,28 +54,45 @@ class Estimate:
 
 @dataclasses.dataclass(kw_only=True)
 class Plan:
-    """`plan["fsdp"]` is that engine's `Estimate`, and `print(plan)` shows them all."""
+    """`plan["fsdp"]` is that engine's `Estimate`, and `print(plan)` shows them all.
 
-    #: By engine, from the one that shards least.
+    Attributes:
+        estimates: By engine, from the one that shards least.
+        refusals: The engines that `prepare` would refuse, each with its message.
+        memory_bytes: One rank's budget.
+        notes: What was planned, then what had to be assumed.
+        headroom_bytes: The part of the budget that should stay free, for what is no tensor.
+    """
+
     estimates: dict[str, Estimate]
-    #: The engines that are left out, each with the reason.
     refusals: dict[str, str]
-    #: One rank's budget.
     memory_bytes: int | None
-    #: What was planned, then what had to be assumed.
     notes: list[str]
-    #: The part of the budget that should stay free, for what is no tensor.
     headroom_bytes: int = 0
 
     def __getitem__(self, engine: str) -> Estimate:
         return self.estimates[engine]
 
     def fits(self, engine: str) -> bool | None:
-        """None without a budget."""
+        """Judge an engine's peak by the budget.
+
+        Args:
+            engine: Its name.
+
+        Returns:
+            Whether it is within the budget, or None if there is none.
+        """
         return None if self.memory_bytes is None else self[engine].peak_bytes <= self.memory_bytes
 
     def is_tight(self, engine: str) -> bool | None:
-        """Whether it fits, but leaves less than the headroom free. None without a budget."""
+        """Judge an engine's peak by the headroom.
+
+        Args:
+            engine: Its name.
+
+        Returns:
+            Whether it fits, but leaves less than the headroom free. None without a budget.
+        """
         if self.memory_bytes is None:
             return None
         return 0 <= self.memory_bytes - self[engine].peak_bytes < self.headroom_bytes
@@ -87,6 +112,11 @@ class Plan:
         return next(name for name in roomy if self[name].sent_bytes <= least * _SAME_TRAFFIC)
 
     def as_dict(self) -> dict[str, dict[str, Any]]:
+        """What `shardwise plan --json` prints.
+
+        Returns:
+            By engine, the fields of its `Estimate`, `state_bytes`, and whether it `fits`, is `tight` and is `best`.
+        """
         return {
             name: {
                 "state_bytes": estimate.state_bytes,
@@ -102,6 +132,14 @@ class Plan:
         return self.render()
 
     def render(self, *, ascii_only: bool = False) -> str:
+        """Show the estimates as a table and as bars, with the notes.
+
+        Args:
+            ascii_only: For a terminal that has no block characters.
+
+        Returns:
+            What `print` shows.
+        """
         refusals = [f"Not {name}: {reason}" for name, reason in self.refusals.items()]
         free = format_bytes(self.headroom_bytes)
         headroom = f"A headroom of {free} should stay free, for the CUDA context, NCCL and fragmentation."

@@ -33,15 +33,19 @@ class Fakes:
             return nn.Parameter(fake, tensor.requires_grad)
         return fake
 
-    def copy(self, model: nn.Module, dtypes: Mapping[Tensor, torch.dtype]) -> nn.Module:
-        """A model of the same structure, with `dtypes` in place of some parameters' own."""
+    def copy(
+        self, model: nn.Module, dtypes: Mapping[Tensor, torch.dtype], rows: Mapping[Tensor, int]
+    ) -> nn.Module:
+        """A model of the same structure, with `dtypes` and `rows` in place of some parameters' own."""
         tensors = {
             leaf: None
             for module in model.modules()
             for leaf in compat.tree_leaves(list(vars(module).values()))
             if isinstance(leaf, Tensor)
         }
-        return copy.deepcopy(model, {id(one): self.like(one, dtype=dtypes.get(one)) for one in tensors})
+        return copy.deepcopy(
+            model, {id(one): self.like(one, dtype=dtypes.get(one), rows=rows.get(one)) for one in tensors}
+        )
 
 
 #: Told of a new tensor. Returns what to call when its memory is freed.

@@ -16,7 +16,8 @@ from shardwise.engines.data_parallel.layout import Layout, Scheme
 from shardwise.engines.planning.fakes import Allocations, Fakes
 from shardwise.engines.ranks import randomness
 from shardwise.engines.sharding.shards import Shard
-from shardwise.engines.training.update import ShardView, is_elementwise, needs_closure
+from shardwise.engines.training.update import ShardView, is_elementwise, is_torchs_own, needs_closure
+from shardwise.engines.training.usage import stored_in
 
 _PROBE_ELEMENTS = 2**12
 
@@ -88,6 +89,9 @@ class OptimizerCosts:
         with (
             randomness.replaying(randomness.capture(only_torch=True)),
             torch.device("cpu"),
+            contextlib.nullcontext()
+            if is_torchs_own(optimizer)
+            else torch.compiler.set_stance("force_eager"),
             contextlib.nullcontext() if shape is None else Fakes().mode,
         ):
             parameter = nn.Parameter(torch.ones(_PROBE_ELEMENTS if shape is None else shape, dtype=dtype))
@@ -106,7 +110,12 @@ class OptimizerCosts:
                 with Allocations(allocated):
                     twin.step()
             leaves = compat.tree_leaves(list(twin.state.values()))
-        state = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim)
+        state = sum(
+            part.nbytes
+            for leaf in leaves
+            if isinstance(leaf, Tensor) and leaf.ndim
+            for part in stored_in(leaf)
+        )
         elements = max(parameter.numel(), 1)
         return _Cost(
             state / elements, max(itertools.accumulate(changes)) / elements, bool(own.get("foreach"))

@@ -1,5 +1,6 @@
 """`plan`: checks the question, and asks each engine's estimate."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -10,8 +11,11 @@ from torch.optim import Optimizer
 
 from shardwise.engines import compat, registry
 from shardwise.engines.data_parallel.layout import PRESETS, Scheme
+from shardwise.engines.data_parallel.options import expert_size
 from shardwise.engines.data_parallel.wrapping import plan_units
 from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
+from shardwise.engines.expert_parallel.plan import choose_experts, require_experts
+from shardwise.engines.modules import quantized
 from shardwise.engines.modules.blocks import count_parameters, require_classes
 from shardwise.engines.modules.checks import refuse_overlapping_parameters, refuse_unusable_model
 from shardwise.engines.modules.masters import narrowed
@@ -21,11 +25,15 @@ from shardwise.engines.planning.estimates import Estimate, Plan
 from shardwise.engines.planning.optimizers import OptimizerCosts
 from shardwise.engines.planning.pipelined import estimate_pipelined
 from shardwise.engines.planning.sizes import parse_bytes, parse_headroom
+from shardwise.engines.planning.stand_ins import context_size
 from shardwise.engines.planning.step import Workload, estimate_preset
+from shardwise.engines.planning.tensor_parallel import left_whole, tensor_size
 from shardwise.engines.planning.timeline import Batch, Timelines
 from shardwise.engines.precision import DTYPES
+from shardwise.engines.ranks.grid import Grid
 from shardwise.engines.training.refusals import refuse_optimizer
-from shardwise.engines.training.update import parameters_of
+from shardwise.engines.training.transforms import check_transforms
+from shardwise.engines.training.update import parameters_of, require_elementwise
 
 LAYOUTS = ("engines", "mixed-adam")
 #: For what is no tensor: the CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.
@@ -52,11 +60,27 @@ def plan(
 ) -> Plan:
     """What a rank holds and sends in a step under each engine. Needs no ranks, and changes none of its arguments.
 
-    Give a `model`, which may be on the meta device, or only its number of `params`. `batch` is one rank's
-    (inputs, targets), for `loss_fn(model(inputs), targets)`. Without it activations are left out, and without
-    an `optimizer` AdamW is assumed. A step has `microbatches` such batches. `memory` is one rank's budget, such as
-    "24GB", of which `headroom`, a size or a percentage, should stay free. `engines` limits the plan to those.
-    Each of the `options` goes to the engines that take it. The plan is for GPUs unless `device="cpu"`.
+    Args:
+        model: It may be on the meta device, and quantized.
+        optimizer: One of the model's, or several. AdamW by default.
+        world_size: The number of ranks.
+        batch: One rank's `(inputs, targets)`. Without it, activations are left out.
+        loss_fn: Computes the loss, as `loss_fn(model(inputs), targets)`.
+        microbatches: How many such batches make a step.
+        memory: One rank's budget, such as `"24GB"`.
+        headroom: How much of `memory` should stay free, as a size or a percentage.
+        engines: The only ones to plan.
+        params: A number of parameters in place of the model, which is then taken for 32 equal layers in fp32.
+        layout: `"mixed-adam"` counts as the ZeRO paper does: 16-bit weights and gradients, fp32 master weights and
+            moments, and nothing else.
+        **options: Each goes to the engines that take it. The plan is for GPUs unless `device="cpu"`.
+
+    Returns:
+        Each engine's estimate, and the best of them.
+
+    Raises:
+        ConfigError: An argument or an option is not allowed.
+        ShardwiseError: A step of the model fails on tensors without values.
     """
     world_size = _whole_number("world_size", world_size)
     budget = None if memory is None else parse_bytes("memory", memory)
@@ -77,6 +101,7 @@ def plan(
         notes.append(f"The model is taken to be {_LAYERS} equal layers in fp32.")
     model = _usable(model)
     count = count_parameters(model)
+    count += sum(quantized.dense_shape(one).numel() - one.weight.numel() for one in quantized.layers(model))
     subject = f"{count:,} parameters on {world_size} {'rank' if world_size == 1 else 'ranks'}"
     if layout == "mixed-adam":
         notes = [
@@ -91,20 +116,29 @@ def plan(
         return Plan(estimates=estimates, refusals={}, notes=notes, **limits)
 
     shared, optimizers = by_engine["ddp"], _optimizers(model, optimizer)
-    for option, classes in (
-        ("activation_checkpointing", shared.activation_checkpointing),
-        ("wrap", by_engine["fsdp"].wrap),
-    ):
-        if isinstance(classes, list):
-            require_classes([model], classes, option)
-    timelines = Timelines(model, shared, set(plan_units(model, by_engine["fsdp"])), _batch(batch, loss_fn))
+    if isinstance(classes := by_engine["fsdp"].wrap, list):
+        require_classes([model], classes, "wrap")
+    sizes = tensor_size(shared), context_size(shared), expert_size(shared)
+    Grid(world_size, 0, 1, *sizes)  # which refuses sizes that do not divide the ranks
+    check_transforms(model, [], dataclasses.replace(shared, compile=False))
+    if expert_size(shared) > 1:
+        require_experts([model])
+    if tensor_size(shared) > 1:
+        notes.append(left_whole(model, shared))
+    experts = choose_experts(model, expert_size(shared))
+    units = {*plan_units(model, by_engine["fsdp"]), *(layer.module for layer in experts)}
+    timelines = Timelines(model, shared, units, _batch(batch, loss_fn))
     costs = OptimizerCosts(optimizers, on_gpu=shared.device != "cpu")
     workload = Workload(
         model, optimizers, world_size, _whole_number("microbatches", microbatches), timelines, costs
     )
     # A model that cannot be traced is no one engine's refusal.
     timelines.with_dtypes(dict.fromkeys(narrowed(model, shared), DTYPES[shared.precision]))
-    applies = {"single": world_size == 1, "pipeline": world_size > 1 and batch is not None}
+    applies = {
+        "single": world_size == 1,
+        "pipeline": world_size > 1 and batch is not None and max(sizes) == 1,
+    }
+    applies |= dict.fromkeys(["oss", "sharded_ddp"], tensor_size(shared) == 1)
     estimates, refusals = {}, {}
     for name in (name for name in PLANNED_ENGINES if name in wanted and applies.get(name, True)):
         try:
@@ -113,6 +147,15 @@ def plan(
             refusals[name] = str(error)
     notes = [_title(subject, workload), *notes, *_assumptions(workload, by_engine["fsdp"].cpu_offload)]
     return Plan(estimates=estimates, refusals=refusals, notes=notes, **limits)
+
+
+def expert_sizes(model: nn.Module, ranks: int) -> list[int]:
+    """Those above 1 that `expert_parallel` takes for this model on so many ranks, in rising order."""
+    try:
+        fewest = min((layer.count for layer in choose_experts(model, 2)), default=0)
+    except ConfigError:
+        return []
+    return [size for size in range(2, min(fewest, ranks) + 1) if not ranks % size]
 
 
 def _wanted(engines: Sequence[str] | None) -> list[str]:
@@ -128,10 +171,18 @@ def _estimate(name: str, options: Any, workload: Workload) -> Estimate:
     scheme = (
         None
         if name == "pipeline"
-        else Scheme.of(name, options, workload.world_size, on_gpu=options.device != "cpu")
+        else Scheme.of(
+            name, options, workload.world_size // tensor_size(options), on_gpu=options.device != "cpu"
+        )
     )
     whole_gradients = scheme is not None and not scheme.preset.state
+    whole_gradients &= tensor_size(options) == expert_size(options) == 1
+    experts = {
+        one for layer in choose_experts(workload.model, expert_size(options)) for one in layer.parameters
+    }
     for optimizer in workload.optimizers:
+        if tensor_size(options) > 1 or not experts.isdisjoint(parameters_of(optimizer)):
+            require_elementwise(optimizer, "expert_parallel" if experts else "tensor_parallel")
         refuse_optimizer(optimizer, name, options, workload.world_size, whole_gradients=whole_gradients)
     if options.master_weights or not whole_gradients:  # each parameter then gets memory of its own
         refuse_overlapping_parameters(workload.model, "master_weights" if options.master_weights else name)
@@ -177,8 +228,6 @@ def _options_by_engine(given: Mapping[str, Any]) -> dict[str, Any]:
         name: registry.build_options(name, {key: value for key, value in given.items() if key in keys})
         for name, keys in known.items()
     }
-    if (split := built["ddp"].tensor_parallel) is not None and split.size > 1:
-        raise ConfigError("A plan does not cover tensor_parallel. Remove it to plan the other options.")
     return built
 
 
@@ -225,7 +274,8 @@ def _title(subject: str, workload: Workload) -> str:
     facts += ["master weights"] * options.master_weights
     facts += dict.fromkeys(type(optimizer).__name__ for optimizer in workload.optimizers)
     batches = "a batch" if workload.microbatches == 1 else f"{workload.microbatches} microbatches"
-    facts += [f"{batches} of {batch.rows} a rank"] if batch else []
+    whose = "a rank" if context_size(options) == 1 else f"for each {context_size(options)} ranks"
+    facts += [f"{batches} of {batch.rows} {whose}"] if batch else []
     return f"{subject} ({', '.join(facts)})."
 
 
@@ -236,7 +286,8 @@ def _assumptions(workload: Workload, offloaded: bool) -> list[str]:
         "Activations are not counted.": batch is None,
         "The model branches on values, and one branch was followed.": workload.timelines.guessed,
         "Activations are those of the model before it is compiled.": options.compile and batch,
-        "With cpu_offload, fsdp's shards are in the host's memory and not counted.": offloaded,
+        "With cpu_offload, each rank needs its share of the host's memory beside its peak.": offloaded,
+        "All experts are taken to get equally many tokens.": expert_size(options) > 1 and batch,
     }
     unknown = [
         f"{name} could not be tried, and is counted as Adam." for name in sorted(workload.costs.unknown)

@@ -1,19 +1,17 @@
 """`engine.report()`: where the recent steps' time and memory went, on every rank, and what to change first."""
 
-import copy
 import dataclasses
 import statistics
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from shardwise.engines import compat
 from shardwise.engines.collectives.clock import PHASES
 from shardwise.engines.data_parallel.layout import PRESETS
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.planning import twins
 from shardwise.engines.planning.estimates import Estimate, aligned
 from shardwise.engines.planning.planner import plan
 from shardwise.engines.planning.sizes import format_bytes
@@ -188,43 +186,19 @@ def _planned(parallelism: Parallelism, prepared: Prepared) -> Estimate | None:
     """For copies of the models and optimizers as they were before `prepare`, on the meta device."""
     if parallelism.name not in PRESETS or not prepared.models:
         return None
-    narrowed, plain = parallelism.masters.narrowed, dict[Tensor, Tensor]()
-    for one in [*prepared.parameters, *nn.ModuleList(prepared.models).buffers()]:
-        dtype = narrowed[one].arrived_as if one in narrowed else one.dtype
-        plain[one] = torch.empty(one.shape, dtype=dtype, device="meta")
-        if one in prepared.parameters:
-            plain[one] = nn.Parameter(plain[one], one.requires_grad)
-    optimizers = []
-    for optimizer in prepared.bindings:
-        optimizers.append(twin := object.__new__(type(optimizer)))
-        groups = [
-            group | {"params": list(map(plain.get, group["params"]))} for group in optimizer.param_groups
-        ]
-        vars(twin).update(vars(optimizer), param_groups=groups, state={})
-        del twin.step  # the engine's
-    options: dict[str, Any] = vars(parallelism.options) | {
-        "device": parallelism.device.type,
-        "optimizer": optimizers,
+    narrowed, model = parallelism.masters.narrowed, nn.ModuleList(prepared.models)
+    plain = {
+        one: twins.on_meta(one, dtype=narrowed[one].arrived_as if one in narrowed else None)
+        for one in (*prepared.parameters, *model.buffers())
     }
-    model = nn.ModuleList(_with_tensors(one, plain) for one in prepared.models)
+    optimizers = [twins.optimizer_with(one, plain) for one in prepared.bindings]
+    options: dict[str, Any] = vars(parallelism.options) | {"device": parallelism.device.type}
+    options |= {"model": twins.model_with(model, plain), "optimizer": optimizers}
     try:
-        planned = plan(model, world_size=parallelism.world.size, engines=[parallelism.name], **options)
+        planned = plan(world_size=parallelism.world.size, engines=[parallelism.name], **options)
     except ShardwiseError:
         return None
     return planned.estimates.get(parallelism.name)
-
-
-def _with_tensors(module: nn.Module, tensors: dict[Tensor, Tensor]) -> nn.Module:
-    """A copy that shares all else with the module."""
-    twin = object.__new__(type(module))
-    vars(twin).update(
-        {key: copy.copy(one) if type(one) is dict else one for key, one in vars(module).items()}
-    )
-    for table in (compat.own_parameters(twin), compat.own_buffers(twin)):
-        table.update({name: tensors.get(one) for name, one in table.items()})
-    for name, child in module.named_children():
-        twin.add_module(name, _with_tensors(child, tensors))
-    return twin
 
 
 def _slowest(ranks: list[RankReport]) -> int:

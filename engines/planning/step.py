@@ -11,11 +11,13 @@ from torch.optim import Optimizer
 
 from shardwise.engines.collectives.native import NativeCollectives
 from shardwise.engines.collectives.shared_memory import SharedMemoryCollectives
-from shardwise.engines.data_parallel.layout import FlatBuffer, Placement, Scheme, lay_out, round_capacity
-from shardwise.engines.data_parallel.options import FullyShardedOptions
+from shardwise.engines.data_parallel.layout import FlatBuffer, Placement, Scheme, round_capacity
+from shardwise.engines.data_parallel.options import FullyShardedOptions, expert_size
 from shardwise.engines.data_parallel.wrapping import plan_units
+from shardwise.engines.modules import quantized
 from shardwise.engines.planning.estimates import Estimate
 from shardwise.engines.planning.optimizers import OptimizerCosts
+from shardwise.engines.planning.tensor_parallel import lay_out_slices
 from shardwise.engines.planning.timeline import Event, Timelines
 
 Kind = Literal["parameter", "gradient", "optimizer", "activation", "buffer"]
@@ -33,10 +35,12 @@ class Workload:
 
 
 def estimate_preset(workload: Workload, scheme: Scheme, *, reduces: bool) -> Estimate:
-    model, buffers = workload.model, lay_out(workload.model, workload.optimizers, scheme)
-    step = StepReplay(workload, scheme, buffers, [*model.parameters(), *model.buffers()], reduces=reduces)
+    model, buffers = workload.model, lay_out_slices(workload.model, workload.optimizers, scheme)
+    tensors = [*model.parameters(), *model.buffers(), *map(quantized.scales, quantized.layers(model))]
+    step = StepReplay(workload, scheme, buffers, [one for one in tensors if one is not None], reduces=reduces)
     dtypes = {parameter: one.compute_dtype for buffer in buffers for parameter, one in buffer.layouts.items()}
-    step.replay(workload.timelines.with_dtypes(dtypes), _Units(step, model) if scheme.preset.weight else None)
+    has_units = any(buffer.unit is not None for buffer in buffers)
+    step.replay(workload.timelines.with_dtypes(dtypes), _Units(step, model) if has_units else None)
     return step.estimate()
 
 
@@ -54,7 +58,7 @@ class StepReplay:
         is_stage: bool = False,
     ) -> None:
         self.workload, self.scheme, self.buffers, self._is_stage = workload, scheme, buffers, is_stage
-        self.sent = 0.0
+        self.sent, self._offloaded = 0.0, 0
         self._held: collections.Counter[Kind] = collections.Counter()
         self._most: collections.Counter[Kind] = collections.Counter()
         self._peak = self._peak_beside_gradients = 0
@@ -103,8 +107,10 @@ class StepReplay:
 
     def replay(self, timeline: Sequence[Event], units: "_Units | None" = None) -> None:
         used = dict.fromkeys(event.subject for event in timeline if event.kind == "gradient" and event.nbytes)
+        used = {one: None for one in used if one in self._layouts and self._layouts[one].shape.numel()}
         updated = {one: self._updated(one) for one in used if self._itemsize(self._layouts[one].state)}
         state, temporaries = self.workload.costs.of(updated, self._layouts, self.scheme)
+        self._offload({one: self._updated(one) for one in used if one not in updated})
         self.add("optimizer", state)
         # Beside master weights, microbatches add up in fp32. A single one is widened only for the update.
         sums = 0
@@ -117,10 +123,14 @@ class StepReplay:
         for kind, nbytes, subject in timeline:
             if kind == "activation" or kind == "buffer":
                 self.add(kind, nbytes)
-            elif kind != "gradient" and units is not None:
-                getattr(units, kind)(subject)
-            elif nbytes and subject not in self._used:  # a later one is added to it in place
-                self._on_gradient(subject, nbytes, overlaps=units is None and not self._is_stage)
+            elif kind == "sent":
+                self.sent += nbytes * self.workload.microbatches
+            elif kind != "gradient":
+                if units is not None and subject in units:
+                    getattr(units, kind)(subject)
+            elif subject in used and subject not in self._used:  # a later one is added to it in place
+                own = nbytes // subject.numel() * self._layouts[subject].shape.numel()
+                self._on_gradient(subject, own, overlaps=units is None and not self._is_stage)
         if units is not None:
             units.finish()
         self.reduce(list(self._waiting))
@@ -145,7 +155,9 @@ class StepReplay:
                 reduced = sum(
                     buffer.held(one, 0) * buffer.layouts[one].gradient.dtype.itemsize for one in gradients
                 )
-                if len(gradients) > 1 or held != wire:  # otherwise it leaves from where autograd put it
+                if "expert" in layout.state.axes and shard == 1:  # each gradient is its own shard
+                    wire = 0
+                elif len(gradients) > 1 or held != wire:  # otherwise it leaves from where autograd put it
                     self.briefly(wire)
                 self.add("buffer", wire + reduced - held)
                 self._units_in_transit += wire + reduced
@@ -156,7 +168,12 @@ class StepReplay:
                 * (self.workload.microbatches if layout.gradient.axes else 1)
             )
             self.send(sent, shard)
-            self.send(2 * sent / shard, self._ranks // shard)
+            copies = (
+                self._ranks
+                // shard
+                // (expert_size(self.scheme.options) if "expert" in layout.state.axes else 1)
+            )
+            self.send(2 * sent / shard, copies)
 
     def finish_units_reductions(self) -> None:
         self.add("buffer", -self._units_in_transit)
@@ -170,7 +187,18 @@ class StepReplay:
             **{f"{kind}_bytes": self._most[kind] for kind in get_args(Kind)},
             peak_bytes=accumulated if self.workload.microbatches > 1 else self._peak,
             sent_bytes=round(self.sent),
+            offloaded_bytes=self._offloaded,
         )
+
+    def _offload(self, updated: dict[Tensor, int]) -> None:
+        """Add up what lies in the host's memory, which updates so many elements of each parameter."""
+        self._offloaded = self.workload.costs.of(updated, self._layouts, self.scheme)[0]
+        for parameter, layout in self._layouts.items():
+            if not self._itemsize(layout.weight):
+                self._offloaded += (
+                    self._homes[parameter].held(parameter, self._rank) * layout.weight.dtype.itemsize
+                )
+            self._offloaded += updated.get(parameter, 0) * layout.sum_dtype.itemsize * (1 + layout.has_master)
 
     def _on_gradient(self, parameter: Tensor, nbytes: int, *, overlaps: bool) -> None:
         """It is a tensor of its own until its buffer is reduced, and for good if that never is."""
@@ -205,10 +233,13 @@ class StepReplay:
             if in_place or bucket.cut == "whole":
                 self.add("gradient", bucket.numel * layout.dtype.itemsize)
             else:
-                self.add("gradient", bucket.sizes[self._rank] * layout.dtype.itemsize)
+                self.add("gradient", bucket.sizes[self._rank] * self._itemsize(layout.gradient))
             if not (in_place or self._is_unpacked(bucket)):
                 pooled.append(bucket.numel * layout.wire_dtype.itemsize)
         self.add("buffer", sum(heapq.nlargest(self.in_flight, pooled)))
+        leaving = [one for one in buckets if not self._itemsize(one.layout.state)]
+        segments = [one.sizes[self._rank] * one.layout.sum_dtype.itemsize for one in leaving]
+        self.add("buffer", sum(heapq.nlargest(self.in_flight + 1, segments)))
 
     def _hold_others_terms(self, buffers: Sequence[FlatBuffer]) -> None:
         """Over sockets they arrive in buffers of their own, but for a first one that can arrive in the mean."""
@@ -241,7 +272,8 @@ class StepReplay:
         return sum(self._updated(one) * self._itemsize(self._layouts[one].state) for one in mastered)
 
     def _bytes(self, parameter: Tensor, placement: Placement) -> int:
-        held = self._homes[parameter].held(parameter, self._rank) if placement.axes else parameter.numel()
+        home = self._homes[parameter]
+        held = home.held(parameter, self._rank) if placement.axes else home.layouts[parameter].shape.numel()
         return held * self._itemsize(placement)
 
     def _itemsize(self, placement: Placement) -> int:
@@ -253,20 +285,29 @@ class _Units:
     """Gathers and frees the units' weights. Three of its methods are named for the events that they follow."""
 
     def __init__(self, step: StepReplay, model: nn.Module) -> None:
-        assert isinstance(step.scheme.options, FullyShardedOptions)
-        self._step, self._options = step, step.scheme.options
-        self._plans = plan_units(model, self._options)
-        self._order = [module for module in model.modules() if module in self._plans]
-        self._inside = {unit: set(unit.modules()) for unit in self._order}
+        options, has_plans = step.scheme.options, step.scheme.preset.weight
+        if not isinstance(options, FullyShardedOptions):  # where the only units are experts
+            options = FullyShardedOptions(sharding="grad_op")
+        self._step, self._options = step, options
+        self._roots = {
+            unit for unit, plan in plan_units(model, options).items() if plan.is_root and has_plans
+        }
         self._buffers: dict[nn.Module | None, list[FlatBuffer]] = collections.defaultdict(list)
         for buffer in step.buffers:
             self._buffers[buffer.unit].append(buffer)
+        self._order = [
+            module for module in model.modules() if module in self._buffers or module in self._roots
+        ]
+        self._inside = {unit: set(unit.modules()) for unit in self._order}
         #: The units that are gathered, each with what has yet to be copied from a buffer that several share.
         self._fetched: dict[nn.Module, int] = {}
         #: For each, the unit whose forward ended before its own, which backward prefetches.
         self._earlier: dict[nn.Module, nn.Module | None] = {}
         self._last: nn.Module | None = None
         self._in_backward: list[nn.Module] = []
+
+    def __contains__(self, module: object) -> bool:
+        return module in self._inside
 
     def forward(self, unit: nn.Module) -> None:
         self._enter(unit)
@@ -276,7 +317,7 @@ class _Units:
 
     def forward_end(self, unit: nn.Module) -> None:
         self._earlier[unit], self._last = self._last, unit
-        if not self._plans[unit].is_root and self._options.sharding != "grad_op":
+        if unit not in self._roots and self._options.sharding != "grad_op":
             self._free(unit)
 
     def backward(self, unit: nn.Module) -> None:
@@ -305,7 +346,8 @@ class _Units:
             step, buffers = self._step, self._buffers[unit]
             self._fetched[unit] = _gathered_bytes(buffer for buffer in buffers if len(buffer.layouts) > 1)
             step.add("buffer", _gathered_bytes(buffers))
-            step.send(_gathered_bytes(buffers) * step.workload.microbatches, step.scheme.shard)
+            for buffer in buffers:
+                step.send(_gathered_bytes([buffer]) * step.workload.microbatches, len(buffer.sizes))
 
     def _enter(self, unit: nn.Module) -> None:
         self._fetch(unit)
@@ -318,4 +360,9 @@ class _Units:
 
 
 def _gathered_bytes(buffers: Iterable[FlatBuffer]) -> int:
-    return sum(buffer.numel * buffer.layout.compute_dtype.itemsize for buffer in buffers)
+    """Experts that one rank holds whole, and as it computes with them, are used where they lie."""
+    return sum(
+        buffer.numel * buffer.layout.compute_dtype.itemsize
+        for buffer in buffers
+        if buffer.layout.weight != Placement(("expert",), buffer.layout.compute_dtype)
+    )

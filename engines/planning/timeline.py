@@ -12,18 +12,17 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules.activation_checkpoint import Recomputed
 from shardwise.engines.modules.batches import count_samples
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import LossFunction, call
 from shardwise.engines.planning.fakes import Allocations, Fakes
+from shardwise.engines.planning.stand_ins import own_rows, stand_in, unpacked
 from shardwise.engines.precision import Precision
-from shardwise.engines.training.transforms import recomputed_modules
 
 
 class Event(NamedTuple):
-    #: The first two change what is held by `nbytes`. The next three are a unit's, and the last a parameter's.
-    kind: Literal["activation", "buffer", "forward", "forward_end", "backward", "gradient"]
+    #: The first two change what is held by `nbytes`. The next three are a unit's, then comes a parameter's.
+    kind: Literal["activation", "buffer", "forward", "forward_end", "backward", "gradient", "sent"]
     nbytes: int = 0
     subject: Any = None
 
@@ -90,10 +89,10 @@ class Recorder:
         self.guessed = False
         self._options, self._fakes, self._name = options, Fakes(), type(model).__name__
         with self._explaining():
-            self.model = self._fakes.copy(model, dtypes).train()
+            self.model = self._fakes.copy(model, dtypes, own_rows(model, options)).train()
         tensors = zip(*((*one.parameters(), *one.buffers()) for one in (self.model, model)), strict=True)
         self.originals: dict[Tensor, Tensor] = dict(tensors)
-        self._shapes = {tuple(sorted(p.shape)) for p in model.parameters() if p.requires_grad}
+        self._shapes = {tuple(sorted(p.shape)) for p in self.model.parameters() if p.requires_grad}
         for fake in self.model.parameters():
             if fake.requires_grad:
                 fake.register_post_accumulate_grad_hook(self._on_gradient)
@@ -101,8 +100,7 @@ class Recorder:
             if module in units:
                 fake_module.register_forward_pre_hook(functools.partial(self._before_forward, module))
                 fake_module.register_forward_hook(functools.partial(self._after_forward, module))
-        for module in recomputed_modules(self.model, options, splits_forward=splits_forward):
-            Recomputed(module)
+        stand_in(self.model, model, options, self._on_send, splits_forward=splits_forward)
 
     def fake(self, batch: Batch, rows: int | None = None) -> tuple[Any, Any]:
         """The inputs and targets, with another number of rows if given."""
@@ -127,7 +125,9 @@ class Recorder:
                 loss = batch.loss_fn(call(self.model, inputs), targets)
             loss.backward()
 
-        self.record(run)
+        is_packed = isinstance(inputs, Mapping) and "position_ids" in inputs
+        with contextlib.nullcontext() if is_packed else unpacked():
+            self.record(run)
         return self.events
 
     def record(self, run: Callable[[], object]) -> None:
@@ -166,6 +166,9 @@ class Recorder:
         event = Event("buffer" if is_gradient else "activation", tensor.untyped_storage().nbytes())
         self.events.append(event)
         return functools.partial(self.events.append, Event(event.kind, -event.nbytes))
+
+    def _on_send(self, nbytes: float) -> None:
+        self.events.append(Event("sent", round(nbytes)))
 
     def _on_gradient(self, fake: Tensor) -> None:
         assert fake.grad is not None

@@ -19,6 +19,7 @@ from shardwise.engines.batch.scopes import entry_points
 from shardwise.engines.collectives.clock import BETWEEN, EVALUATES, RECENT_STEPS, Clock
 from shardwise.engines.compat import hooks
 from shardwise.engines.compat.profiler import unobserved
+from shardwise.engines.modules import quantized
 from shardwise.engines.modules.batches import tensors_in
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.gradient import held_by
@@ -71,6 +72,7 @@ class Usage:
         """On the device, but for `offloaded`."""
         prepared, device = self._prepared, self._parallelism.device
         buffers = [buffer for model in prepared.models for buffer in model.buffers()]
+        buffers += [quantized.scales(layer) for model in prepared.models for layer in quantized.layers(model)]
         state = compat.tree_leaves(
             [list(stored_state(optimizer).values()) for optimizer in prepared.bindings]
         )

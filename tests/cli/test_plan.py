@@ -208,3 +208,25 @@ def test_help_has_an_example(capsys):
     with pytest.raises(SystemExit):
         main(["plan", "--help"])
     assert "example:\n  shardwise plan gpt" in capsys.readouterr().out
+
+
+def assert_each_remedy_fits(output, *question):
+    found = remedies_in(output(*question))
+    for words, engine in found:
+        assert json.loads(output(*question, *words.split(), "--json"))[engine]["fits"]
+    return [words for words, _ in found]
+
+
+def test_a_sequence_too_long_for_one_rank_is_cut(output, llama):
+    question = str(llama), "--world-size", "4", "--sequence-length", "128000", "--memory", "1.5GB"
+    (words,) = assert_each_remedy_fits(
+        output, *question, "model.num_hidden_layers=1", "engine.precision=bf16"
+    )
+    assert "engine.context_parallel.size=4" in words
+
+
+def test_a_model_too_large_to_train_is_offered_fewer_bits(output, llama):
+    pytest.importorskip("bitsandbytes")
+    question = str(llama), "--world-size", "2", "--no-activations", "--memory", "70MB"
+    found = assert_each_remedy_fits(output, *question, "model.num_hidden_layers=3")
+    assert {"lora=true quantize=nf4", "optimizer._target_=bitsandbytes.optim.AdamW8bit"} <= set(found)

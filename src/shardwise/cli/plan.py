@@ -10,6 +10,7 @@ import functools
 import inspect
 import itertools
 import json
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from shardwise.cli.batches import count_microbatches, require_a_sample_for_each
 from shardwise.cli.config import add_config_arguments, sources_and_overrides
 from shardwise.cli.objective import Objective
 from shardwise.cli.recipe import Recipe, read_recipe
-from shardwise.cli.remedies import Change, find_remedies
+from shardwise.cli.remedies import Change, Job, find_remedies
 from shardwise.cli.samples import Stream
 from shardwise.configs import engine_block
 from shardwise.configs.reader import read_json
@@ -71,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seq-len",
         type=int,
         metavar="N",
-        help="tokens in a sample of a Hugging Face model",
+        help="tokens in a sample of a Hugging Face model; for a folder as many as it allows, up to 2048, by default",
     )
     add("--params", type=float, metavar="COUNT", help="plan from a number of parameters, without a config")
     add(
@@ -81,7 +82,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what the engines hold, or the ZeRO paper's count",
     )
     add("--no-activations", action="store_true", help="do not read the data or trace the model")
-    add("--json", action="store_true", help="print the figures as JSON, keyed by engine")
+    add(
+        "--json",
+        action="store_true",
+        help="print the fields of Plan.as_dict as JSON, and under `remedies` the changes after which an engine is best",
+    )
 
 
 @dataclasses.dataclass
@@ -97,22 +102,34 @@ class _Question:
     #: Whether more ranks make the batch larger, and not each one's share smaller.
     batch_grows: bool = False
     notes: list[str] = dataclasses.field(default_factory=list)
+    #: Gives the same question with more overrides of its config.
+    overridden: Callable[[tuple[str, ...]], "_Question"] | None = None
 
     def microbatches(self, change: Change) -> tuple[int, int]:
         """How many a rank takes in a step, and their size."""
         assert self.recipe is not None
-        ranks = self.ranks if self.batch_grows else change.ranks or self.ranks
+        options = self.options if self.batch_grows else self.options | dict(change.options)
+        ranks = _data_ranks(self.ranks if self.batch_grows else change.ranks or self.ranks, options)
         recipe = dataclasses.replace(self.recipe, microbatch_size=change.rows or self.recipe.microbatch_size)
         count = count_microbatches(recipe, recipe.batch_size, ranks)
         return count, -(-recipe.batch_size // (ranks * count))
 
-    def ask(self, change: Change, engines: list[str] | None = None) -> Plan:
-        step: dict[str, Any] = {}
-        if self.recipe is not None:
+    def ask(self, change: Change, engines: list[str] | None = None, *, activations: bool = True) -> Plan:
+        if change.overrides and self.overridden is not None:
+            other, change = self.overridden(change.overrides), dataclasses.replace(change, overrides=())
+            return other.ask(change, engines, activations=activations)
+        step: dict[str, Any] = {} if activations else {"loss_fn": None}
+        if self.recipe is not None and activations:
             step["microbatches"], rows = self.microbatches(change)
             step["batch"] = self.batch and _with_rows(self.batch, rows)
         options = self.options | dict(change.options)
-        return plan(world_size=change.ranks or self.ranks, engines=engines, **self.fixed, **step, **options)
+        return plan(world_size=change.ranks or self.ranks, engines=engines, **self.fixed | step, **options)
+
+
+def _data_ranks(ranks: int, options: dict[str, Any]) -> int:
+    """Those that get different samples."""
+    sizes = [(options.get(key) or {}).get("size", 1) for key in ("context_parallel", "tensor_parallel")]
+    return max(ranks // math.prod(sizes), 1)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -156,8 +173,9 @@ def _from_count(arguments: argparse.Namespace) -> _Question:
     return _Question(arguments.world_size, options, _limits(arguments) | {"params": arguments.params})
 
 
-def _from_config(arguments: argparse.Namespace) -> _Question:
+def _from_config(arguments: argparse.Namespace, more: tuple[str, ...] = ()) -> _Question:
     sources, overrides = sources_and_overrides(arguments)
+    overrides = [*overrides, *more]
     is_folder = _is_model(sources[0])
     # Its data is never built.
     unused = {"engine": "fsdp", "data": {"_target_": "list"}, "optimizer": {"_target_": "torch.optim.AdamW"}}
@@ -167,17 +185,18 @@ def _from_config(arguments: argparse.Namespace) -> _Question:
     recipe.microbatch_size = arguments.microbatch_size or recipe.microbatch_size
     grows = is_folder and not any(word.lower().startswith("batch") for word in overrides)
     if grows:
-        recipe.batch_size = (recipe.microbatch_size or 1) * ranks
+        recipe.batch_size = (recipe.microbatch_size or 1) * _data_ranks(ranks, recipe.engine)
     if arguments.sequence_length and recipe.pretrained is None:
         raise ConfigError("--sequence-length is for a Hugging Face folder, or a config with `pretrained`.")
     counts_activations = not arguments.no_activations and arguments.layout == "engines"
     if counts_activations:
-        require_a_sample_for_each(recipe, ranks)
+        require_a_sample_for_each(recipe, _data_ranks(ranks, recipe.engine))
     model = _model(recipe)
     fixed = _limits(arguments) | {"model": model, "optimizer": recipe.build_optimizer(model)}
     if arguments.memory is None and recipe.engine["name"] == "auto":
         fixed["memory"] = recipe.engine["memory"]
     question = _Question(ranks, _changed_options(recipe.engine), fixed, recipe=recipe, batch_grows=grows)
+    question.overridden = functools.cache(functools.partial(_from_config, arguments))
     if recipe.pretrained is not None and "dtype" not in (recipe.model or {}):
         question.notes.append(
             "The weights arrive in fp32, as in `shardwise train`. model.dtype=bf16 changes that."
@@ -265,7 +284,8 @@ def _remedies(question: _Question, planned: Plan) -> list[tuple[str, Plan]]:
     fixed_batch = (
         None if question.batch_grows or rows is None or not question.recipe else question.recipe.batch_size
     )
-    found = find_remedies(ask, question.options, question.ranks, rows, tight_will_do=planned.best is None)
+    job = Job(question.options, question.ranks, rows, question.recipe, question.fixed.get("model"))
+    found = find_remedies(ask, job, tight_will_do=planned.best is None)
     return [(_with_batch_size(words, fixed_batch), other) for words, other in found]
 
 
@@ -275,10 +295,15 @@ def _with_batch_size(words: str, batch_size: int | None) -> str:
     return words if batch_size is None or ranks <= batch_size else f"{words} batch_size={ranks}"
 
 
+def _on_the_host(nbytes: int) -> str:
+    return f", and {format_bytes(nbytes)} a rank on the host" if nbytes else ""
+
+
 def _advice(planned: Plan, memory: int, options: dict[str, Any], remedies: list[tuple[str, Plan]]) -> str:
     rows = [
         f"  {words}: {other.best} needs {format_bytes(other[str(other.best)].peak_bytes)}"
         + ", which is tight" * bool(other.is_tight(str(other.best)))
+        + _on_the_host(other[str(other.best)].offloaded_bytes)
         for words, other in remedies
     ]
     if planned.best is None:

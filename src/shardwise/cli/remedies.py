@@ -3,12 +3,19 @@
 import bisect
 import dataclasses
 import functools
+import importlib.util
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from torch import nn
+
+from shardwise.cli.recipe import Recipe
+from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.planning import Plan
+from shardwise.engines.planning.planner import expert_sizes
 
 _MOST_RANKS = 4096
+_IN_8_BITS = {f"torch.optim.{name}": f"bitsandbytes.optim.{name}8bit" for name in ("Adam", "AdamW")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,75 +24,126 @@ class Change:
 
     #: As typed after the command.
     words: str
-    options: tuple[tuple[str, Any], ...] = ()
+    options: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), compare=False)
     ranks: int | None = None
     rows: int | None = None
+    #: Those of the words that make another model or optimizer.
+    overrides: tuple[str, ...] = ()
 
     def __add__(self, other: "Change") -> "Change":
-        words = f"{self.words} {other.words}".strip()
-        return Change(words, self.options + other.options, other.ranks or self.ranks, other.rows or self.rows)
+        words, options = f"{self.words} {other.words}".strip(), self.options + other.options
+        ranks, rows = other.ranks or self.ranks, other.rows or self.rows
+        return Change(words, options, ranks, rows, self.overrides + other.overrides)
 
 
-def find_remedies(
-    ask: Callable[[Change], Plan],
-    options: dict[str, Any],
-    ranks: int,
-    rows: int | None,
-    *,
-    tight_will_do: bool,
-) -> list[tuple[str, Plan]]:
-    """Those that work alone. If none but more ranks does, also the fewest that work together.
+class Job(NamedTuple):
+    #: The engine options that are set.
+    options: dict[str, Any]
+    ranks: int
+    #: The microbatch's size, and None where activations are left out.
+    rows: int | None
+    #: None where only the number of parameters is known.
+    recipe: Recipe | None
+    model: nn.Module | None
 
-    `rows` is the microbatch's size, and None where activations are left out.
-    """
+
+#: The settings of one thing, each of which saves more than the one before.
+Ladder = Sequence[Change]
+
+
+def find_remedies(ask: Callable[..., Plan], job: Job, *, tight_will_do: bool) -> list[tuple[str, Plan]]:
+    """Those that work alone. If none of the mild ones does, also the fewest that work together."""
     ask = functools.cache(ask)
 
-    def works(change: Change, *, roomy: bool = False) -> bool:
-        best = ask(change).best
-        return best is not None and ((tight_will_do and not roomy) or not ask(change).is_tight(best))
+    @functools.cache
+    def grade(change: Change) -> int:
+        """2 if an engine leaves the headroom, 1 if one fits tightly and that will do, and else 0."""
+        try:  # a trace takes long, and is of no use where the weights and the state alone are too large
+            planned = ask(change, activations=False)
+            planned = ask(change) if planned.best is not None else planned
+        except ShardwiseError:  # the change does not suit the model or the other options
+            return 0
+        return 0 if planned.best is None else int(tight_will_do) if planned.is_tight(planned.best) else 2
 
-    def mildest(ladder: Sequence[Change]) -> Change | None:
-        """Each rung saves more than the one before."""
-        if not ladder or not works(ladder[-1]):
+    def mildest(ladders: Sequence[Ladder]) -> Change | None:
+        """As good as all of their last settings together, with as little of each as will do, from the last."""
+        chosen = [ladder[-1] for ladder in ladders]
+        if not (best := grade(_joined(chosen))):
             return None
-        return ladder[
-            min(bisect.bisect_left(ladder, True, key=lambda one: works(one, roomy=True)), len(ladder) - 1)
-        ]
+        for at, ladder in reversed(list(enumerate(ladders))):
+            rungs = [Change(""), *ladder[:-1]] if len(ladders) > 1 else ladder[:-1]
+            tried = [_joined([*chosen[:at], rung, *chosen[at + 1 :]]) for rung in rungs]
+            chosen[at] = [*rungs, ladder[-1]][bisect.bisect_left(tried, best, key=grade)]
+        return _joined(chosen)
 
-    sizes = [(rows or 1) >> halvings for halvings in range(1, (rows or 1).bit_length())]
-    smaller = [Change(f"--microbatch-size {size}", rows=size) for size in sizes]
-    counts = [ranks << doublings for doublings in range(1, 7) if ranks << doublings <= _MOST_RANKS]
-    more = [Change(f"--world-size {count}", ranks=count) for count in counts]
-    switches = _switches(options, has_activations=rows is not None)
-    found = [*filter(works, switches), *filter(None, [mildest(smaller)])]
-    more_ranks = mildest(more)
-    together = [] if found else [*switches, *smaller[-1:]]
-    if together and not more_ranks and not works(_joined(together)):
-        together += [one for one in more if works(_joined([*together, one]))][:1]
-    if len(together) > 1 and works(_joined(together)):
-        for change in reversed(list(together)):
-            if works(_joined(rest := [one for one in together if one is not change])):
-                together = rest
-        found.append(_joined(together))
-    return [(change.words, ask(change)) for change in (*found, *filter(None, [more_ranks]))]
+    mild, resorts = (list(filter(None, ladders)) for ladders in (_mild(job), _resorts(job)))
+    counts = [job.ranks << doublings for doublings in range(1, 7) if job.ranks << doublings <= _MOST_RANKS]
+    more = [[Change(f"--world-size {count}", ranks=count) for count in counts]] * bool(counts)
+    found, others = ([mildest([ladder]) for ladder in ladders] for ladders in (mild, [*resorts, *more]))
+    if not any(found):
+        # One that does not suit the model would spoil all that it is joined with.
+        mild, resorts = ([one for one in some if _is_allowed(ask, one[-1])] for some in (mild, resorts))
+        found = [mildest(mild)] if mild else []
+        found = found if any(found) else [mildest([*mild, one]) for one in resorts]
+        found = found if any(found) else [mildest([*mild, *resorts])]
+        found = found if any(found + others) else [mildest([*mild, *resorts, *more])]
+    return [(change.words, ask(change)) for change in dict.fromkeys(filter(None, [*found, *others]))]
+
+
+def _is_allowed(ask: Callable[..., Plan], change: Change) -> bool:
+    try:
+        return bool(ask(change, activations=False).estimates)
+    except ShardwiseError:
+        return False
 
 
 def _joined(changes: Sequence[Change]) -> Change:
     return sum(changes, Change(""))
 
 
-def _switches(options: dict[str, Any], *, has_activations: bool) -> list[Change]:
-    """Those that are still off, from the one that costs least time."""
-    narrow = {} if options.get("precision", "fp32") != "fp32" else {"precision": "bf16"}
-    switches: dict[str, dict[str, Any]] = {
-        "master_weights": narrow | {"master_weights": True},
-        **({"activation_checkpointing": {"activation_checkpointing": True}} if has_activations else {}),
-        "cpu_offload": {"cpu_offload": True},
+def _mild(job: Job) -> list[Ladder]:
+    """Those that train the same model in the same way, from the one that costs least time."""
+    narrow = {} if job.options.get("precision", "fp32") != "fp32" else {"precision": "bf16"}
+    rows, is_pretrained = job.rows or 0, job.recipe is not None and job.recipe.pretrained is not None
+    sizes = {
+        "expert_parallel": [] if job.model is None else expert_sizes(job.model, job.ranks),
+        "context_parallel": [
+            n for n in range(2, job.ranks + 1) if not job.ranks % n and rows and is_pretrained
+        ],
     }
+    split = {
+        key: [Change(f"engine.{key}.size={size}", ((key, {"size": size}),)) for size in ladder]
+        for key, ladder in sizes.items()
+        if not job.options.get(key)
+    }
+    smaller = [rows >> halvings for halvings in range(1, rows.bit_length())]
     return [
-        Change(
-            " ".join(f"engine.{key}={str(value).lower()}" for key, value in one.items()), tuple(one.items())
-        )
-        for name, one in switches.items()
-        if not options.get(name)
+        _switch(job, "master_weights", narrow),
+        _switch(job, "chunked_loss") if rows else [],
+        split.get("expert_parallel", []),
+        [Change(f"--microbatch-size {size}", rows=size) for size in smaller],
+        _switch(job, "activation_checkpointing") if rows else [],
+        split.get("context_parallel", []),
     ]
+
+
+def _resorts(job: Job) -> list[Ladder]:
+    """Those that cost much time, or change what is learnt."""
+    ladders, recipe = [_switch(job, "cpu_offload")], job.recipe
+    if recipe is None or importlib.util.find_spec("bitsandbytes") is None:
+        return ladders
+    if target := _IN_8_BITS.get(str(recipe.optimizer.get("_target_"))):
+        ladders.append([_override(f"optimizer._target_={target}")])
+    if recipe.pretrained is not None and recipe.quantize is None:
+        ladders.append([_override(*["lora=true"] * (recipe.lora is None), "quantize=nf4")])
+    return ladders
+
+
+def _switch(job: Job, key: str, needs: dict[str, Any] | None = None) -> Ladder:
+    options = (needs or {}) | {key: True}
+    words = " ".join(f"engine.{name}={str(value).lower()}" for name, value in options.items())
+    return [] if job.options.get(key) else [Change(words, tuple(options.items()))]
+
+
+def _override(*words: str) -> Change:
+    return Change(" ".join(words), overrides=words)

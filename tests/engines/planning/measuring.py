@@ -7,6 +7,7 @@ import os
 import socket
 import stat
 import struct
+import tempfile
 from collections.abc import Callable
 
 import torch
@@ -27,6 +28,8 @@ class Task:
     rows: int
     optimizer: Callable = torch.optim.AdamW
     microbatches: int = 1
+    #: Gives a prepared model on the meta device its weights.
+    fill: Callable | None = None
 
     def plan(self, size, **options):
         with torch.device("meta"):
@@ -53,6 +56,38 @@ def distilgpt2():
     return model
 
 
+def language_model(architecture, length, quantize=None, **sizes):
+    """A small one of transformers, on one sequence for each rank. A quantized one gets adapters."""
+    from tests.engines.pretrained.models import build
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "vocab_size": 256} | sizes
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "use_cache": False}
+
+    def model():
+        device = torch.get_default_device()
+        if quantize is None:
+            return build(architecture, device=device, **sizes)
+        import peft
+
+        base = shardwise.engines.pretrained.quantize(build(architecture, device="meta", **sizes), quantize)
+        return peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear"))
+
+    def batch(rows):
+        ids = torch.randint(3, 256, (rows, length), generator=torch.Generator().manual_seed(0))
+        return {"input_ids": ids, "labels": ids}, None
+
+    def fill(engine, prepared):
+        with tempfile.TemporaryDirectory() as folder:
+            folder = engine.broadcast(folder)
+            if engine.rank == 0:
+                build(architecture, **sizes).save_pretrained(folder)
+            engine.barrier()
+            engine.load(folder, model=prepared)
+            engine.barrier()
+
+    return Task(model, batch, lambda output, _: output.loss, rows=1, fill=quantize and fill)
+
+
 DEMO = Task(lambda: demo.gpt(3, 96, 4, 64), tokens(64), demo.next_byte_loss, rows=6)
 #: Its state outweighs its activations, so that a wrong layout shows.
 WIDE = Task(lambda: demo.gpt(4, 128, 4, 8), tokens(8), demo.next_byte_loss, rows=2)
@@ -74,10 +109,15 @@ def _measure(task, name, options):
     ):
         model = task.model()
         model, optimizer = engine.prepare(model, task.optimizer(model.parameters()))
+        if task.fill:
+            task.fill(engine, model)
+            gc.collect()
         weights = {(one := local(p).untyped_storage()).data_ptr(): one.nbytes() for p in model.parameters()}
         with profiler.record_function("prepared"):
             pass
-        batch = task.batch(task.rows * engine.world_size // engine.data_world_size)
+        batch = task.batch(
+            task.rows * (engine.world_size // engine.data_world_size if name == "pipeline" else 1)
+        )
         torch.distributed.broadcast_object_list(batch := list(batch))
         for step in range(2):
             dist.barrier()

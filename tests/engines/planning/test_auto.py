@@ -141,3 +141,32 @@ def test_every_host_takes_it_from_yaml(ranks, tmp_path, host):
 def test_a_budget_that_is_no_amount_is_refused_at_once(memory):
     with pytest.raises(shardwise.ConfigError, match="'memory'"):
         shardwise.create_engine("auto", memory=memory)
+
+
+def language_steps(architecture):
+    def script(run):
+        from tests.engines.pretrained.models import VOCABULARY, build
+
+        model, optimizer = run.prepared(build(architecture))
+        for seed in range(2):
+            ids = (run.rows(seed, 12) * 9).long() % VOCABULARY
+            run.engine.backward(model(input_ids=ids, labels=ids, use_cache=False).loss)
+            run.step(optimizer)
+        return run.weights(model)
+
+    return script
+
+
+def test_it_spreads_the_experts_of_a_mixture_whose_weights_do_not_fit(cluster):
+    from tests.engines.pretrained.models import build
+
+    model = build("mixtral")
+    planned = shardwise.plan(model, sgd(model.parameters()), world_size=2, device="cpu", bucket_mb=0.002)
+    budget = {"memory": planned["sharded_ddp"].peak_bytes - 1, "activation_memory": 0}
+    (message,), _ = cluster.run(lambda run: logged(run.prepared, build("mixtral")), **budget)
+    assert "with expert_parallel.size=2" in message
+    cluster.assert_parity(language_steps("mixtral"), **budget)
+
+
+def test_it_chooses_around_the_slices_that_it_is_told_to_cut(cluster):
+    cluster.assert_parity(language_steps("llama"), replicas=1, context_parallel={"size": 2})

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.engines.planning.measuring import DEMO, DISTILGPT2, WIDE, measure
+from tests.engines.planning.measuring import DEMO, DISTILGPT2, WIDE, language_model, measure
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's TCP counters")
 
@@ -115,3 +115,48 @@ def test_one_process_with_convolutions_peaks_as_predicted(ranks):
 
     task = dataclasses.replace(DEMO, model=model, batch=batch, loss_fn=nn.functional.mse_loss)
     assert_within_a_tenth(compare(ranks, task, 1, ["single"])[0])
+
+
+def test_a_chunked_loss_peaks_as_predicted(ranks):
+    task = language_model("llama", 256, vocab_size=4096)
+    assert task.plan(2, chunked_loss=True)["fsdp"].peak_bytes < task.plan(2)["fsdp"].peak_bytes / 2
+    assert_within_a_tenth(compare(ranks, task, 2, ["sharded_ddp", "fsdp"], chunked_loss=True)[0])
+
+
+@pytest.mark.parametrize(("kind", "name"), [("nf4", "ddp"), ("nf4", "fsdp"), ("int8", "fsdp")])
+def test_a_quantized_base_peaks_as_predicted(ranks, kind, name):
+    pytest.importorskip("bitsandbytes")
+    task = language_model(
+        "llama", 32, quantize=kind, hidden_size=128, intermediate_size=256, num_hidden_layers=8
+    )
+    assert_within_a_tenth(compare(ranks, task, 2, [name])[0])
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_an_optimizer_of_8_bits_peaks_as_predicted(ranks, name):
+    optimizer = pytest.importorskip("bitsandbytes").optim.AdamW8bit
+    task = language_model("llama", 4, hidden_size=128, intermediate_size=128, num_hidden_layers=8)
+    task = dataclasses.replace(task, optimizer=optimizer)
+    assert "could not be tried" not in str(task.plan(2))
+    assert_within_a_tenth(compare(ranks, task, 2, [name])[0])
+
+
+@pytest.mark.parametrize(
+    ("size", "name", "options"), [(2, "ddp", {}), (4, "fsdp", {"activation_checkpointing": True})]
+)
+def test_a_slice_of_the_sequence_peaks_and_sends_as_predicted(ranks, size, name, options):
+    options = options | {"context_parallel": {"size": size}, "transport": "network"}
+    for ratios in compare(ranks, language_model("llama", 1024), size, [name], **options):
+        assert_within_a_tenth(ratios)
+
+
+@pytest.mark.parametrize(("size", "name"), [(2, "ddp"), (2, "sharded_ddp"), (4, "fsdp")])
+def test_a_share_of_the_experts_peaks_and_sends_as_predicted(ranks, size, name):
+    task = language_model("mixtral", 128, intermediate_size=256, num_local_experts=8)
+    for ratios in compare(ranks, task, size, [name], expert_parallel={"size": 2}, transport="network"):
+        assert_within_a_tenth(ratios)
+
+
+def test_split_layers_hold_what_is_predicted(ranks):
+    task = language_model("llama", 4, hidden_size=128, intermediate_size=512)
+    assert_within_a_tenth(compare(ranks, task, 2, ["ddp"], tensor_parallel={"size": 2})[0])

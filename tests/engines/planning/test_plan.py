@@ -140,6 +140,27 @@ def test_offloaded_shards_leave_the_gpu():
     assert "host's memory" in str(planned)
 
 
+def test_offload_leaves_16_bit_weights_on_the_gpu_and_says_what_the_host_holds():
+    planned = plan(params=10**9, world_size=8, cpu_offload=True, precision="bf16", master_weights=True)
+    # For each parameter of its share, a rank has a master, a gradient and two moments in fp32.
+    for name, state in {"oss": 4e9, "sharded_ddp": 2e9, "fsdp": 0}.items():
+        assert planned[name].state_bytes == pytest.approx(state, rel=0.01)
+        assert planned[name].offloaded_bytes == pytest.approx(16e9 / 8, rel=0.01)
+    assert planned["ddp"].offloaded_bytes == 0
+
+
+def test_it_says_what_tensor_parallel_leaves_whole():
+    from tests.engines.pretrained.models import build
+
+    layers = {"q_proj": "colwise", "o_proj": "rowwise"}
+    model = build("mixtral", device="meta")
+    planned = plan(model, world_size=2, tensor_parallel={"size": 2, "plan": layers})
+    split = sum(p.nbytes for name, p in model.named_parameters() if name.split(".")[-2] in layers)
+    assert planned["ddp"].parameter_bytes == plan(model, world_size=2)["ddp"].parameter_bytes - split // 2
+    assert list(planned.estimates) == ["ddp", "fsdp"]
+    assert "the experts among them. The largest are 'model.layers.*.mlp.experts.gate_up_proj'" in str(planned)
+
+
 def test_engines_that_are_left_out_come_with_the_reason():
     model = stack()
     planned = plan(model, torch.optim.LBFGS(model.parameters()), world_size=8, **STEP)
@@ -238,7 +259,8 @@ def test_shapes_that_depend_on_values_are_refused_with_a_remedy_that_works():
         ({"model": stack(), "batch": STEP["batch"]}, "Give both"),
         ({"model": stack(), "optimizer": torch.optim.SGD(stack().parameters())}, "none of this model's"),
         ({"model": stack(), "wrap": ["Block"]}, "the model has none"),
-        ({"model": stack(), "tensor_parallel": {"size": 2, "plan": {"0": "colwise"}}}, "does not cover"),
+        ({"model": stack(), "context_parallel": {"size": 3}}, "takes 3 ranks"),
+        ({"model": stack(), "expert_parallel": {"size": 2}}, "finds no experts"),
     ],
 )
 def test_a_question_without_an_answer_is_refused(arguments, words):
