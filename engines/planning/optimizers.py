@@ -16,10 +16,13 @@ from shardwise.engines.data_parallel.layout import Layout, Scheme
 from shardwise.engines.planning.fakes import Allocations, Fakes
 from shardwise.engines.ranks import randomness
 from shardwise.engines.sharding.shards import Shard
-from shardwise.engines.training.update import ShardView, is_elementwise, is_torchs_own, needs_closure
+from shardwise.engines.training.low_bit import is_low_bit
+from shardwise.engines.training.update import ShardView, is_elementwise, needs_closure
 from shardwise.engines.training.usage import stored_in
 
 _PROBE_ELEMENTS = 2**12
+#: So many that the tables of 8-bit state weigh nothing beside them.
+_QUANTIZED_ELEMENTS = 2**18
 
 
 class _Cost(NamedTuple):
@@ -57,15 +60,16 @@ class OptimizerCosts:
         dtype, size = layout.state.dtype, layout.state.dtype.itemsize
         if needs_closure(optimizer):  # LBFGS: a step and a change of gradient for each entry of its history
             return _Cost((2 * group.get("history_size", 0) + 2) * size, 4 * size, at_once=True)
-        key = (
-            id(group),
-            dtype,
-            None if is_elementwise(optimizer) else layout.shape,
-            on_shards or layout.has_master,
-        )
-        if key not in self._costs:
+        # An elementwise optimizer shows all on a small real tensor. Quantized state needs values too.
+        shape, is_fake = layout.shape, not (is_elementwise(optimizer) or is_low_bit(optimizer))
+        if is_elementwise(optimizer):
+            shape = torch.Size([_PROBE_ELEMENTS])
+        elif not is_fake and shape.numel() > _QUANTIZED_ELEMENTS:
+            shape = torch.Size([_QUANTIZED_ELEMENTS])
+        on_shards |= layout.has_master
+        if (key := (id(group), dtype, shape, on_shards)) not in self._costs:
             try:
-                self._costs[key] = self._probe(optimizer, group, *key[1:])
+                self._costs[key] = self._probe(optimizer, group, dtype, shape, on_shards, is_fake)
             except Exception:  # the optimizer's own code, which may need anything
                 self.unknown.add(type(optimizer).__name__)
                 self._costs[key] = _Cost(2 * size, 2 * size)
@@ -76,10 +80,10 @@ class OptimizerCosts:
         optimizer: Optimizer,
         group: dict[str, Any],
         dtype: torch.dtype,
-        shape: torch.Size | None,
+        shape: torch.Size,
         on_shards: bool,
+        is_fake: bool,
     ) -> _Cost:
-        """An elementwise optimizer needs no `shape`, and shows all on a small real tensor."""
         changes = [0]
 
         def allocated(tensor: Tensor) -> Callable[[], object]:
@@ -89,12 +93,10 @@ class OptimizerCosts:
         with (
             randomness.replaying(randomness.capture(only_torch=True)),
             torch.device("cpu"),
-            contextlib.nullcontext()
-            if is_torchs_own(optimizer)
-            else torch.compiler.set_stance("force_eager"),
-            contextlib.nullcontext() if shape is None else Fakes().mode,
+            torch.compiler.set_stance("force_eager") if is_low_bit(optimizer) else contextlib.nullcontext(),
+            Fakes().mode if is_fake else contextlib.nullcontext(),
         ):
-            parameter = nn.Parameter(torch.ones(_PROBE_ELEMENTS if shape is None else shape, dtype=dtype))
+            parameter = nn.Parameter(torch.ones(shape, dtype=dtype))
             parameter.grad = torch.ones_like(parameter)
             accepted = inspect.signature(type(optimizer)).parameters
             settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}

@@ -23,6 +23,7 @@ from shardwise.engines.modules.activation_checkpoint import Recomputed
 from shardwise.engines.modules.logits import defer_logits
 from shardwise.engines.modules.overrides import ForwardOverride, remove_overrides
 from shardwise.engines.options import Options
+from shardwise.engines.ranks.grid import Grid
 from shardwise.engines.training.transforms import recomputed_modules
 
 #: Told of the bytes that this rank sends.
@@ -60,7 +61,7 @@ def stand_in(
     for module in recomputed_modules(fake, options, splits_forward=splits_forward):
         Recomputed(module)
     if context_size(options) > 1:
-        context = _FirstSlice(_Counted(context_size(options), send))
+        context = _FirstSlice(context_size(options), expert_size(options), send)
         context.check(fake)
         context.attach(fake)
 
@@ -91,8 +92,10 @@ class _Counted(Collectives):
 
 
 class _FirstSlice(ContextParallel):
-    def __init__(self, ranks: Collectives) -> None:
-        self._group, self.batches, self.depth = Group(ranks, lambda: None), 0, 0
+    def __init__(self, size: int, expert_size: int, send: Send) -> None:
+        alone: Any = types.SimpleNamespace(unwatched=contextlib.nullcontext, label_like=lambda new, _: new)
+        super().__init__(Grid(size * expert_size, 0, context_size=size, expert_size=expert_size), alone)
+        self._group = Group(_Counted(size, send), lambda: None)
 
     def _agree(self, batch: Any) -> None:
         self.batches += batch is not None
@@ -151,7 +154,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, features: int, keeps_input: bool) -> Tensor:
         ctx.shape = features, x.shape[-1]
-        ctx.save_for_backward(*[x] * keeps_input)
+        ctx.kept = x if keeps_input else None  # for as long as the graph lives, in spite of recomputation
         return nn.functional.linear(x, x.new_empty(ctx.shape))
 
     @staticmethod

@@ -134,6 +134,8 @@ class StepReplay:
         if units is not None:
             units.finish()
         self.reduce(list(self._waiting))
+        mastered = {self._homes[one] for one in used if self._layouts[one].has_master}
+        self.add("gradient", -sum(map(self._passing_bytes, mastered)))  # which the masters' gradients replace
         self.add("buffer", self._master_bytes(used) - sums - sum(self._buckets_in_transit))
         self._update(temporaries)
 
@@ -148,6 +150,7 @@ class StepReplay:
             if buffer.unit is None:
                 self._buckets_in_transit.append(held * self._is_unpacked(buffer))
                 self.add("buffer", self._buckets_in_transit[-1] - held - self._buckets_in_transit.popleft())
+                self.add("gradient", self._passing_bytes(buffer))
                 self.send(numel * layout.dtype.itemsize, shard)  # the new weights
             else:
                 numel = shard * sum(buffer.held(one, 0) for one in gradients)
@@ -232,8 +235,8 @@ class StepReplay:
             in_place = not layout.gradient.axes and layout.wire_dtype == layout.dtype
             if in_place or bucket.cut == "whole":
                 self.add("gradient", bucket.numel * layout.dtype.itemsize)
-            else:
-                self.add("gradient", bucket.sizes[self._rank] * self._itemsize(layout.gradient))
+            elif self._itemsize(layout.state) and not self._passing_bytes(bucket):
+                self.add("gradient", bucket.sizes[self._rank] * layout.dtype.itemsize)
             if not (in_place or self._is_unpacked(bucket)):
                 pooled.append(bucket.numel * layout.wire_dtype.itemsize)
         self.add("buffer", sum(heapq.nlargest(self.in_flight, pooled)))
@@ -256,6 +259,14 @@ class StepReplay:
             terms[key] += max(count, 0) * buffer.numel // ranks * layout.wire_dtype.itemsize
         at_once = self.in_flight if any(buffer.cut == "segments" for buffer in buffers) else 1
         self.add("buffer", sum(heapq.nlargest(at_once, terms.values())))
+
+    def _passing_bytes(self, bucket: FlatBuffer) -> int:
+        """Of a reduced segment that changes its dtype, and so lives only from its reduction until the update."""
+        layout, is_sent_wider = bucket.layout, bucket.layout.wire_dtype != bucket.layout.dtype
+        if bucket.cut != "segments" or not (is_sent_wider or (layout.gradient.axes and layout.has_master)):
+            return 0
+        dtype = layout.sum_dtype if is_sent_wider else layout.dtype
+        return bucket.sizes[self._rank] * self._itemsize(layout.state._replace(dtype=dtype))
 
     def _is_unpacked(self, bucket: FlatBuffer) -> bool:
         """Whether it is one gradient, which a CPU sends from where it lies."""

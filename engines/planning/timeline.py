@@ -184,15 +184,15 @@ class Recorder:
         if compat.in_backward():
             return
         self.events.append(Event("forward_end", subject=unit))
-        tensors = [one for one in compat.tree_leaves(output) if isinstance(one, Tensor) and one.requires_grad]
         pending = [Event("backward", subject=unit)]
 
-        def once(_: Tensor) -> None:
+        def once(_: object) -> None:
             self.events += pending
             pending.clear()
 
-        for tensor in tensors:
-            tensor.register_hook(once)
+        for tensor in compat.tree_leaves(output):
+            if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(once)
 
 
 def _outline(

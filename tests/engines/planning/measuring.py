@@ -36,7 +36,7 @@ class Task:
             model = self.model()
         step = {"batch": self.batch(self.rows), "loss_fn": self.loss_fn, "microbatches": self.microbatches}
         return shardwise.plan(
-            model, self.optimizer(model.parameters()), world_size=size, device="cpu", **step, **options
+            model, self.optimizer(model.parameters()), world_size=size, **step, **{"device": "cpu"} | options
         )
 
 

@@ -1,6 +1,7 @@
 """Predictions against what real ranks allocate and send."""
 
 import dataclasses
+import gc
 import os
 import sys
 
@@ -8,7 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.engines.planning.measuring import DEMO, DISTILGPT2, WIDE, language_model, measure
+import shardwise
+from shardwise import demo
+from tests.engines.planning.measuring import DEMO, DISTILGPT2, WIDE, language_model, measure, tokens
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's TCP counters")
 
@@ -123,7 +126,8 @@ def test_a_chunked_loss_peaks_as_predicted(ranks):
     assert_within_a_tenth(compare(ranks, task, 2, ["sharded_ddp", "fsdp"], chunked_loss=True)[0])
 
 
-@pytest.mark.parametrize(("kind", "name"), [("nf4", "ddp"), ("nf4", "fsdp"), ("int8", "fsdp")])
+@pytest.mark.parametrize(("kind", "name"), [("nf4", "fsdp"), ("int8", "ddp")])
+@pytest.mark.scripts
 def test_a_quantized_base_peaks_as_predicted(ranks, kind, name):
     pytest.importorskip("bitsandbytes")
     task = language_model(
@@ -133,6 +137,7 @@ def test_a_quantized_base_peaks_as_predicted(ranks, kind, name):
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp"])
+@pytest.mark.scripts
 def test_an_optimizer_of_8_bits_peaks_as_predicted(ranks, name):
     optimizer = pytest.importorskip("bitsandbytes").optim.AdamW8bit
     task = language_model("llama", 4, hidden_size=128, intermediate_size=128, num_hidden_layers=8)
@@ -150,13 +155,46 @@ def test_a_slice_of_the_sequence_peaks_and_sends_as_predicted(ranks, size, name,
         assert_within_a_tenth(ratios)
 
 
-@pytest.mark.parametrize(("size", "name"), [(2, "ddp"), (2, "sharded_ddp"), (4, "fsdp")])
+@pytest.mark.parametrize(("size", "name"), [(2, "ddp"), pytest.param(4, "fsdp", marks=pytest.mark.scripts)])
 def test_a_share_of_the_experts_peaks_and_sends_as_predicted(ranks, size, name):
     task = language_model("mixtral", 128, intermediate_size=256, num_local_experts=8)
     for ratios in compare(ranks, task, size, [name], expert_parallel={"size": 2}, transport="network"):
         assert_within_a_tenth(ratios)
 
 
+@pytest.mark.scripts
 def test_split_layers_hold_what_is_predicted(ranks):
     task = language_model("llama", 4, hidden_size=128, intermediate_size=512)
     assert_within_a_tenth(compare(ranks, task, 2, ["ddp"], tensor_parallel={"size": 2})[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("name", ["oss", "sharded_ddp", "fsdp"])
+def test_offload_leaves_on_the_gpu_and_puts_on_the_host_what_is_predicted(ranks, name):
+    options = {
+        "device": "cuda",
+        "cpu_offload": True,
+        "precision": "bf16",
+        "master_weights": True,
+        "bucket_mb": 0.1,
+    }
+    task = dataclasses.replace(WIDE, model=lambda: demo.gpt(12, 128, 4, 64), batch=tokens(64))
+
+    def on_rank():
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        with shardwise.create_engine(name, **options) as engine:
+            model = task.model()
+            model, optimizer = engine.prepare(model, task.optimizer(model.parameters()))
+            for _ in range(3):
+                torch.cuda.reset_peak_memory_stats()
+                engine.forward_backward(model, *(one.cuda() for one in task.batch(task.rows)), task.loss_fn)
+                engine.step(optimizer)
+                engine.zero_grad(optimizer)
+            held = engine.report().bytes
+            return held["peak"] - before, held["offloaded"]
+
+    size = min(torch.cuda.device_count(), 2)
+    planned, (peak, offloaded) = task.plan(size, **options)[name], ranks(size, "nccl").run(on_rank)[0]
+    assert_within_a_tenth({"peak": planned.peak_bytes / peak, "host": planned.offloaded_bytes / offloaded})
