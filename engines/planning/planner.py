@@ -15,7 +15,7 @@ from shardwise.engines.data_parallel.options import expert_size
 from shardwise.engines.data_parallel.wrapping import plan_units
 from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
 from shardwise.engines.expert_parallel.plan import choose_experts, require_experts
-from shardwise.engines.modules import quantized
+from shardwise.engines.modules import adapters, quantized
 from shardwise.engines.modules.blocks import count_parameters, require_classes
 from shardwise.engines.modules.checks import refuse_overlapping_parameters, refuse_unusable_model
 from shardwise.engines.modules.masters import narrowed
@@ -281,12 +281,14 @@ def _title(subject: str, workload: Workload) -> str:
 
 def _assumptions(workload: Workload, offloaded: bool) -> list[str]:
     options, batch = workload.timelines.options, workload.timelines.batch
+    is_cut = any(map(adapters.is_transformers_model, workload.model.modules()))
     offloaded &= options.device != "cpu"
     notes = {
         "Activations are not counted.": batch is None,
         "The model branches on values, and one branch was followed.": workload.timelines.guessed,
         "Activations are those of the model before it is compiled.": options.compile and batch,
         "With cpu_offload, each rank needs its share of the host's memory beside its peak.": offloaded,
+        "The inputs are taken to go through engine.split_sequence.": context_size(options) > 1 and not is_cut,
         "All experts are taken to get equally many tokens.": expert_size(options) > 1 and batch,
     }
     unknown = [

@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -12,18 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.collectives.base import ALL_REDUCE, SUM, Collectives, Finish, finished
-from shardwise.engines.context_parallel import ContextParallel
-from shardwise.engines.context_parallel.cuts import Group
 from shardwise.engines.data_parallel.options import SplitOptions, expert_size
 from shardwise.engines.expert_parallel.fused import FusedForward, add_up
 from shardwise.engines.expert_parallel.plan import ExpertLayer, choose_experts
 from shardwise.engines.modules import quantized
 from shardwise.engines.modules.activation_checkpoint import Recomputed
+from shardwise.engines.modules.batches import tensors_in
 from shardwise.engines.modules.logits import defer_logits
 from shardwise.engines.modules.overrides import ForwardOverride, remove_overrides
 from shardwise.engines.options import Options
-from shardwise.engines.ranks.grid import Grid
 from shardwise.engines.training.transforms import recomputed_modules
 
 #: Told of the bytes that this rank sends.
@@ -60,54 +57,73 @@ def stand_in(
     defer_logits(fake, options)
     for module in recomputed_modules(fake, options, splits_forward=splits_forward):
         Recomputed(module)
-    if context_size(options) > 1:
-        context = _FirstSlice(context_size(options), expert_size(options), send)
-        context.check(fake)
-        context.attach(fake)
 
 
 @contextlib.contextmanager
-def unpacked() -> Iterator[None]:
-    """Where transformers cannot read positions, it takes them for packed documents, and writes out a square mask."""
-    masks = sys.modules.get("transformers.masking_utils")
-    finder = "find_packed_sequence_indices"
-    with (
-        mock.patch.object(masks, finder, return_value=None)
-        if hasattr(masks, finder)
-        else contextlib.nullcontext()
-    ):
+def attending(inputs: Any, options: Options, send: Send) -> Iterator[None]:
+    """Around a step on `first_slice` of the inputs."""
+    masks, finder = sys.modules.get("transformers.masking_utils"), "find_packed_sequence_indices"
+    with contextlib.ExitStack() as patches:
+        # Where transformers cannot read the positions that it has made itself, it writes out a square mask.
+        if hasattr(masks, finder) and not (isinstance(inputs, Mapping) and "position_ids" in inputs):
+            patches.enter_context(mock.patch.object(masks, finder, return_value=None))
+        if (size := context_size(options)) > 1:
+
+            def attend(
+                query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **__: Any
+            ) -> Any:
+                dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+                return _SlicedAttention.apply(
+                    *(one.to(dtype) for one in (query, key, value)), attn_mask, size, send
+                )
+
+            patches.enter_context(mock.patch.object(nn.functional, "scaled_dot_product_attention", attend))
         yield
 
 
-class _Counted(Collectives):
-    """A group whose collectives move nothing."""
+def first_slice(batch: Any, options: Options) -> Any:
+    """One rank's positions, which are along the second dimension."""
+    tensors = [one for one in tensors_in(batch) if one.ndim > 1]
+    if context_size(options) == 1 or not tensors:
+        return batch
+    length = tensors[0].shape[1]
+    own = {
+        id(one): one[:, : -(-length // context_size(options))] for one in tensors if one.shape[1] == length
+    }
+    return compat.tree_map(lambda leaf: own.get(id(leaf), leaf), batch)
 
-    def __init__(self, size: int, send: Send) -> None:
-        super().__init__(None, torch.device("cpu"), lambda _: contextlib.nullcontext())
-        self.size, self._send = size, send
 
-    def _start(self, kind: str, flat: Tensor, sizes: Sequence[int], start: Any, source: int = 0) -> Finish:
-        self._send(flat.nbytes * (1 - 1 / self.size) * (2 if kind in (SUM, ALL_REDUCE) else 1))
-        return finished
+class _SlicedAttention(torch.autograd.Function):
+    """The whole sequence's keys and values are gathered for forward, and again for backward."""
 
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, size: int, send: Send
+    ) -> Tensor:
+        ctx.size, ctx.send = size, send
+        send((key.nbytes + value.nbytes) * (size - 1))
+        mask = None if mask is None else query.new_empty(size, *mask.shape)
+        _whole = key.new_empty(size, 2 * key.numel() + value.numel())  # with the buffer that one arrives in
+        ctx.save_for_backward(
+            query, key, value, mask, result := query.new_empty(*query.shape[:-1], value.shape[-1])
+        )
+        return result.clone()
 
-class _FirstSlice(ContextParallel):
-    def __init__(self, size: int, expert_size: int, send: Send) -> None:
-        alone: Any = types.SimpleNamespace(unwatched=contextlib.nullcontext, label_like=lambda new, _: new)
-        super().__init__(Grid(size * expert_size, 0, context_size=size, expert_size=expert_size), alone)
-        self._group = Group(_Counted(size, send), lambda: None)
-
-    def _agree(self, batch: Any) -> None:
-        self.batches += batch is not None
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, *_others = ctx.saved_tensors
+        ctx.send(2 * (key.nbytes + value.nbytes) * (ctx.size - 1))
+        # With their gradients: those of one chunk of queries, padded, and summed.
+        _whole = key.new_empty(4 * ctx.size, key.numel() + value.numel())
+        return *map(torch.empty_like, (query, key, value)), None, None, None
 
 
 class _EvenlyRouted(FusedForward):
     """All experts are equally popular, so a rank gets as many tokens as it sends."""
 
     def __init__(self, layer: ExpertLayer, size: int, send: Send) -> None:
-        self._fixed: Any = types.SimpleNamespace(
-            layer=layer, exchange=types.SimpleNamespace(ranks=_Counted(size, send))
-        )
+        ranks = types.SimpleNamespace(rank=0, size=size, device="cpu")
+        self._fixed: Any = types.SimpleNamespace(layer=layer, exchange=types.SimpleNamespace(ranks=ranks))
         super().__init__(self._fixed)
         self._size, self._send = size, send
 

@@ -16,7 +16,7 @@ from shardwise.engines.modules.batches import count_samples
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import LossFunction, call
 from shardwise.engines.planning.fakes import Allocations, Fakes
-from shardwise.engines.planning.stand_ins import own_rows, stand_in, unpacked
+from shardwise.engines.planning.stand_ins import attending, first_slice, own_rows, stand_in
 from shardwise.engines.precision import Precision
 
 
@@ -117,7 +117,7 @@ class Recorder:
 
     def step(self, batch: Batch) -> list[Event]:
         """The timeline of one forward and backward."""
-        inputs, targets = self.fake(batch)
+        inputs, targets = first_slice(self.fake(batch), self._options)
 
         def run() -> None:
             self.events.append(Event("activation", batch.nbytes))
@@ -125,8 +125,7 @@ class Recorder:
                 loss = batch.loss_fn(call(self.model, inputs), targets)
             loss.backward()
 
-        is_packed = isinstance(inputs, Mapping) and "position_ids" in inputs
-        with contextlib.nullcontext() if is_packed else unpacked():
+        with attending(inputs, self._options, self._on_send):
             self.record(run)
         return self.events
 

@@ -60,12 +60,13 @@ class Usage:
     def count_gradients(self, optimizer: Optimizer) -> None:
         """Once they are reduced. It takes microseconds for each, and their size seldom changes."""
         if not self._steps[optimizer] % RECENT_STEPS:
-            pieces: list[Tensor] = [
-                parameter for parameter in parameters_of(optimizer) if parameter.grad is not None
-            ]
-            if not self._parallelism.no_sync_is_free:  # or else each is whole, even if it shows only a shard
-                pieces = [piece for parameter in pieces for piece in held_by(parameter)]
-            self._gradients[optimizer] = _by_device(pieces)
+            used = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+            counts = dict(_by_device(piece for parameter in used for piece in held_by(parameter)))
+            if (
+                self._parallelism.no_sync_is_free
+            ):  # each is whole on the device, even if it shows only a shard
+                counts.update(_by_device(used))
+            self._gradients[optimizer] = collections.Counter(counts)
         self._steps[optimizer] += 1
 
     def bytes(self) -> dict[str, int]:

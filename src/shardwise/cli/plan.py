@@ -143,6 +143,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ShardwiseError(
             f"No engine can train this. {' '.join(dict.fromkeys(planned.refusals.values()))}"
         )
+    if not arguments.json:  # first, since each remedy takes a trace of its own
+        print(planned.render(ascii_only="utf" not in (sys.stdout.encoding or "").lower()), flush=True)
     remedies = _remedies(question, planned) if arguments.layout == "engines" else []
     if arguments.json:
         figures = planned.as_dict()
@@ -150,9 +152,7 @@ def run(arguments: argparse.Namespace) -> None:
             found = {"change": words, **other.as_dict()[str(other.best)]}
             figures.get(str(other.best), {}).setdefault("remedies", []).append(found)
         print(json.dumps(figures, indent=2))
-        return
-    print(planned.render(ascii_only="utf" not in (sys.stdout.encoding or "").lower()))
-    if planned.memory_bytes is not None:
+    elif planned.memory_bytes is not None:
         print(f"\n{_advice(planned, planned.memory_bytes, question.options, remedies)}")
 
 
