@@ -95,7 +95,7 @@ class Auto(DataParallel):
             reserve = parse_bytes("activation_memory", options.activation_memory)
 
         def ask(options: dict[str, Any]) -> Plan:
-            asked = options | {"optimizer": optimizers, "device": world.device.type}
+            asked: dict[str, Any] = options | {"optimizer": optimizers, "device": world.device.type}
             planned = plan(model, world_size=world.size, **asked)
             planned.memory_bytes = memory - reserve
             return world.lockstep.broadcast("choosing an engine", planned)

@@ -94,5 +94,6 @@ def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *others: Any, 
 
 
 def _by_storage(value: Any) -> dict[int, Tensor]:
-    tensors = [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor)]
+    """Code that works out a shape on the meta device allocates nothing."""
+    tensors = [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor) and not leaf.is_meta]
     return {id(tensor.untyped_storage()): tensor for tensor in tensors if tensor.layout == torch.strided}

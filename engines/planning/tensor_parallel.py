@@ -22,7 +22,7 @@ def slices(model: nn.Module, options: object) -> dict[Tensor, Tensor]:
     """For each split parameter, a rank's slice on the meta device."""
     if not isinstance(options, ComposableOptions) or not options.tensor_parallel or tensor_size(options) == 1:
         return {}
-    found, size = {}, tensor_size(options)
+    found, size = dict[Tensor, Tensor](), tensor_size(options)
     for layer, style in choose_layers(model, options.tensor_parallel.plan, size).items():
         dims = {"weight": int((style == "rowwise") == isinstance(layer, nn.Linear)), "bias": 0}
         for name, whole in layer.named_parameters(recurse=False):

@@ -31,7 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--engines", metavar="A,B", help=f"by default {', '.join(DATA_PARALLEL)} and the config's own")
     add("--steps", type=int, default=3, metavar="N", help="optimizer steps; 3 by default")
     add("--eval", action="store_true", help="run the model in eval mode, which switches dropout off")
-    add("--tolerance", type=float, metavar="X", help="the relative error allowed; 1e-3 by default in fp32")
+    add(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="the relative error allowed; 1e-3 in fp32, 1e-2 in fp16, 5e-2 in bf16",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -116,8 +116,10 @@ class _Question:
 
     def ask(self, change: Change, engines: list[str] | None = None, *, activations: bool = True) -> Plan:
         if change.overrides and self.overridden is not None:
-            other, change = self.overridden(change.overrides), dataclasses.replace(change, overrides=())
-            return other.ask(change, engines, activations=activations)
+            # Quantized layers are built for the precision.
+            precision = [word for word in change.words.split() if word.startswith("engine.precision=")]
+            other = self.overridden((*change.overrides, *precision))
+            return other.ask(dataclasses.replace(change, overrides=()), engines, activations=activations)
         step: dict[str, Any] = {} if activations else {"loss_fn": None}
         if self.recipe is not None and activations:
             step["microbatches"], rows = self.microbatches(change)

@@ -135,7 +135,9 @@ def _resorts(job: Job) -> list[Ladder]:
     if target := _IN_8_BITS.get(str(recipe.optimizer.get("_target_"))):
         ladders.append([_override(f"optimizer._target_={target}")])
     if recipe.pretrained is not None and recipe.quantize is None:
-        ladders.append([_override(*["lora=true"] * (recipe.lora is None), "quantize=nf4")])
+        words = [*["lora=true"] * (recipe.lora is None), "quantize=nf4"]
+        narrower = [] if "dtype" in (recipe.model or {}) else [_override(*words, "model.dtype=bf16")]
+        ladders.append([_override(*words), *narrower])
     return ladders
 
 
