@@ -217,6 +217,7 @@ def assert_each_remedy_fits(output, *question):
     return [words for words, _ in found]
 
 
+@pytest.mark.scripts
 def test_a_sequence_too_long_for_one_rank_is_cut(output, llama):
     question = str(llama), "--world-size", "4", "--sequence-length", "128000", "--memory", "1.5GB"
     (words,) = assert_each_remedy_fits(

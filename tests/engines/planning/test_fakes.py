@@ -31,6 +31,6 @@ def test_a_copy_keeps_ties_and_frozen_parameters():
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     model[1].weight = model[0].weight
     model[0].bias.requires_grad_(False)
-    copy = Fakes().copy(model, {model[1].bias: torch.bfloat16})
+    copy = Fakes().copy(model, {model[1].bias: torch.bfloat16}, {})
     assert copy[0].weight is copy[1].weight is not model[0].weight
     assert (copy[0].bias.requires_grad, copy[1].bias.dtype) == (False, torch.bfloat16)

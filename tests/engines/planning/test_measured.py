@@ -147,7 +147,8 @@ def test_an_optimizer_of_8_bits_peaks_as_predicted(ranks, name):
 
 
 @pytest.mark.parametrize(
-    ("size", "name", "options"), [(2, "ddp", {}), (4, "fsdp", {"activation_checkpointing": True})]
+    ("size", "name", "options"),
+    [(2, "ddp", {}), pytest.param(4, "fsdp", {"activation_checkpointing": True}, marks=pytest.mark.scripts)],
 )
 def test_a_slice_of_the_sequence_peaks_and_sends_as_predicted(ranks, size, name, options):
     options = options | {"context_parallel": {"size": size}, "transport": "network"}
