@@ -24,6 +24,7 @@ import shardwise
 from benchmarks.run import table, target_table
 from shardwise.engines.collectives.native import NativeCollectives
 from shardwise.engines.data_parallel import buckets, layout
+from shardwise.engines.modules import masters
 from shardwise.engines.ranks import world
 
 SCALE = 128
@@ -99,16 +100,16 @@ def torchs(name, model, tokens):
 @contextlib.contextmanager
 def deciding_as_on_gpus():
     """NCCL's collectives, which gloo carries here, and none of the shortcuts that only a CPU has."""
-    scheme, bucket_bytes = layout.Scheme.of, layout.bucket_bytes
+    scheme, largest, flat = layout.Scheme.of, layout.largest_bucket, masters.flat_elements
     with (
         mock.patch.object(world, "connect", lambda *arguments, **_: NativeCollectives(*arguments)),
         mock.patch.object(
             layout.Scheme, "of", lambda *given, **named: scheme(*given, **named | {"on_gpu": True})
         ),
+        mock.patch.object(layout, "largest_bucket", lambda scheme: largest(scheme) // SCALE**2),
+        mock.patch.object(layout, "_SMALLEST_BUCKET", 2**20 // SCALE**2),
         mock.patch.object(
-            layout,
-            "bucket_bytes",
-            lambda total, on_gpu: bucket_bytes(total * SCALE**2, on_gpu=on_gpu) // SCALE**2,
+            masters, "flat_elements", lambda total, on_gpu: flat(total * SCALE**2, on_gpu=True) // SCALE**2
         ),
         mock.patch.object(buckets.SegmentBucket, "_as_flat", lambda *_: None),  # noqa: PT008  a mock's calls would count
     ):

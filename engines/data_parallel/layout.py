@@ -31,6 +31,7 @@ Axes = tuple[Literal["shard", "tensor", "expert"], ...]
 
 # Kernels take their vectorised paths only on aligned addresses.
 _ALIGNMENT_BYTES = 64
+_SMALLEST_BUCKET = 2**20
 #: From this size on, packing a gradient costs a CPU more than a collective of its own.
 _UNPACKED_BYTES = 2 * 2**20
 #: The same for a unit's parameter, which is also copied out. On a GPU, one fused copy and one collective always win.
@@ -293,13 +294,9 @@ def round_capacity(sizes: Sequence[int], ranks: int) -> int:
     return max(*sizes, sum(sizes) // (ranks * 16), 0)
 
 
-def bucket_bytes(total: int, *, on_gpu: bool) -> int:
-    """Small enough that the buffers in flight stay a few percent of the model, large enough to fill a link.
-
-    On a GPU each collective costs a launch and a copy costs little, so a large model has a few dozen.
-    """
-    usual = min(max(total // 20, 2**20), 25 * 2**20)
-    return max(usual, min(total // 36, 2**29)) if on_gpu else usual
+def largest_bucket(scheme: Scheme) -> int:
+    """In bytes. A sharded bucket costs two collectives and more kernels in the update, each a launch on a GPU."""
+    return 2**30 if scheme.on_gpu and scheme.preset.state else 25 * 2**20
 
 
 def padded_length(shape: torch.Size, ranks: int) -> int:
@@ -347,7 +344,12 @@ def _fill_buckets(layouts: dict[Tensor, Layout], scheme: Scheme) -> list[list[Te
     """In the order in which they fill."""
     options = scheme.options
     total = sum(layout.shape.numel() * layout.dtype.itemsize for layout in layouts.values())
-    capacity = options.bucket_mb * 2**20 if options.bucket_mb else bucket_bytes(total, on_gpu=scheme.on_gpu)
+    # Small enough that the buffers in flight stay a few percent of the model, large enough to fill a link.
+    capacity = (
+        options.bucket_mb * 2**20
+        if options.bucket_mb
+        else min(max(total // 20, _SMALLEST_BUCKET), largest_bucket(scheme))
+    )
     # Only the CPU transports scatter a lone gradient from where it lies.
     unpacks = scheme.preset.state and not (scheme.on_gpu or options.bucket_mb or options.reduce_dtype)
     groups: list[list[Tensor]] = []

@@ -32,8 +32,13 @@ from shardwise.engines.sharding.gradient import ShardedGradient, rescale_each
 from shardwise.engines.sharding.proxy import Effect, Operation, Proxy
 from shardwise.engines.sharding.shards import Shard, is_dtensor, local
 
-#: Masters share a flat tensor of up to this many elements, so that a step takes a few operations for them all.
-_FLAT_ELEMENTS = {"cpu": 2**16, "cuda": 2**24}
+
+def flat_elements(total: int, *, on_gpu: bool) -> int:
+    """The most of `total` masters' elements that share a flat tensor, so that a step takes a few operations for all.
+
+    A CPU is quickest on what fits its cache. A GPU pays for each operation, and for a passing copy of one flat tensor.
+    """
+    return max(2**24, total // 4) if on_gpu else 2**16
 
 
 def narrowed(model: nn.Module, options: Options) -> set[Tensor]:
@@ -197,9 +202,10 @@ class Masters:
                 widened(weights, master.values)
                 master.version = compat.version(master.values)
             for flat, pairs in by_flat.items():
-                before = flat.clone()
-                _copy([master.values for master, _ in pairs], [weights for _, weights in pairs], pairs)
-                torch.where(before.to(self._dtype) == flat, before, flat, out=flat)
+                narrow, places = flat.to(self._dtype), [master.values for master, _ in pairs]
+                places = [narrow.as_strided(one.shape, one.stride(), one.storage_offset()) for one in places]
+                _copy(places, [weights for _, weights in pairs], pairs)
+                widened(narrow, flat)
 
     @torch.no_grad()
     def publish(self, parameters: Iterable[Tensor]) -> None:
@@ -236,9 +242,10 @@ def _allocate(new: list[tuple[_Master, Shard]]) -> None:
     """For masters of one dtype and home."""
     how: dict[str, Any] = {"dtype": new[0][0].dtype}
     how |= {"device": "cpu", "pin_memory": True} if new[0][0].on_host else {}
+    is_on_gpu = new[0][1].values.is_cuda and not new[0][0].on_host
+    capacity = flat_elements(sum(shard.values.numel() for _, shard in new), on_gpu=is_on_gpu)
     while new:
         lengths = (-(-shard.values.numel() // 16) * 16 for _, shard in new)  # aligned to 64 bytes
-        capacity = _FLAT_ELEMENTS.get(new[0][1].values.device.type, 0)
         starts = list(itertools.takewhile(capacity.__ge__, itertools.accumulate(lengths, initial=0)))
         flat = new[0][1].values.new_empty(starts[-1], **how).zero_() if len(starts) > 2 else None
         group, new = new[: max(len(starts) - 1, 1)], new[max(len(starts) - 1, 1) :]
@@ -332,9 +339,12 @@ class MasterGradients:
         table = self._sums if self.alone else self._reduced
         groups: dict[Any, dict[Tensor, Tensor]] = collections.defaultdict(dict)
         filled: collections.Counter[bool] = collections.Counter()
-        for parameter in filter(self.__contains__, parameters if self._hooks else ()):
+        watched = list(filter(self.__contains__, parameters if self._hooks else ()))
+        with compat.without_subclass_overrides():
+            is_on_gpu = any(one.is_cuda for one in watched[:1])
+            capacity = flat_elements(sum(map(Tensor.numel, watched)), on_gpu=is_on_gpu)
+        for parameter in watched:
             if type(gradient := parameter.grad) in (Tensor, _Unscaled) and gradient is not None:
-                capacity = _FLAT_ELEMENTS.get(gradient.device.type, 0)
                 if not gradient.is_sparse and gradient.is_contiguous() and gradient.numel() < capacity:
                     self._follow_zeroing(parameter, gradient)
                     is_known = table.get(parameter) is not None

@@ -71,7 +71,7 @@ def test_unused_parameters_without_the_option_give_parity_or_a_named_error(sever
         several.assert_parity(own_head_on_each_rank)
         return
     for text in several.errors(own_head_on_each_rank, ShardwiseError):
-        assert "fsdp unit 'head.0'" in text
+        assert "fsdp unit 'head." in text  # on a GPU, the one that is fetched ahead
         assert "'wrap'" in text
     for text in several.errors(own_head_on_each_rank, ShardwiseError, wrap=[Block]):
         assert "'head.0.0.weight' got a gradient on rank 0 and none on rank 1" in text
