@@ -31,6 +31,7 @@ SCALE = 128
 WIDTH, HIDDEN, VOCABULARY, HEAD = 4096 // SCALE, 14336 // SCALE, 128256 // SCALE, 1024 // SCALE
 BUCKET_MB = 25 / SCALE**2
 CONTENDERS = ["plain", "torch-ddp", "torch-fsdp2", "ddp", "oss", "sharded_ddp", "fsdp", "fsdp-unused"]
+THRESHOLDS = ["_SMALLEST_BUCKET", "_ALONE_ON_GPU_FROM_BYTES"]
 COUNTS = ["ops", "update_ops", "collectives", "control_rounds", "python_calls"]
 #: Our count over FSDP2's, at most.
 TARGETS = {"ops": 1.15, "collectives": 1.15, "python_calls": 0.5}
@@ -107,7 +108,7 @@ def deciding_as_on_gpus():
             layout.Scheme, "of", lambda *given, **named: scheme(*given, **named | {"on_gpu": True})
         ),
         mock.patch.object(layout, "largest_bucket", lambda scheme: largest(scheme) // SCALE**2),
-        mock.patch.object(layout, "_SMALLEST_BUCKET", 2**20 // SCALE**2),
+        mock.patch.multiple(layout, **{name: getattr(layout, name) // SCALE**2 for name in THRESHOLDS}),
         mock.patch.object(
             masters, "flat_elements", lambda total, on_gpu: flat(total * SCALE**2, on_gpu=True) // SCALE**2
         ),

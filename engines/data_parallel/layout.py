@@ -34,8 +34,10 @@ _ALIGNMENT_BYTES = 64
 _SMALLEST_BUCKET = 2**20
 #: From this size on, packing a gradient costs a CPU more than a collective of its own.
 _UNPACKED_BYTES = 2 * 2**20
-#: The same for a unit's parameter, which is also copied out. On a GPU, one fused copy and one collective always win.
+#: The same for a unit's parameter, which is also copied out.
 ALONE_FROM_BYTES = 512 * 2**10
+#: On a GPU a fused copy is always quicker, but for an embedding its buffer would take gigabytes.
+_ALONE_ON_GPU_FROM_BYTES = 256 * 2**20
 
 
 class Preset(NamedTuple):
@@ -257,12 +259,12 @@ def lay_out_experts(layer: ExpertLayer, scheme: Scheme, rank: int = 0) -> list[F
 
 
 def _unit_buffers(module: nn.Module, layouts: dict[Tensor, Layout], scheme: Scheme) -> list[FlatBuffer]:
-    """On a CPU a large parameter travels alone, straight into its own memory. The small ones share a buffer."""
+    """A large parameter travels alone, straight into its own memory. The small ones share a buffer."""
     lengths = {parameter: padded_length(layout.shape, scheme.shard) for parameter, layout in layouts.items()}
     groups: dict[Hashable, list[Tensor]] = {}
     for at, (parameter, layout) in enumerate(layouts.items()):
         nbytes = lengths[parameter] * scheme.shard * layout.compute_dtype.itemsize
-        is_large = nbytes >= ALONE_FROM_BYTES and not scheme.on_gpu
+        is_large = nbytes >= (_ALONE_ON_GPU_FROM_BYTES if scheme.on_gpu else ALONE_FROM_BYTES)
         kind = layout.compute_dtype, is_quantized(parameter)
         groups.setdefault(at if is_large else kind, []).append(parameter)
     buffers = []

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from shardwise.engines.data_parallel.rows import RowShard
 
 #: A bucket enters its history as the sums of about as many blocks, each for the parameter in which it begins.
-_BLOCKS = 4096
+_BLOCKS = 1024
+#: In words, so that those sums stay small beside the weights.
+_SHORTEST_BLOCK = 63
 _ARRIVAL = "_shardwise_arrival"
 
 
@@ -38,7 +40,7 @@ class WholeWeights:
         self._arrival: Finish | None = None
         self._were_outside: list[Slot] = []
         words = max(buffer.layout.dtype.itemsize // 4, 1)
-        self._numel, self._block = buffer.numel, buffer.numel * words // _BLOCKS | 1
+        self._numel, self._block = buffer.numel, max(buffer.numel * words // _BLOCKS | 1, _SHORTEST_BLOCK)
         flat = torch.zeros(
             -(-buffer.numel // self._block) * self._block, dtype=buffer.layout.dtype, device=ranks.device
         )

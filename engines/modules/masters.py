@@ -344,12 +344,13 @@ class MasterGradients:
             is_on_gpu = any(one.is_cuda for one in watched[:1])
             capacity = flat_elements(sum(map(Tensor.numel, watched)), on_gpu=is_on_gpu)
         for parameter in watched:
-            if type(gradient := parameter.grad) in (Tensor, _Unscaled) and gradient is not None:
-                if not gradient.is_sparse and gradient.is_contiguous() and gradient.numel() < capacity:
-                    self._follow_zeroing(parameter, gradient)
-                    is_known = table.get(parameter) is not None
-                    filled[is_known] += gradient.numel()
-                    groups[is_known, filled[is_known] // capacity][parameter] = gradient
+            if (gradient := parameter.grad) is None or type(gradient) not in (Tensor, _Unscaled):
+                continue
+            if not gradient.is_sparse and gradient.is_contiguous() and gradient.numel() < capacity:
+                self._follow_zeroing(parameter, gradient)
+                is_known = table.get(parameter) is not None
+                filled[is_known] += gradient.numel()
+                groups[is_known, filled[is_known] // capacity][parameter] = gradient
         for (is_known, _), group in groups.items():
             known = parameters_to_vector(table[one].contiguous() for one in group) if is_known else None
             wide = widened(parameters_to_vector(group.values()), known)
