@@ -212,8 +212,6 @@ class Agreement:
             self._complain(
                 "frozen", f"Only some ranks have frozen {name}. Set requires_grad alike on all ranks."
             )
-        if report.edited_own_state and report.left_state_alone:  # which no copy on another rank would show
-            self._complain("state", f"Only some ranks have edited their optimizer state. {_STATE_CAUSE}")
         is_due = self._steps < FIRST_STEPS or not self._steps % max(INTERVAL, len(self._parameters))
         if is_due and self._compared_all_at != self._steps:
             self._compared_all_at = self._steps
@@ -229,6 +227,8 @@ class Agreement:
             self._compare(subjects)
         if self._parallelism.device.type != "cuda":
             self._judge_waiting()
+        if report.edited_own_state and report.left_state_alone:  # perhaps where no other rank has a part
+            self._complain("state", f"Only some ranks have edited their optimizer state. {_STATE_CAUSE}")
 
     def _compare_all(self, edited: set[int], state: set[int]) -> None:
         prepared = self._prepared

@@ -219,3 +219,14 @@ def test_an_ordinary_step_sends_no_message_for_it(on):
         return lockstep.calls - before - reducing, reducing
 
     assert on("sharded_ddp").run(script) == [(1, 1)] * 2
+
+
+def test_one_ranks_edit_of_state_that_no_other_holds_is_refused(on):
+    def script(run):
+        model, optimizer = run.prepared(optimizer=torch.optim.Adafactor)
+        steps(run, model, optimizer, SETTLED)
+        if run.engine.rank == 0:
+            optimizer.state.clear()
+        steps(run, model, optimizer, [9])
+
+    assert_refused(on("sharded_ddp"), script, "Only some ranks have edited their optimizer state")
