@@ -1,7 +1,9 @@
 """The tensor that holds a slice of the sequence and stands for the whole, and its slow, right way."""
 
+import itertools
 import math
 import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -36,7 +38,7 @@ class Sliced(proxy.Proxy):
 
     def shortcut(self, operation: proxy.Operation) -> Any:
         name = operation.name
-        if name in ("shape", "size", "__len__", "numel", "nelement"):
+        if name in ("shape", "size", "__len__", "numel", "nelement") and not _is_asked_by_autograd():
             shape = self.cut.resized(self.shape, self.cut.whole_size)
             if name in ("numel", "nelement"):
                 return math.prod(shape)
@@ -215,6 +217,14 @@ def _running_function() -> dict[str, Any]:
             return frame.f_locals
         frame = frame.f_back
     return {}
+
+
+def _is_asked_by_autograd() -> bool:
+    """Torch 2.9's `autograd.backward`, in a reentrant checkpoint, compares shapes itself and asks no subclass."""
+    if torch.is_grad_enabled() or not compat.in_backward():
+        return False
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 6)
+    return any(frame.f_code.co_name == "_make_grads" for frame, _ in callers)
 
 
 def _is_given_slices(operation: Operation) -> bool:

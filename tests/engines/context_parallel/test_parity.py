@@ -143,9 +143,11 @@ def test_recomputation_also_under_hooks_on_saved_tensors(ranks, how):
 
 
 @pytest.mark.parametrize(("name", "precision"), [("fsdp", "bf16"), ("sharded_ddp", "fp16")])
-def test_master_weights_end_near_one_process(ranks, name, precision):
-    options = {"precision": precision, "master_weights": True, "scaler": {"init_scale": 256}}
-    assert_parity(ranks(2), name, 2, model_of("llama"), options=options, atol=1e-3)
+def test_master_weights_end_near_one_process(backend, name, precision):
+    pool, options = backend(2)
+    options |= {"precision": precision, "master_weights": True, "scaler": {"init_scale": 256}}
+    options["activation_checkpointing"] = name == "fsdp"
+    assert_parity(pool, name, 2, model_of("llama"), options=options, atol=1e-3)
 
 
 @pytest.mark.scripts
@@ -242,11 +244,13 @@ def test_a_forward_on_one_rank_alone_is_an_error_and_no_hang(ranks):
     ranks(2).run(job)
 
 
-def test_dropout_differs_between_slices_and_repeats_in_recomputation(ranks):
+def test_dropout_differs_between_slices_and_repeats_in_recomputation(backend):
+    pool, options = backend(2)
+
     def job():
         weights = []
         for recomputes in (False, True):
-            with started("ddp", 2, activation_checkpointing=recomputes) as engine:
+            with started("ddp", 2, activation_checkpointing=recomputes, **options) as engine:
                 make = model_of("gpt2", attn_pdrop=0.3, resid_pdrop=0.3)
                 weights.append(train(engine, [0], make))
                 torch.manual_seed(engine.rank)
@@ -255,7 +259,7 @@ def test_dropout_differs_between_slices_and_repeats_in_recomputation(ranks):
                 assert len(set(engine.all_gather_object(torch.rand(1).item()))) == 1
         torch.testing.assert_close(*weights)
 
-    ranks(2).run(job)
+    pool.run(job)
 
 
 def test_the_gradient_of_an_input_is_one_processs(ranks):

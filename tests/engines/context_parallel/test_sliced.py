@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -74,9 +74,9 @@ KEEP_THE_SLICE = {
     "picked": lambda x: torch.zeros_like(x).scatter(2, x.topk(2).indices, x.gather(2, x.argsort()[..., :2])),
     "looked up": lambda x: like(x, 4, 4)[x.argmax(-1)] * x + F.one_hot(x.argmin(2), 4),
     "scores": lambda x: (x @ x.mT).softmax(-1) @ x + torch.einsum("...id,...jd->...ij", x, x) @ like(x),
-    "complex": lambda x: torch.view_as_real(torch.view_as_complex(x.unflatten(2, (2, 2)) * 1) * 1j).flatten(
-        2
-    ),
+    "complex": lambda x: torch.view_as_real(
+        torch.view_as_complex(x.unflatten(2, (2, 2)).clone(memory_format=torch.contiguous_format)) * 1j
+    ).flatten(2),
     "causal": functools.partial(attention, is_causal=True),
     "masked": lambda x: attention(x, attn_mask=like(x, x.size(1), x.size(1)), scale=0.3),
     "unmasked": attention,
@@ -86,7 +86,7 @@ KEEP_THE_SLICE = {
     "centred": lambda x: x - x.mean(1, keepdim=True) + x.sum() / x.numel(),
     "losses": lambda x: x * F.cross_entropy(x.mT, classes(x), ignore_index=1) + F.mse_loss(x, like(x)),
     "soft losses": lambda x: (
-        x * F.cross_entropy(x.mT, x.mT.softmax(1)) + F.kl_div(x, x.exp(), reduction="batchmean")
+        x * F.cross_entropy(x.mT, x.mT.softmax(1)) + F.kl_div(x, x.softmax(2), reduction="batchmean")
     ),
 }
 ANY = KEEP_THE_SLICE | {
@@ -97,7 +97,7 @@ ANY = KEEP_THE_SLICE | {
     "shifted": lambda x: F.pad(x, (0, 0, 1, -1)),
     "regrouped": lambda x: x.reshape(len(x), 4, -1).mT,
     "contracted": lambda x: x @ (x.mT @ x) / 9,
-    "selected": lambda x: x + x[x > 0].sum() + len(torch.where(x > 0)[0]),
+    "selected": lambda x: x + x[x > 0.1].sum() / (1 + len(torch.where(x > 0.1)[0])),
     "assigned": assigned,
     "compared": lambda x: x + torch.equal(x, x * (torch.arange(x.size(1)) > 0)[:, None]),
 }
@@ -108,7 +108,7 @@ def stays_sliced(engine, chain, rows, length):
     source, results = torch.randn(rows, length, 4, dtype=torch.float64, requires_grad=True), []
     for x in (engine.split_sequence(source, dim=1), source):
         for name in chain:
-            x = ANY[name](x)
+            x = ANY[name](x).asinh()  # or rounding errors would grow with the values
         gradient = torch.autograd.grad((x * like(x)).sum(), source)[0]
         results.append((pickle.loads(pickle.dumps(x.detach())), gradient, isinstance(x, Sliced)))
     torch.testing.assert_close(results[0][:2], results[1][:2], msg=lambda text: f"{chain}: {text}")
@@ -130,7 +130,7 @@ CASES = st.tuples(
 )
 
 
-@settings(max_examples=4)
+@settings(max_examples=4, phases=[Phase.generate])  # a failure names its chain
 @given(st.lists(CASES, min_size=12, max_size=12))
 def test_any_chain_of_operations_gives_the_whole_tensors_result(ranks, cases):
     ranks(3).run(compare, cases, 3)
