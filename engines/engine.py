@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from shardwise.engines import pretrained, registry
 from shardwise.engines.batch import Batches, Scale
 from shardwise.engines.checkpoint import BackgroundSave, Checkpoints
-from shardwise.engines.collectives.clock import BETWEEN, EVALUATES, PAUSES
+from shardwise.engines.collectives.clock import BETWEEN, PAUSES
 from shardwise.engines.data.accumulation import accumulate
 from shardwise.engines.data.evaluation import gather_samples
 from shardwise.engines.data.loader import PreparedLoader
@@ -316,7 +316,7 @@ class Engine:
             changes |= {"weight": float(weight), "is_filler": not weight}
         if count is not None:
             self._session.batches.declare_count(*count)
-        self._session.world.clock.switch("forward")  # hosts may call only parts of the model
+        self._session.world.clock.begin_forward()  # hosts may call only parts of the model
         return self._session.batches.using(batch, **changes)
 
     def per_rank(self) -> AbstractContextManager[None]:
@@ -374,9 +374,7 @@ class Engine:
             ShardwiseError: No model is prepared, or the loss cannot be made that of the combined batch.
         """
         batches, clock = self._session.batches, self._session.world.clock
-        clock.switch("forward")
-        if not torch.is_grad_enabled():
-            clock.note(EVALUATES)
+        clock.begin_forward()
         if self.parallelism.splits_forward:  # most of whose stages see no loss
             self._session.hooks.follow()
         scale = self._scale() if torch.is_grad_enabled() else Scale(batches, 1.0)

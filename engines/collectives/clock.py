@@ -80,6 +80,11 @@ class Clock:
             self._read()
         return True
 
+    def begin_forward(self) -> None:
+        self.switch("forward")
+        if not torch.is_grad_enabled():
+            self.note(EVALUATES)
+
     def note(self, kind: int) -> None:
         self._step.kind = max(self._step.kind, kind)
 

@@ -9,7 +9,6 @@ from torch import nn
 
 from shardwise.engines.collectives.clock import PHASES
 from shardwise.engines.data_parallel.layout import PRESETS
-from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.planning import twins
 from shardwise.engines.planning.estimates import Estimate, aligned
@@ -193,10 +192,11 @@ def _planned(parallelism: Parallelism, prepared: Prepared) -> Estimate | None:
     }
     optimizers = [twins.optimizer_with(one, plain) for one in prepared.bindings]
     options: dict[str, Any] = vars(parallelism.options) | {"device": parallelism.device.type}
+    options["chunked_loss"] = False  # which changes only activations, and has taken the output layer already
     options |= {"model": twins.model_with(model, plain), "optimizer": optimizers}
     try:
         planned = plan(world_size=parallelism.world.size, engines=[parallelism.name], **options)
-    except ShardwiseError:
+    except Exception:  # of the model's own code. The other ranks wait, and the rest of the report holds.
         return None
     return planned.estimates.get(parallelism.name)
 

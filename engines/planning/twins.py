@@ -8,18 +8,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
+from shardwise.engines.modules.quantized import is_quantized
 
 
 def on_meta(tensor: Tensor, shape: Iterable[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
     shape = tuple(tensor.shape if shape is None else shape)
     twin = torch.empty(shape, dtype=dtype or tensor.dtype, device="meta")
-    return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
+    twin = nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
+    vars(twin).update(vars(tensor) if is_quantized(tensor) else {})
+    return twin
 
 
 def model_with(module: nn.Module, tensors: Mapping[Tensor, Tensor]) -> nn.Module:
+    if isinstance(module, torch.jit.ScriptModule):  # whose tables lie in C++
+        return module
     twin = object.__new__(type(module))
     vars(twin).update(
-        {key: copy.copy(one) if type(one) is dict else one for key, one in vars(module).items()}
+        {key: copy.copy(one) if isinstance(one, dict) else one for key, one in vars(module).items()}
     )
     for table in (compat.own_parameters(twin), compat.own_buffers(twin)):
         table.update({name: tensors.get(one, one) for name, one in table.items()})

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from shardwise.engines import compat
 from shardwise.engines.batch.scopes import entry_points
-from shardwise.engines.collectives.clock import BETWEEN, EVALUATES, RECENT_STEPS, Clock
+from shardwise.engines.collectives.clock import BETWEEN, RECENT_STEPS, Clock
 from shardwise.engines.compat import hooks
 from shardwise.engines.compat.profiler import unobserved
 from shardwise.engines.modules import quantized
@@ -121,9 +121,7 @@ class _Hooks:
 
     def _before(self, *_: object) -> None:
         if not torch.compiler.is_compiling() and self._clock is not None and not compat.in_backward():
-            self._clock.switch("forward")
-            if not torch.is_grad_enabled():
-                self._clock.note(EVALUATES)
+            self._clock.begin_forward()
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and self._clock is not None and torch.is_grad_enabled():

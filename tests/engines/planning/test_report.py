@@ -13,6 +13,7 @@ from torch import nn
 import shardwise
 from tests.engines.conformance.harness import ENGINES, Block, Cluster, Net, mse
 from tests.engines.conformance.test_memory import MODEL_BYTES, WIDTH, expected, growth, stack
+from tests.engines.planning.measuring import language_model
 
 NAP = 0.1
 PARTS = ["data", "forward", "backward", "update", "waiting"]
@@ -165,6 +166,43 @@ def test_master_weights_count_as_the_plan_counts_them(ranks, name, sizes):
         held = [report.bytes[kind] / MODEL_BYTES for kind in ("weights", "gradients", "optimizer")]
         assert held == pytest.approx(sizes, abs=0.02)
         assert report.planned.state_bytes / MODEL_BYTES == pytest.approx(sum(sizes), abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ({"architecture": "llama"}, {"chunked_loss": True, "context_parallel": {"size": 2}}),
+        ({"architecture": "llama"}, {"tensor_parallel": {"size": 2}}),
+        ({"architecture": "mixtral"}, {"expert_parallel": {"size": 2}}),
+        pytest.param({"architecture": "llama", "quantize": "nf4"}, {}, marks=pytest.mark.scripts),
+        pytest.param({"architecture": "llama", "quantize": "int8"}, {}, marks=pytest.mark.scripts),
+    ],
+    ids=["context", "tensor", "expert", "nf4", "int8"],
+)
+def test_other_layouts_hold_what_the_plan_beside_them_says(ranks, model, options):
+    def script(run):
+        task = language_model(length=8, **model)
+        prepared = task.model()
+        prepared, optimizer = run.prepared(prepared, torch.optim.AdamW)
+        if task.fill:
+            task.fill(run.engine, prepared)
+        run.engine.forward_backward(prepared, *task.batch(1), task.loss_fn)
+        run.step(optimizer)
+        return run.engine.report()
+
+    report, _ = Cluster(ranks(2), "fsdp", {}).run(script, **options)
+    planned = report.planned.parameter_bytes, report.planned.gradient_bytes, report.planned.optimizer_bytes
+    assert list(report.bytes.values())[:3] == pytest.approx(planned, rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_report_leaves_the_model_as_it_is():
+    with shardwise.create_engine("single", device="cpu") as engine:
+        model = nn.Sequential(nn.Tanh(), Block(), torch.jit.script(Block()))
+        del model[0]  # after which its children are in another kind of table
+        before = [*engine.prepare(model).modules(), *model.parameters()]
+        assert engine.report().planned.parameter_bytes == engine.report().bytes["weights"]
+        assert list(map(id, before)) == list(map(id, [*model.modules(), *model.parameters()]))
 
 
 @pytest.mark.scripts
