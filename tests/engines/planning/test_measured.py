@@ -1,4 +1,4 @@
-"""Predictions against what real ranks allocate and send."""
+"""Predictions against what real ranks allocate and send. SHARDWISE_MEASURE_ALL=1 adds more runs of distilgpt2."""
 
 import dataclasses
 import gc
