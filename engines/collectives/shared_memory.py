@@ -161,9 +161,12 @@ class SharedMemoryCollectives(Collectives):
         The system calls also order the memory accesses on either side, on any processor.
         """
         signal = self._signature.to_bytes(4)
-        with self._waiting(activity):
+        try:  # it never blocks, so only a failure needs the watchdog, which costs time
             for connection in self._shared.sockets.values():
                 connection.sendall(signal, socket.MSG_NOSIGNAL)
+        except OSError:
+            with self._waiting(activity):
+                raise
         self._unread = activity, signal, read
         if len(self._arrivals.poll(0)) == len(self._peers):  # at once, the data is still in cache
             self._catch_up()
