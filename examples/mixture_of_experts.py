@@ -17,12 +17,12 @@ SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "nu
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 256}
 
 
-def train(engine, epochs=8, batch_size=4):
+def train(engine, epochs=25, batch_size=16):
     torch.manual_seed(0)
     model = MixtralForCausalLM(MixtralConfig(**SIZES))
     model, optimizer = engine.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.01))
-    windows = torch.tensor(list(TEXT * 2)).unfold(0, 24, 1)[: len(TEXT)]
-    loader = engine.prepare_loader(DataLoader(windows, batch_size=batch_size))
+    windows = torch.tensor(list(TEXT * 2)).unfold(0, 32, 1)[: len(TEXT)]
+    loader = engine.prepare_loader(DataLoader(windows, batch_size=batch_size, shuffle=True))
 
     for _ in range(epochs):
         for tokens in loader:
@@ -32,7 +32,7 @@ def train(engine, epochs=8, batch_size=4):
             engine.step(optimizer)
             engine.zero_grad(optimizer)
 
-    written = model.eval().generate(windows[:1, :9].to(engine.device), max_new_tokens=40, do_sample=False)
+    written = model.eval().generate(windows[:1, :9].to(engine.device), max_new_tokens=22, do_sample=False)
     return model, bytes(written[0].tolist()).decode(errors="replace")
 
 

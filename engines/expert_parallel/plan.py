@@ -119,7 +119,8 @@ def _fault(layer: ExpertLayer, uses: collections.Counter[Tensor]) -> str | None:
             )
     for module in layer.fused.modules() if layer.fused is not None else ():
         tables = vars(module), compat.own_buffers(module), compat.own_parameters(module)
-        for name, one in itertools.chain(module.named_children(), *(table.items() for table in tables)):
+        entries: Any = itertools.chain(module.named_children(), *(table.items() for table in tables))
+        for name, one in entries:
             is_a_list = isinstance(one, list | tuple | nn.ModuleList) or (
                 isinstance(one, Tensor) and one.ndim
             )

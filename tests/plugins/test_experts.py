@@ -81,7 +81,7 @@ def test_catalyst(ranks):
 def test_the_example_learns_its_text_and_exports_a_folder(tmp_path):
     command = [sys.executable, ROOT / "examples/mixture_of_experts.py", "fsdp", tmp_path / "model"]
     assert (
-        "keeps its own experts, and"
+        "Each rank keeps its own"
         in subprocess.run(command, capture_output=True, text=True, check=True).stdout
     )
     assert (tmp_path / "model/model.safetensors").exists()
