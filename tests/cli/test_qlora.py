@@ -83,7 +83,7 @@ def test_smollm2_is_killed_resumes_on_other_ranks_and_exports_an_adapter(tmp_pat
     (data := tmp_path / "sums.jsonl").write_text(JSONL, encoding="utf-8")
     run = tmp_path / "run"
     (config := tmp_path / "qlora.yaml").write_text(
-        f"quantize: nf4\nsteps: 3\nbatch_size: 2\nlog_every: 1\noutput: {run}\ncheckpoint: {{every: 1}}\n"
+        f"quantize: nf4\nsteps: 2\nbatch_size: 3\nlog_every: 1\noutput: {run}\ncheckpoint: {{every: 1}}\n"
         f"data: {{path: {data}, holdout: 0.1}}\noptimizer: {{_target_: bitsandbytes.optim.AdamW8bit}}\n"
     )
     command = [sys.executable, "-m", "shardwise", "train", "finetune", config]
@@ -94,9 +94,9 @@ def test_smollm2_is_killed_resumes_on_other_ranks_and_exports_an_adapter(tmp_pat
         )
         os.killpg(first.pid, signal.SIGKILL)
     assert not (run / "model").exists()
-    assert "Resuming after step" in subprocess.check_output(
-        [*command, "devices=3"], text=True, stderr=subprocess.STDOUT
-    )
-    assert len(losses(run)) == 4
+    second = subprocess.run([*command, "devices=3"], text=True, capture_output=True)
+    assert second.returncode == 0, second.stderr
+    assert "Resuming after step 1" in second.stdout
+    assert len(losses(run)) == 3
     found = loss_with_peft("HuggingFaceTB/SmolLM2-135M-Instruct", run / "model", data, holdout=0.1)
     assert found == pytest.approx(losses(run)[-1], abs=1e-3)

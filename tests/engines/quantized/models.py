@@ -33,7 +33,9 @@ def write(folder, architecture="llama", **sizes):
 def base(folder, kind, *, meta=False):
     settings = transformers.BitsAndBytesConfig(**KINDS[kind])
     if not meta:
-        return auto_class("llama").from_pretrained(folder, quantization_config=settings, device_map="cpu")
+        return auto_class("llama").from_pretrained(
+            folder, quantization_config=settings, device_map="cpu", dtype=torch.float32
+        )
     with torch.device("meta"):
         return quantize(
             auto_class("llama").from_config(transformers.AutoConfig.from_pretrained(folder)), settings

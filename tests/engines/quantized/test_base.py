@@ -158,7 +158,10 @@ def test_a_folder_is_quantized_as_from_pretrained_does_it(ranks, tmp_path, name,
     for state, output in ranks(3).run(job)[0]:
         torch.testing.assert_close(dict(state), dict(expected.state_dict()), rtol=0, atol=0, equal_nan=True)
         assert_close(output, logits(expected))
-    assert_close(logits(auto_class("llama").from_pretrained(tmp_path / "quantized")), logits(expected))
+    assert_close(
+        logits(auto_class("llama").from_pretrained(tmp_path / "quantized", dtype=torch.float32)),
+        logits(expected),
+    )
 
 
 @pytest.mark.parametrize("settings", [{}, {"use_dora": True}])
