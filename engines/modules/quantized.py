@@ -30,7 +30,8 @@ def is_quantized(tensor: object) -> bool:
 
 
 def is_layer(module: nn.Module) -> bool:
-    return is_quantized(compat.own_parameters(module).get("weight"))
+    table = compat.own_parameters(module)  # a scripted module's has no `get`
+    return "weight" in table and is_quantized(table["weight"])
 
 
 def layers(model: nn.Module) -> dict[Any, str]:
