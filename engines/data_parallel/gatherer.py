@@ -211,10 +211,11 @@ class Gatherer:
     @torch.no_grad()
     def before_update(self, buffers: Sequence[WholeWeights]) -> dict[int, Shard | None]:
         """Extends their histories. Returns this rank's shards by their parameter's id, as far as they are known."""
-        digests, sums, shards = [], [], {}
+        digests, sums, shards = list[Tensor](), list[Tensor](), dict[int, Shard | None]()
         for weights in buffers:
             new, old = weights.before_update()
-            digests, sums = digests + new, sums + old
+            digests += new
+            sums += old
             shards.update(weights.resting_shards)
         if buffers:
             compat.foreach_add_(sums, digests)

@@ -95,9 +95,10 @@ def carrying_aliases(model: nn.Module) -> Iterator[None]:
             movable.append((shown[0], alias))
     for origin, alias in movable:
         origin.carry(alias)
-    for origin in (origin for origin in origins if origin.mirrored is not None):
-        new, text = current(origin.parameter), f"The memory of '{origin.name}' was shared before prepare"
-        Mirror(origin.mirrored, functools.partial(whole_copy, new), text, functools.partial(_is_current, new))
+    for origin in origins:
+        if (old := origin.mirrored) is not None:
+            new, text = current(origin.parameter), f"The memory of '{origin.name}' was shared before prepare"
+            Mirror(old, functools.partial(whole_copy, new), text, functools.partial(_is_current, new))
 
 
 def _is_current(parameter: Tensor) -> bool:
