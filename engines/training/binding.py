@@ -138,10 +138,14 @@ class Binding:
         """For an optimizer whose `load_state_dict` runs none, and casts nothing."""
 
         def load_state_dict(
-            optimizer: Optimizer, state_dict: dict[str, Any], *args: Any, **kwargs: Any
+            optimizer: Optimizer, state_dict: dict[str, Any], move_to_device: bool = True
         ) -> None:
-            own_load(self._keep_own_shard(optimizer, state_dict), *args, **kwargs)
-            self._loading, self.loads = {}, self.loads + 1
+            own_load(self._keep_own_shard(optimizer, state_dict), move_to_device=False)
+            for parameter, entry in stored_state(optimizer).items() if move_to_device else ():
+                if (shard := self._parallelism.state_shard(parameter)) is not None:  # maybe on the host
+                    entry |= {k: v.to(shard.values.device) for k, v in entry.items() if isinstance(v, Tensor)}
+            self._loading = {}
+            self._undo_narrowing(optimizer)
 
         return load_state_dict
 
