@@ -21,8 +21,6 @@ class Group:
     def __init__(self, ranks: Collectives, meet: Callable[[], None]) -> None:
         self.ranks, self.meet = ranks, meet
         self.rank, self.size, self.device = ranks.rank, ranks.size, ranks.device
-        #: Whether gradients were on when a sequence was last cut.
-        self.trains = False
         #: For a whole tensor without a gradient, how it was last cut and the result.
         self.constants = WeakIdKeyDictionary()
 
@@ -118,6 +116,10 @@ class Cut:
         """All ranks of the group must call."""
         return _Gather.apply(own, self)
 
+    def sum_and_take(self, whole: Tensor) -> Tensor:
+        """The backward of `gather`."""
+        return _SumAndTake.apply(whole, self)
+
     def copy_own(self, whole: Tensor) -> Tensor:
         dim, apart = self.dim + 1, whole.unflatten(self.dim, (self.outer, self.length, self.inner))
         parts = [apart.narrow(dim, chunk.start, len(chunk)) for chunk in self.chunks()]
@@ -153,7 +155,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _SumAndTake.apply(gradient, ctx.cut), None
+        return ctx.cut.sum_and_take(gradient), None
 
 
 class _SumAndTake(torch.autograd.Function):

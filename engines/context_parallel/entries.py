@@ -84,11 +84,8 @@ class ContextParallel:
             with self._parallelism.unwatched():
                 self._agree(tensor if batch is None else batch)
         group, length, tensor = self._group, tensor.shape[dim], tensor.to(self._group.device)
-        group.trains = torch.is_grad_enabled()
-        if (
-            group.trains and not compat.in_backward()
-        ):  # a plain backward is watched only on several data ranks
-            self._parallelism.hooks.take_over()
+        if torch.is_grad_enabled() and not compat.in_backward():
+            self._parallelism.hooks.take_over()  # a plain backward is watched only on several data ranks
         if length < 2 * group.size:
             return tensor
         cut = Cut.even(group, length, dim % tensor.ndim)

@@ -1,9 +1,6 @@
 """The tensor that holds a slice of the sequence and stands for the whole, and its slow, right way."""
 
-import itertools
 import math
-import sys
-import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -15,6 +12,7 @@ from torch import Tensor
 from shardwise.engines import compat
 from shardwise.engines.batch.axes import Operation, tensors_among
 from shardwise.engines.batch.labels import Site
+from shardwise.engines.context_parallel import functions
 from shardwise.engines.context_parallel.cuts import Cut
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.sharding import proxy
@@ -38,7 +36,7 @@ class Sliced(proxy.Proxy):
 
     def shortcut(self, operation: proxy.Operation) -> Any:
         name = operation.name
-        if name in ("shape", "size", "__len__", "numel", "nelement") and not _is_asked_by_autograd():
+        if name in ("shape", "size", "__len__", "numel", "nelement") and not functions.is_autograd_asking():
             shape = self.cut.resized(self.shape, self.cut.whole_size)
             if name in ("numel", "nelement"):
                 return math.prod(shape)
@@ -47,28 +45,33 @@ class Sliced(proxy.Proxy):
         if name == "__repr__":
             chunks = " and ".join(f"{one.start}:{one.stop}" for one in self.cut.chunks())
             return f"Sliced(positions {chunks} of {self.cut.length} in dim {self.cut.dim}, {own(self)})"
-        if name == "data_ptr" and self.is_cuda:
-            _refuse_inside_function("hands a slice to a kernel")
+        if name == "data_ptr" and self.is_cuda and (call := functions.running()) is not None:
+            raise call.refusal("hands a slice of a sequence to a kernel")
         return NotImplemented
 
     @classmethod
     def compute(cls, called: proxy.Operation) -> Any:
         operation = Operation(called.function, called.args, called.kwargs, 0)
-        if compat.in_backward() and _is_given_slices(operation):
+        slices = [one for one in operation.tensors if isinstance(one, Sliced)]
+        call = functions.running()
+        if call is not None and call.is_whole:
+            return _in_whole_call(call, operation)
+        # Autograd gives a function's backward, and a reentrant checkpoint, the gradients of this rank's positions.
+        if compat.in_backward() and (operation.name == "backward" or call is not None):
             with torch.enable_grad():  # so that they keep their places in the graph
                 called = called.map(own)
             return called.run()
         if operation.function is torch.autograd.grad or operation.name == "data=":
             return _without_rule(operation)
-        slices = [one for one in operation.tensors if isinstance(one, Sliced)]
         if _views:
             _refuse_stale_views(slices, operation)
-        if (
-            all(all(one.cut.counts) for one in slices)
-            and (result := cls.rule(operation)) is not NotImplemented
-        ):
-            return result
-        return on_whole_tensors(operation)
+        try:
+            result = cls.rule(operation) if all(all(one.cut.counts) for one in slices) else NotImplemented
+            return on_whole_tensors(operation) if result is NotImplemented else result
+        except functions.MixingError:
+            if call is None or not call.make_whole([getattr(one, "cut", None) for one in call.args]):
+                raise
+        return _in_whole_call(call, operation)
 
     def as_saved(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """What a checkpoint keeps, and the way back. The first run gets this very tensor, with its batch's label."""
@@ -104,13 +107,13 @@ def whole(value: Any) -> Any:
     """All ranks of the group must call, for a `Sliced`."""
     if not isinstance(value, Sliced):
         return value
-    _refuse_mixing_inside_function(value)
+    _refuse_mixing_inside_function()
     return value.cut.gather(own(value))
 
 
 def summed(tensor: Sliced, dims: list[int], keepdim: bool, dtype: torch.dtype) -> Tensor:
     """Over dimensions among which are the positions. All ranks of the group must call."""
-    _refuse_mixing_inside_function(tensor)
+    _refuse_mixing_inside_function()
     return tensor.cut.group.sum(own(tensor).sum(dims, keepdim, dtype=dtype))
 
 
@@ -206,43 +209,18 @@ def _without_rule(operation: Operation) -> Any:
     return on_whole_tensors(operation)
 
 
-def _running_function() -> dict[str, Any]:
-    """The variables of the innermost autograd function's `apply`: `cls` in forward, and `self` in backward.
-
-    A checkpoint does not count, since it runs the same code again.
-    """
-    frame: Any = sys._getframe(1)
-    while frame is not None and (module := frame.f_globals.get("__name__")) != "torch.utils.checkpoint":
-        if module == "torch.autograd.function" and frame.f_code.co_name.startswith("apply"):
-            return frame.f_locals
-        frame = frame.f_back
-    return {}
-
-
-def _is_asked_by_autograd() -> bool:
-    """Torch 2.9's `autograd.backward`, in a reentrant checkpoint, compares shapes itself and asks no subclass."""
-    if torch.is_grad_enabled() or not compat.in_backward():
-        return False
-    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 6)
-    return any(frame.f_code.co_name == "_make_grads" for frame, _ in callers)
-
-
-def _is_given_slices(operation: Operation) -> bool:
-    """Autograd gives a function's backward, and a reentrant checkpoint, the gradient of this rank's positions."""
-    return operation.name == "backward" or (not torch.is_grad_enabled() and "self" in _running_function())
-
-
-def _refuse_mixing_inside_function(tensor: Sliced) -> None:
-    """Its backward would mix the gradients of this rank's positions alone."""
-    if tensor.cut.group.trains and not torch.is_grad_enabled():
-        arguments = _running_function().get("args", ())
-        if any(one.requires_grad for one in tensors_among(arguments)):
-            _refuse_inside_function("mixes the positions of a sequence")
-
-
-def _refuse_inside_function(what: str) -> None:
-    if (function := _running_function().get("cls")) is not None:
-        raise ShardwiseError(
-            f"The autograd function {function.__name__} {what} ({Site.here()}), and context_parallel cannot see "
-            "into its backward. Use the model's implementation in plain torch, or remove context_parallel."
+def _in_whole_call(call: functions.Call, operation: Operation) -> Any:
+    def gathered(value: Any) -> Any:
+        return (
+            call.gathered(value, lambda: value.cut.gather(own(value))) if isinstance(value, Sliced) else value
         )
+
+    if any(isinstance(one, Sliced) for one in operation.written):
+        raise call.refusal("mixes the positions of a sequence and changes it in place")
+    return operation.map(gathered).run()
+
+
+def _refuse_mixing_inside_function() -> None:
+    """Its backward would mix the gradients of this rank's positions alone."""
+    if (call := functions.running()) is not None and call.is_differentiated:
+        raise call.refusal("mixes the positions of a sequence")

@@ -144,3 +144,16 @@ def test_the_example_learns_as_in_one_process(ranks):
         (weights, losses), outcome(PlainLoop(torch.device("cpu")), "long_sequences", steps=4, length=64)
     )
     assert losses[-1] < losses[0]
+
+
+def test_trls_trainer_whose_loss_is_an_autograd_function(ranks, tmp_path):
+    from tests.plugins.transformers import test_trl as trl
+
+    def run(kind, engine):
+        rows = dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size"], 6)
+        args = trl.arguments(tmp_path, trl.trl.SFTConfig, bf16=False, num_train_epochs=1, **rows)
+        data = trl.datasets.Dataset.from_dict({"prompt": trl.texts(0), "completion": trl.texts(1)[::-1]})
+        return trl.run(kind, engine, args, data)
+
+    actual = ranks(2).run(lambda: run(trl.Tuner, shardwise.create_engine("fsdp", **TWO)))[0]
+    trl.assert_same_run(actual, run(trl.trl.SFTTrainer, None))

@@ -150,17 +150,23 @@ class Cube(torch.autograd.Function):
 class Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        return x.cumsum(1)
+        ctx.save_for_backward(x)
+        return x.sin().cumsum(1)
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient.flip(1).cumsum(1).flip(1)
+        return gradient.flip(1).cumsum(1).flip(1) * ctx.saved_tensors[0].cos()
+
+
+class ScanWithoutContext(torch.autograd.Function):
+    forward = staticmethod(lambda x: x.cumsum(1))
+    setup_context = staticmethod(lambda *_: None)
 
 
 class Centre(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        return x - x.double().mean(1, keepdim=True)
+        return x - x.double().mean(1, keepdim=True).float()
 
     @staticmethod
     def backward(ctx, gradient):
@@ -173,8 +179,16 @@ class Applying(nn.Module):
         self.forward = function
 
 
-def test_an_autograd_function_that_treats_each_position_by_itself_trains(ranks):
-    assert_parity(ranks(2), "ddp", 2, lambda: Decoder(lambda: Applying(Cube.apply)), decoders_loss)
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_autograd_functions_train_whether_they_mix_positions_or_not(ranks, recomputes):
+    def functions(x):
+        return x + Centre.apply(x) + Scan.apply(Cube.apply(x)) / 9
+
+    def make():
+        return Decoder(lambda: Applying(functions))
+
+    options = {"activation_checkpointing": [Applying] if recomputes else False}
+    assert_parity(ranks(2), "ddp", 2, make, decoders_loss, options=options)
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -199,8 +213,7 @@ def write_under_a_view(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (Scan.apply, "Scan mixes the positions"),
-        (Centre.apply, "Centre mixes the positions"),
+        (ScanWithoutContext.apply, "ScanWithoutContext mixes the positions"),
         (write_through_a_view, "is a copy under context_parallel"),
         (write_under_a_view, "is a copy under context_parallel"),
         (lambda x: torch.autograd.grad(x.sum(), x), "A gradient with respect to a sliced sequence"),
