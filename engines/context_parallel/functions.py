@@ -49,18 +49,28 @@ class Call:
     def is_whole(self) -> bool:
         return hasattr(self.context, _COPIES)
 
-    def make_whole(self, cuts: Sequence[Cut | None]) -> bool:
-        """Given those of its arguments. Returns whether that can be done."""
-        if self.context is not None:
-            setattr(self.context, _COPIES, {})
-            self.context.apply = functools.partial(_backward, weakref.ref(self.context), self.name, cuts)
-        return self.context is not None
+    def make_whole(self, gather: Callable[[Any], Any]) -> bool:
+        """Returns whether that can be done. `gather` passes over what is not sliced."""
+        if (context := self.context) is None:
+            return False
+        reference, cuts = weakref.ref(context), [getattr(one, "cut", None) for one in self.args]
+        setattr(context, _COPIES, {})
+        context.apply = functools.partial(_backward, reference, self.name, cuts)
 
-    def gathered(self, tensor: Tensor, gather: Callable[[], Tensor]) -> Tensor:
+        def save(*tensors: Any) -> None:
+            """Whole, since a hook on saved tensors would return a slice as a plain tensor."""
+            call = Call("", (), reference())
+            call.context.to_save = tuple(call.gathered(one, gather) for one in tensors)
+
+        context.save_for_backward = save
+        save(*context.to_save or ())
+        return True
+
+    def gathered(self, value: Any, gather: Callable[[Any], Any]) -> Any:
         copies = getattr(self.context, _COPIES)
-        if id(tensor) not in copies:
-            copies[id(tensor)] = tensor, gather()
-        return copies[id(tensor)][1]
+        if id(value) not in copies and (copy := gather(value)) is not value:
+            copies[id(value)] = value, copy
+        return copies.get(id(value), (value, value))[1]
 
     def refusal(self, what: str) -> MixingError:
         return MixingError(

@@ -57,7 +57,7 @@ class Sliced(proxy.Proxy):
         if call is not None and call.is_whole:
             return _in_whole_call(call, operation)
         # Autograd gives a function's backward, and a reentrant checkpoint, the gradients of this rank's positions.
-        if compat.in_backward() and (operation.name == "backward" or call is not None):
+        if compat.in_backward() and (operation.name == "backward" or (call is not None and not call.args)):
             with torch.enable_grad():  # so that they keep their places in the graph
                 called = called.map(own)
             return called.run()
@@ -69,7 +69,7 @@ class Sliced(proxy.Proxy):
             result = cls.rule(operation) if all(all(one.cut.counts) for one in slices) else NotImplemented
             return on_whole_tensors(operation) if result is NotImplemented else result
         except functions.MixingError:
-            if call is None or not call.make_whole([getattr(one, "cut", None) for one in call.args]):
+            if call is None or not call.make_whole(_gather):
                 raise
         return _in_whole_call(call, operation)
 
@@ -209,15 +209,14 @@ def _without_rule(operation: Operation) -> Any:
     return on_whole_tensors(operation)
 
 
-def _in_whole_call(call: functions.Call, operation: Operation) -> Any:
-    def gathered(value: Any) -> Any:
-        return (
-            call.gathered(value, lambda: value.cut.gather(own(value))) if isinstance(value, Sliced) else value
-        )
+def _gather(value: Any) -> Any:
+    return value.cut.gather(own(value)) if isinstance(value, Sliced) else value
 
+
+def _in_whole_call(call: functions.Call, operation: Operation) -> Any:
     if any(isinstance(one, Sliced) for one in operation.written):
         raise call.refusal("mixes the positions of a sequence and changes it in place")
-    return operation.map(gathered).run()
+    return operation.map(lambda value: call.gathered(value, _gather)).run()
 
 
 def _refuse_mixing_inside_function() -> None:
