@@ -20,6 +20,7 @@ from shardwise.engines.training.averaging import WeightAverage
 from shardwise.engines.training.communication import reduce_values
 from shardwise.engines.training.prescription import PROGRESS, scheduled_rate
 from shardwise.engines.training.update import parameters_of
+from shardwise.engines.training.usage import leave_step_out_of_report
 
 __all__ = [
     "PROGRESS",
@@ -34,6 +35,7 @@ __all__ = [
     "has_forward",
     "is_dtensor",
     "is_stock",
+    "leave_step_out_of_report",
     "local",
     "local_rank",
     "loss_denominator",

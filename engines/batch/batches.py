@@ -60,6 +60,7 @@ class Batches:
         parallelism.unwatched, parallelism.label_like = self.unwatched, self.label_like
         #: Called with each loss.
         self.before_backward: list[Callable[[Tensor], None]] = []
+        self.after_weighing: Callable[[], None] = lambda: None
         #: The cases that have run open in this step.
         self.opened: set[Case] = set()
         self._models: list[nn.Module] = []
@@ -361,6 +362,7 @@ class Batches:
             state.skipped, state.has_decided = 0, False
             factor = weighed.weigh(self.agree(weighed.form._replace(place=place)))
             self.watcher.complete_buffers()
+        self.after_weighing()
         self._last_loss = weighed.whole, factor
         state.works_outside |= weighed.oldest < (state.began or 0)
         state.step, state.began = state.step + 1, None

@@ -301,7 +301,7 @@ class ShardedParameter(ShardedWeight, DTensor):
             return self if name == "requires_grad_" else None
         if name == "register_post_accumulate_grad_hook" and self.requires_grad:
             handle = RemovableHandle(access.shard.accumulation_hooks)
-            access.shard.accumulation_hooks[handle.id] = args[0]
+            access.shard.accumulation_hooks[handle.id], access.parallelism.hooks.are_any = args[0], True
             return handle
         if name == "register_hook":
             handle = operation.run()

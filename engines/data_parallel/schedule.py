@@ -110,6 +110,7 @@ class Schedule:
             unit.module.register_forward_pre_hook(ModuleHook(self._before, unit), prepend=True)
             unit.module.register_forward_hook(ModuleHook(self._after, unit), always_call=True)
             for at, shard in enumerate(unit.shards):
+                self._parallelism.hooks.are_any |= bool(shard.accumulation_hooks)
                 if shard.layout.dtype.is_floating_point or shard.layout.dtype.is_complex:  # unlike codes
                     _after_accumulation(shard.whole, functools.partial(notify, unit.index, None))
                     _after_accumulation(shard.parameter, functools.partial(notify, unit.index, at))

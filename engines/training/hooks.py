@@ -8,7 +8,7 @@ nothing. A hook that only some ranks run cannot wait for the others, and must be
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,8 +42,10 @@ class ParameterHooks:
     ) -> None:
         self._parallelism, self._prepared = parallelism, prepared
         self._gradients, self._replicas = gradients, replicas
-        #: For the coming backward: a bit for each hooked parameter, and the ranks' masks of them.
-        self._shared: tuple[dict[Tensor, int], Callable[[], tuple[int, int]]] | None = None
+        #: For the coming backward: a bit for each hooked parameter, and those whose hooks are shown the mean.
+        self._bits: dict[Tensor, int] = {}
+        self._shared = 0
+        self._agreed: Callable[[], _Hooked] | None = None
         self._backward: int | None = None
         parallelism.hooks.take_over = self.follow
 
@@ -57,14 +59,22 @@ class ParameterHooks:
             for hook in self._take_over(tables[at] or {}, parameter):
                 hooked[parameter] = 1 << at
                 asking |= (not hook.scales) << at
-        self._shared, self._backward = None, None
+        self._shared, self._backward, self._agreed = 0, None, None
         options, parallelism = self._parallelism.options, self._parallelism
         if loss is None or self._replicas.size == 1 or parallelism.splits_forward:
             return
         if options.batch_statistics == "whole":  # so weighing the loss is about to send a message
             leaves = set(leaves_of(loss)) if hooked else set()
             reached = sum(bit for one, bit in hooked.items() if graph_leaf(one) in leaves)
-            self._shared = hooked, parallelism.world.lockstep.carry("hooks", (reached, asking), _merge)
+            own = _Hooked(reached, asking, parallelism.hooks.are_any)
+            self._bits, self._agreed = hooked, parallelism.world.lockstep.carry("hooks", own, _Hooked.merge)
+
+    def settle(self) -> None:
+        """Once the loss is weighed. A hook after accumulation needs the whole batch's sum, under `no_sync` too."""
+        if self._agreed is not None:
+            agreed, self._agreed = self._agreed(), None
+            self._shared = agreed.reached & agreed.asking
+            self._parallelism.sync |= agreed.after_accumulation
 
     def run(self, hook: "_Hook", parameter: Tensor, gradient: Tensor) -> Tensor | None:
         scale = self._gradients.running_scale
@@ -108,18 +118,25 @@ class ParameterHooks:
         """Whether all ranks run its hooks in this backward, and one of them needs the mean."""
         if self._backward is None:
             self._backward = compat.backward_id()
-        if self._shared is None or self._backward != compat.backward_id():
-            return False
-        bits, (on_all, on_any) = self._shared[0], self._shared[1]()
-        return bool(bits.get(parameter, 0) & on_all & on_any)
+        return self._backward == compat.backward_id() and bool(self._bits.get(parameter, 0) & self._shared)
 
     def _mean(self, gradient: Tensor) -> Tensor:
         total = self._replicas.sum(gradient.float() if gradient.itemsize < 4 else gradient)
         return (total / self._replicas.size).to(gradient.dtype)
 
 
-def _merge(one: tuple[int, int], other: tuple[int, int]) -> tuple[int, int]:
-    return one[0] & other[0], one[1] | other[1]
+class _Hooked(NamedTuple):
+    """With a bit for each prepared parameter."""
+
+    #: Those that have a hook, and that the loss leads to.
+    reached: int
+    #: Those with a hook that is not known to be a mask or a factor.
+    asking: int
+    after_accumulation: bool
+
+    def merge(self, other: "_Hooked") -> "_Hooked":
+        after = self.after_accumulation or other.after_accumulation
+        return _Hooked(self.reached & other.reached, self.asking | other.asking, after)
 
 
 class _Hook:

@@ -55,7 +55,7 @@ class Prescription:
         options, limit = self._options, math.inf
         if options.clip_norm is not None and self._clipped.isdisjoint(parameters):
             limit = 1.0 if options.clip_norm == "default" else options.clip_norm
-        self._clipped.difference_update(parameters)
+        self._clipped.difference_update(parameters if self._clipped else ())  # hashing a tensor runs Python
         if limit < math.inf or options.skip_nonfinite:
             norm = self._gradients.clip_norm(parameters, limit, 2.0)
             if options.skip_nonfinite and not norm.isfinite():

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from shardwise.engines import compat
 from shardwise.engines.batch.scopes import entry_points
-from shardwise.engines.collectives.clock import BETWEEN, RECENT_STEPS, Clock
+from shardwise.engines.collectives.clock import BETWEEN, PAUSES, RECENT_STEPS, Clock
 from shardwise.engines.compat import hooks
 from shardwise.engines.compat.profiler import unobserved
 from shardwise.engines.modules import quantized
@@ -169,3 +169,8 @@ def stored_in(tensor: Any) -> list[Tensor]:
     if is_composite(tensor):
         return [part for name in tensor.__tensor_flatten__()[0] for part in stored_in(getattr(tensor, name))]
     return [tensor._values(), tensor._indices()] if tensor.is_sparse else [local(tensor)]
+
+
+def leave_step_out_of_report(parallelism: Parallelism) -> None:
+    """The running one, which does something that others do not."""
+    parallelism.world.clock.note(PAUSES)

@@ -8,7 +8,7 @@ import torch
 
 from shardwise.cli.output import Output
 from shardwise.engines import Engine
-from shardwise.engines.collectives.clock import PAUSES
+from shardwise.engines.hosting import leave_step_out_of_report
 
 _DEFAULT_STEPS = 3
 #: The engine watches its first steps closely, and learns the order of its buckets in them.
@@ -35,7 +35,7 @@ class Trace:
                 profiler.export_chrome_trace(file := str(Path(folder, "trace.json")))
                 output.write_trace(engine.rank, gzip.compress(Path(file).read_bytes(), 6))
         if self._traced and self._traced.start <= self._step <= self._traced.stop:
-            engine.parallelism.world.clock.note(PAUSES)
+            leave_step_out_of_report(engine.parallelism)
         self._step += 1
 
     def close(self) -> None:

@@ -89,6 +89,26 @@ def test_it_sees_all_of_a_layer_that_tensor_parallelism_splits(ranks, engine, ki
     )
 
 
+@pytest.mark.parametrize("name", ["ddp", "sharded_ddp", "fsdp"])
+def test_one_after_accumulation_sees_the_whole_batch_under_no_sync(cluster):
+    def clamp(parameter):
+        parameter.grad.clamp_(-0.02, 0.02)
+
+    def script(run):
+        model = Net()
+        model.head.weight.register_post_accumulate_grad_hook(clamp)
+        model, optimizer = run.prepared(model)
+        for seed in range(2):
+            with run.engine.no_sync():
+                run.backward(model, 5 + seed)
+                run.loss(model, 7 + seed).backward()
+            run.backward(model, seed)
+            run.step(optimizer)
+        return run.weights(model)
+
+    cluster.assert_parity(script)
+
+
 def test_one_rank_alone_may_look_and_a_pipeline_refuses_a_clamp(ranks):
     def script(run):
         (model, optimizer), norms = run.prepared(), []
