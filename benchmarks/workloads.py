@@ -1,21 +1,11 @@
 """The models that are measured."""
 
 import dataclasses
-import importlib.util
-import pathlib
 
 import torch
 from torch import nn
 
-import shardwise
-
-# By its path, because the demo's package imports the YAML readers, which a stock GPU image lacks.
-_spec = importlib.util.spec_from_file_location(
-    "demo_model", pathlib.Path(shardwise.__file__).parent / "demo/model.py"
-)
-_demo = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(_demo)
-gpt, next_byte_loss = _demo.gpt, _demo.next_byte_loss
+from shardwise.demo import gpt, next_byte_loss
 
 
 class Gated(nn.Module):

@@ -74,7 +74,11 @@ def test_it_starts_with_only_torch_numpy_and_pytest_and_names_what_it_lacks(tmp_
 def test_every_gpu_test_is_collected_and_the_most_telling_come_first(make):
     collected = cases(make("test-gpu", "--collect-only -q"))
     everything = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "gpu or gpu"]  # no GPU run
-    assert sorted(collected) == sorted(cases(subprocess.check_output(everything, cwd=ROOT, text=True)))
+    existing = cases(subprocess.check_output(everything, cwd=ROOT, text=True))
+    # The command line and the hosts need libraries that a stock image lacks.
+    assert sorted(collected) == sorted(
+        case for case in existing if case.split("/")[1] not in ("cli", "plugins")
+    )
     first = [case.partition("::")[2].partition("[")[0] for case in collected]
     expected = [test for test in MOST_TELLING for _ in ENGINES]
     assert first[: len(expected)] == expected

@@ -4,17 +4,21 @@ from typing import TYPE_CHECKING, Any
 
 from shardwise.demo.collate import pad
 from shardwise.demo.model import gpt, next_byte_loss, sample
-from shardwise.demo.text import TextBytes
 from shardwise.engines.errors import ConfigError
 
 if TYPE_CHECKING:
     from shardwise.demo.documents import Documents
+    from shardwise.demo.text import TextBytes
 
 __all__ = ["Documents", "TextBytes", "gpt", "next_byte_loss", "pad", "sample"]
 
 
 def __getattr__(name: str) -> Any:
-    """`Documents` needs libraries that the others do without."""
+    """The datasets need libraries that the model does without, as on a stock GPU image."""
+    if name == "TextBytes":
+        from shardwise.demo.text import TextBytes
+
+        return TextBytes
     if name != "Documents":
         raise AttributeError(f"module 'shardwise.demo' has no attribute '{name}'")
     try:
