@@ -12,6 +12,7 @@ from torch import Tensor
 from shardwise.engines import compat
 from shardwise.engines.batch.axes import Operation, tensors_among
 from shardwise.engines.batch.labels import Site
+from shardwise.engines.compat.hooks import running_checkpoints
 from shardwise.engines.context_parallel import functions
 from shardwise.engines.context_parallel.cuts import Cut
 from shardwise.engines.errors import ShardwiseError
@@ -53,6 +54,8 @@ class Sliced(proxy.Proxy):
     def compute(cls, called: proxy.Operation) -> Any:
         operation = Operation(called.function, called.args, called.kwargs, 0)
         slices = [one for one in operation.tensors if isinstance(one, Sliced)]
+        if compat.saved_tensor_hook():
+            _recompute_on_slices()
         call = functions.running()
         if call is not None and call.is_whole:
             return _in_whole_call(call, operation)
@@ -84,6 +87,32 @@ class Sliced(proxy.Proxy):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return whole(self.detach()).__reduce_ex__(protocol)
+
+
+class _OnSlices:
+    """Gives a recomputation its sliced arguments again, which a hook on saved tensors returns as plain ones."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Iterable[Any]) -> None:
+        self._function = function
+        self._cuts = [one.cut if isinstance(one, Sliced) else None for one in arguments]
+
+    def __call__(self, *given: Any) -> Any:
+        cuts = [None] * (len(given) - len(self._cuts)) + self._cuts
+        return self._function(*map(self._restore, given, cuts))
+
+    @staticmethod
+    def _restore(value: Any, cut: Cut | None) -> Any:
+        if cut is None or isinstance(value, Sliced):
+            return value
+        is_own = value.shape[cut.dim] == cut.own_size  # `save_on_cpu` keeps the whole
+        return sliced(value.as_subclass(Tensor) if is_own else cut.take(value), cut)
+
+
+def _recompute_on_slices() -> None:
+    for holder, name, arguments in running_checkpoints():
+        if isinstance(function := getattr(holder, name), _OnSlices):
+            return  # and so are those around it
+        setattr(holder, name, _OnSlices(function, arguments))
 
 
 def own(value: Any) -> Any:
