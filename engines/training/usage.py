@@ -43,7 +43,8 @@ class Usage:
     def preparing(self, model: nn.Module) -> Iterator[None]:
         """Around `prepare`."""
         if self._beside_models is None and isinstance(model, nn.Module):
-            self._beside_models = _process_bytes("VmRSS") - _by_device(model.parameters())["cpu"]
+            held = _by_device(one for one in model.parameters() if not nn.parameter.is_lazy(one))
+            self._beside_models = _process_bytes("VmRSS") - held["cpu"]
         earlier = {module for one in self._prepared.models for module in one.modules()}
         yield
         clock = self._parallelism.world.clock
