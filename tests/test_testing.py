@@ -1,6 +1,5 @@
 """`assert_parity` passes what is right, catches what is wrong, and blames only what it has evidence for."""
 
-import threading
 
 import pytest
 import torch
@@ -194,12 +193,14 @@ class Normalised(torch.optim.Optimizer):
     def __init__(self, parameters, across_tensors):
         super().__init__(parameters, {"across_tensors": across_tensors})
         self.elementwise = not across_tensors  # which is false
-        self.lock = threading.Lock()  # so that `prepare` cannot try a copy, and refuse it
+        self.shapes = [parameter.shape for parameter in self.param_groups[0]["params"]]
 
     @torch.no_grad()
     def step(self, closure=None):
         (group,) = self.param_groups
         trained = [parameter for parameter in group["params"] if parameter.grad is not None]
+        # So that `prepare` cannot try a tiny copy, and refuse it.
+        assert self.elementwise or all(parameter.shape in self.shapes for parameter in trained)
         total = sum(parameter.grad.square().sum() for parameter in trained) ** 0.5
         for parameter in trained:
             parameter -= 0.1 * parameter.grad / (total if group["across_tensors"] else parameter.grad.norm())

@@ -202,7 +202,7 @@ def test_the_engine_is_a_name_a_dict_a_file_or_an_engine(tmp_path):
         (
             "ddp",
             {"fsdp": "shard_grad_op offload"},
-            "'name': 'fsdp', 'sharding': 'grad_op', 'cpu_offload': True",
+            "'name': 'fsdp', 'cpu_offload': True, 'sharding': 'grad_op'",
         ),
         ("ddp", {"save_on_each_node": True}, "all ranks share"),
     ],
