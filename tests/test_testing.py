@@ -1,6 +1,5 @@
 """`assert_parity` passes what is right, catches what is wrong, and blames only what it has evidence for."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F
