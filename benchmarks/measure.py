@@ -76,14 +76,17 @@ def _take_turns(labels, workload, rounds):
     losses = torch.zeros_like(seconds)
     gc.collect()
     gc.freeze()  # or a collection of all contenders' objects would be charged to one
-    for turn in range(WARM_UP_STEPS + rounds):
+    # One after the other, since an engine watches all that the process does until its first steps are over.
+    turns = [(index, turn) for index in range(len(labels)) for turn in range(WARM_UP_STEPS)]
+    for turn in range(WARM_UP_STEPS, WARM_UP_STEPS + rounds):
         # In a new order each round, so that none always inherits the same neighbour's heap and caches.
-        for index in random.Random(turn).sample(range(len(labels)), len(labels)):
-            dist.barrier()
-            started = now(device)
-            loss = steps[labels[index]]()
-            seconds[index, turn] = now(device) - started
-            losses[index, turn] = loss.item() / dist.get_world_size()
+        turns += [(index, turn) for index in random.Random(turn).sample(range(len(labels)), len(labels))]
+    for index, turn in turns:
+        dist.barrier()
+        started = now(device)
+        loss = steps[labels[index]]()
+        seconds[index, turn] = now(device) - started
+        losses[index, turn] = loss.item() / dist.get_world_size()
     seconds, losses = seconds.to(device), losses.to(device)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     dist.all_reduce(losses)
