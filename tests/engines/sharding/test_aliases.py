@@ -52,6 +52,7 @@ def of_another_model(parameter):
     return nn.Parameter(parameter.data)
 
 
+on_cpus = pytest.mark.only_on("2-network", "3-shared")
 SHOWINGS = {
     "numpy": lambda parameter: parameter.detach().numpy(),
     "dlpack": lambda parameter: torch.from_dlpack(parameter.data),
@@ -61,6 +62,7 @@ SHOWINGS = {
 
 @pytest.mark.parametrize("name", ENGINES)
 @pytest.mark.parametrize("show", [*SHOWINGS.values(), of_another_model], ids=[*SHOWINGS, "parameter"])
+@on_cpus
 def test_memory_that_was_shared_before_prepare_follows_the_steps(cluster, show):
     def script(run):
         model = Net()
@@ -68,11 +70,12 @@ def test_memory_that_was_shared_before_prepare_follows_the_steps(cluster, show):
         model, optimizer = run.prepared(model)
         return run.train(model, optimizer), torch.as_tensor(shown).detach().clone()
 
-    cluster.assert_parity(script, device="cpu")
+    cluster.assert_parity(script)
 
 
 @pytest.mark.parametrize("name", ["sharded_ddp", "fsdp"])
 @pytest.mark.parametrize("show", SHOWINGS.values(), ids=SHOWINGS)
+@on_cpus
 def test_memory_that_is_shared_later_follows_the_steps_on_a_rank_that_keeps_it(cluster, show):
     def script(run):
         model, optimizer = run.prepared()
@@ -82,10 +85,11 @@ def test_memory_that_is_shared_later_follows_the_steps_on_a_rank_that_keeps_it(c
         assert shown is None or torch.equal(torch.tensor(shown.tolist()), weights["head.weight"])
         return weights
 
-    cluster.assert_parity(script, device="cpu")
+    cluster.assert_parity(script)
 
 
 @pytest.mark.parametrize("name", ["sharded_ddp", "fsdp"])
+@on_cpus
 def test_a_write_through_dlpack_is_refused_before_the_step(cluster):
     def script(run):
         model, optimizer = run.prepared()
