@@ -23,6 +23,7 @@ from shardwise.engines.batch.tape import Input
 from shardwise.engines.batch.watcher import Watcher
 from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.modules.batches import count_samples, tensors_in
+from shardwise.engines.modules.gradient_hooks import nodes_of
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.ranks.devices import in_one_order
 
@@ -485,14 +486,10 @@ class Batches:
 
     def _is_of_a_model(self, loss: Tensor) -> bool:
         """One rank may train something of its own beside the prepared models."""
-        seen, waiting = set(), [loss.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                leaf = getattr(node, "variable", None)
-                if self._graph_key in node.metadata or (leaf is not None and self.gradients.are_of(leaf)):  # type: ignore[operator]
-                    return True
-                seen.add(node)
-                waiting += [source for source, _ in node.next_functions]
+        for node in nodes_of(loss):
+            leaf = getattr(node, "variable", None)
+            if self._graph_key in node.metadata or (leaf is not None and self.gradients.are_of(leaf)):
+                return True
         return False
 
 

@@ -78,9 +78,14 @@ def set_function_modes(modes: list[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The functions that pack and unpack what autograd saves now, which a further pair would replace."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def saved_tensor_hook() -> object:
     """The function that packs what autograd saves, as inside a checkpoint, or None."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = saved_tensor_hooks()
     return hooks and hooks[0]
 
 

@@ -6,18 +6,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from shardwise.engines.compat import trainable
 
 #: The live table of `register_hook`, which the hooks' handles refer to.
 gradient_hooks: Callable[[Any], dict[int, Any] | None] = operator.attrgetter("_backward_hooks")
-
-
-def saved_tensor_hooks() -> tuple[Any, Any] | None:
-    """The functions that pack and unpack what autograd saves now, which a further pair would replace."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def share_hooks(source: Any, target: Any) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from shardwise.engines.batch.axes import Operation
-from shardwise.engines.compat.hooks import saved_tensor_hooks
+from shardwise.engines.compat import saved_tensor_hooks
 from shardwise.engines.context_parallel.cuts import Cut
 from shardwise.engines.context_parallel.sliced import Sliced, own, piece, sliced, whole
 

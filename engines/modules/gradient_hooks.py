@@ -115,15 +115,19 @@ def call_weakly(reference: Callable[[], Any], function: Callable[..., object], *
         function(owner, *arguments)
 
 
-def leaves_of(loss: Tensor) -> Iterator[Tensor]:
-    """The tensors to whose `grad` its backward would add, outside reentrant checkpoints."""
+def nodes_of(loss: Tensor) -> Iterator[Any]:
+    """Those of its graph, outside reentrant checkpoints."""
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
+            yield node
             seen.add(node)
             waiting += [source for source, _ in node.next_functions]
-            if (leaf := getattr(node, "variable", None)) is not None:
-                yield leaf
+
+
+def leaves_of(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors to whose `grad` those nodes would add."""
+    return (leaf for node in nodes_of(loss) if (leaf := getattr(node, "variable", None)) is not None)
 
 
 def is_the_engines(hook: object) -> bool:

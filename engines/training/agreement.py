@@ -137,14 +137,13 @@ class Agreement:
             frozen = _mask([at for at, one in enumerate(self._parameters) if not one.requires_grad])
         was_used = getattr(optimizer.state, "was_used", False)
         report = _Report(
-            *(
-                [_settings(binding)],
-                _mask(edited),
-                bool(state),
-                frozen & ~self._absent,
-                frozen | self._absent,
-            ),
-            *(was_used and bool(state), not was_used),
+            settings=[_settings(binding)],
+            edited_on_any=_mask(edited),
+            edited_state=bool(state),
+            frozen_on_any=frozen & ~self._absent,
+            frozen_on_all=frozen | self._absent,
+            edited_own_state=was_used and bool(state),
+            left_state_alone=not was_used,
         )
         merged = self._parallelism.world.lockstep.carry("edits", report, _Report.merge)
         return lambda: self._check(binding, merged(), edited, state)
