@@ -20,10 +20,14 @@ class Operation(proxy.Operation):
 
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], rows: int) -> None:
         super().__init__(function, args, kwargs)
-        self.rows, self.writes = rows, self.effect is proxy.Effect.WRITES
+        self.rows = rows
         #: Without underscores, so that `add`, `add_` and `__add__` are one.
         self.name = self.name.strip("_")
         self.labels: dict[int, Label] = {}
+
+    @property
+    def writes(self) -> bool:
+        return self.effect is proxy.Effect.WRITES
 
     @functools.cached_property
     def tensors(self) -> list[Tensor]:

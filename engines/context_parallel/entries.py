@@ -45,7 +45,8 @@ class ContextParallel:
         #: How many batches have been compared, and how many entries are running.
         self.batches = self.depth = 0
 
-    def check(self, model: nn.Module) -> None:
+    @staticmethod
+    def check(model: nn.Module) -> None:
         """Refuse code that would take a slice for the whole sequence."""
         for name, module in model.named_modules():
             if compat.is_compiled(module):

@@ -20,7 +20,7 @@ from shardwise.engines.ranks.grid import Grid
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.shards import is_dtensor
 from shardwise.engines.tensor_parallel.copies import follow_first_gradients
-from shardwise.engines.tensor_parallel.plan import Style, choose_layers, what_stays_whole
+from shardwise.engines.tensor_parallel.plan import Style, choose_layers, split_dims, what_stays_whole
 
 __all__ = ["ComposableOptions", "Style", "TensorParallel", "TensorParallelOptions"]
 
@@ -85,14 +85,10 @@ class TensorParallel:
 
         from shardwise.engines.tensor_parallel.split_parameter import SplitParameter
 
-        is_rowwise, is_linear = style == "rowwise", isinstance(layer, nn.Linear)
-        placements = {
-            "weight": Shard(int(is_rowwise == is_linear)),
-            "bias": Replicate() if is_rowwise else Shard(0),
-        }
-        table = compat.own_parameters(layer)
-        for name, placement in placements.items():
+        table, dims = compat.own_parameters(layer), split_dims(layer, style)
+        for name in ("weight", "bias"):
             if (whole := table.get(name)) is not None:
+                placement = Shard(dims[name]) if name in dims else Replicate()
                 table[name] = SplitParameter.of(whole, self._mesh, placement, self._lockstep)
                 replace(whole, table[name])
         _SplitForward(layer, style)

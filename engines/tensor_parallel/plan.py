@@ -37,7 +37,7 @@ def choose_layers(model: nn.Module, plan: Mapping[str, Style], size: int) -> dic
     for module, style in _planned(names, plan) if plan else _planned_by_the_model(model):
         layer, name = _inside_adapters(module), names[module]
         _require_splittable(model, name, layer)
-        length = layer.weight.shape[(style == "rowwise") == isinstance(layer, nn.Linear)]
+        length = layer.weight.shape[split_dims(layer, style)["weight"]]
         users = owners[layer.weight]
         if plan and len(users) > 1:
             raise ShardwiseError(
@@ -53,6 +53,12 @@ def choose_layers(model: nn.Module, plan: Mapping[str, Style], size: int) -> dic
         elif len(users) == 1:
             chosen[layer] = style
     return chosen
+
+
+def split_dims(layer: nn.Module, style: Style) -> dict[str, int]:
+    """The dimension along which each of its parameters is split. A row-wise layer's bias stays whole."""
+    weight = int((style == "rowwise") == isinstance(layer, nn.Linear))
+    return {"weight": weight} if style == "rowwise" else {"weight": weight, "bias": 0}
 
 
 def what_stays_whole(
