@@ -4,11 +4,10 @@ Which rank will have which master is not known yet. So each keeps an even part o
 `Masters.cut` gathers them again, one weight at a time.
 """
 
-from typing import Any
+import functools
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from shardwise.engines.collectives.base import even_sizes, segments
 from shardwise.engines.modules.masters import Masters, narrowed
@@ -16,6 +15,7 @@ from shardwise.engines.modules.placement import materialise, start_from_rank_zer
 from shardwise.engines.options import Options
 from shardwise.engines.precision import DTYPES
 from shardwise.engines.ranks.world import World
+from shardwise.engines.sharding.observer import Observer
 from shardwise.engines.sharding.proxy import Operation
 
 
@@ -24,7 +24,7 @@ def place_narrowed(model: nn.Module, world: World, options: Options, masters: Ma
     narrow, exact = DTYPES[options.precision], dict[Tensor, _Spread]()
     home = torch.device("cpu") if getattr(options, "cpu_offload", False) else world.device
     cast = {one for one in narrowed(model, options) if one.dtype != narrow and one not in masters.narrowed}
-    for module in materialise(model, world, _Widening(exact)):
+    for module in materialise(model, world, Observer(functools.partial(_widen, exact))):
         for parameter in [one for one in module.parameters() if one in cast and one not in exact]:
             start_from_rank_zero([parameter], world)
             exact[parameter] = _Spread(parameter.data, world, home)
@@ -52,18 +52,8 @@ class _Spread:
         return flat.view(self._shape)
 
 
-class _Widening(TorchFunctionMode):
+def _widen(exact: dict[Tensor, _Spread], operation: Operation) -> None:
     """An initialiser may come back to the weights of its module's children, and must find them as they were."""
-
-    def __init__(self, exact: dict[Tensor, _Spread]) -> None:
-        super().__init__()
-        self._exact = exact
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        operation = Operation(func, args, kwargs)
-        for tensor in operation.tensors:
-            if (spread := self._exact.pop(tensor, None)) is not None:
-                tensor.data = torch.empty_like(tensor, dtype=spread.dtype).copy_(spread.gather())
-        return operation.run()
+    for tensor in operation.tensors:
+        if (spread := exact.pop(tensor, None)) is not None:
+            tensor.data = torch.empty_like(tensor, dtype=spread.dtype).copy_(spread.gather())

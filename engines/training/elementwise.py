@@ -8,15 +8,15 @@ import dis
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.sharding.observer import Observer
 from shardwise.engines.sharding.proxy import Operation, is_pointwise
 from shardwise.engines.training.update import ShardView
 
@@ -37,37 +37,22 @@ def treats_alike(name: str) -> bool:
     return is_augmented or name.strip("_") in _ALIKE or is_pointwise(name.strip("_"))
 
 
-class Watch(TorchFunctionMode):
-    """Calls `otherwise` before an operation that a run of a tensor would not stand, and `seen` after any other."""
-
-    def __init__(
-        self, otherwise: Callable[[Operation], None], seen: Callable[[Operation, Any], None] | None = None
-    ) -> None:
-        super().__init__()
-        self._otherwise, self._seen = otherwise, seen
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
-            return func(*args, **kwargs or {})
-        operation = Operation(func, args, kwargs)
-        if not treats_alike(operation.name) and any(one.ndim for one in operation.tensors):
-            self._otherwise(operation)
-        result = operation.run()
-        if self._seen is not None:
-            self._seen(operation, result)
-        return result
+def needs_whole_tensors(operation: Operation) -> bool:
+    """Whether a run of a tensor would not stand it."""
+    return not treats_alike(operation.name) and any(one.ndim for one in operation.tensors)
 
 
-def watching_step(optimizer: Optimizer) -> Watch:
+def watching_step(optimizer: Optimizer) -> Observer:
     def refuse(operation: Operation) -> None:
-        if ShardView.of(optimizer) is None:  # as while the program's closure runs
+        # There is no view while the program's closure runs.
+        if not needs_whole_tensors(operation) or ShardView.of(optimizer) is None:
             return
         raise ShardwiseError(
             f"{type(optimizer).__name__} updated each element by itself at prepare, so it was given parts of tensors, "
             f"and now it calls `{operation.name}`. Set `elementwise = False` on its class."
         )
 
-    return Watch(refuse)
+    return Observer(refuse)
 
 
 def names_only_pointwise(optimizer: Optimizer) -> bool:

@@ -21,9 +21,10 @@ from torch.optim import Optimizer
 from shardwise.engines import compat
 from shardwise.engines.compat.subclasses import DispatchMode
 from shardwise.engines.ranks import randomness
+from shardwise.engines.sharding.observer import Observer
 from shardwise.engines.sharding.on_demand import marks_of
 from shardwise.engines.sharding.proxy import Operation, Proxy
-from shardwise.engines.training.elementwise import Watch, names_only_pointwise
+from shardwise.engines.training.elementwise import names_only_pointwise, needs_whole_tensors
 from shardwise.engines.training.low_bit import is_low_bit
 from shardwise.engines.training.update import is_torchs_own, parameters_of, rekey
 
@@ -97,21 +98,20 @@ def _last_update(
     return last.detach() - start
 
 
-def _only_pointwise(twin: Any, targets: dict[Tensor, Tensor]) -> Watch:
+def _only_pointwise(twin: Any, targets: dict[Tensor, Tensor]) -> Observer:
     """Raises at any other operation, and at a tensor that comes from no parameter or state, such as a mask."""
     inner = [one for one in (twin, *vars(twin).values()) if isinstance(one, Optimizer)]
     roots = [*targets.items(), *(entry for one in inner for entry in one.state.values())]
     known = {id(one): one for one in compat.tree_leaves(roots)}
 
-    def stop(operation: Operation) -> None:
-        raise RuntimeError(operation.name)
+    def check(operation: Operation) -> None:
+        if needs_whole_tensors(operation) or any(t.ndim and id(t) not in known for t in operation.tensors):
+            raise RuntimeError(operation.name)
 
-    def follow(operation: Operation, result: Any) -> None:
-        if any(one.ndim and id(one) not in known for one in operation.tensors):
-            stop(operation)
+    def follow(_: Operation, result: Any) -> None:
         known.update({id(one): one for one in compat.tree_leaves(result)})
 
-    return Watch(stop, follow)
+    return Observer(check, follow)
 
 
 def _step(twin: Any, targets: dict[Tensor, Tensor], factors: dict[Tensor, float]) -> None:
