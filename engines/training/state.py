@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Mapping
-from typing import Any, TypeVar
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
+from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.quantized import is_quantized
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.shards import Box, Shard, as_bytes, is_composite, one_box
@@ -21,6 +24,14 @@ Key = TypeVar("Key", bound=Hashable)
 
 # Lockstep messages travel in the same group, under tag 0.
 _TAG = 1
+
+
+class PartOutline(NamedTuple):
+    """A `Part` without its values. Each of its primary boxes is its offsets and its sizes."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    boxes: list[tuple[tuple[int, ...], tuple[int, ...]]]
 
 
 @dataclasses.dataclass
@@ -40,6 +51,30 @@ class Part:
             return cls(tensor.shape, tensor.dtype if values is None else values.dtype, [], False)
         values = shard.values if values is None else values
         return cls(tensor.shape, values.dtype, shard.boxes(values), shard.primary)
+
+    def outline(self) -> PartOutline:
+        boxes = [(tuple(box.offsets), tuple(box.values.shape)) for box in self.boxes if self.primary]
+        return PartOutline(self.dtype, tuple(self.shape), boxes)
+
+
+def tiles(shape: Sequence[int], boxes: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bool:
+    """Whether boxes, each given by its offsets and sizes, hold every element exactly once.
+
+    A box is the signed sum of the orthants that start at its corners, and two such sums are equal only if all
+    their terms are. So this takes time in proportion to the boxes, and not to their pairs.
+    """
+    corners: collections.Counter[tuple[int, ...]] = collections.Counter()
+    for offsets, sizes in boxes:
+        if not len(offsets) == len(sizes) == len(shape):
+            return False
+        sides = list(zip(offsets, sizes, shape, strict=True))
+        if not all(0 <= at <= at + size <= length for at, size, length in sides):
+            return False
+        ends = [[end for end in [(at, 1), (at + size, -1)] if end[0] < length] for at, size, length in sides]
+        for corner in itertools.product(*ends):
+            corners[tuple(at for at, _ in corner)] += math.prod(sign for _, sign in corner)
+    expected = {(0,) * len(shape): 1} if all(shape) else {}
+    return {corner: count for corner, count in corners.items() if count} == expected
 
 
 def model_parts(model: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
@@ -152,19 +187,21 @@ def gather(parts: Mapping[Key, Any], parallelism: Parallelism, activity: str) ->
     """
     world = parallelism.world
     outlines = {
-        key: _Outline(
-            part.shape, part.dtype, [(b.offsets, b.values.shape) for b in part.boxes if part.primary]
-        )
-        if isinstance(part, Part)
-        else on_cpu(part)
+        key: part.outline() if isinstance(part, Part) else on_cpu(part)
         for key, part in parts.items()
+        if world.rank == 0 or not isinstance(part, Part) or part.primary
     }
     everyones = world.lockstep.gather_to(activity, outlines)
+    if gap := world.lockstep.broadcast(activity, _first_gap(everyones or [])):
+        raise ShardwiseError(
+            f"{activity} cannot make {gap} whole: the ranks together do not hold each of its elements once. "
+            "All ranks must pass the same objects, and change their tensors and state alike."
+        )
     whole: dict[Key, Any] = {}
     with world.waiting(activity):
         for rank, listed in [(world.rank, outlines)] if everyones is None else enumerate(everyones):
             for key, outline in listed.items():
-                if not isinstance(outline, _Outline):
+                if not isinstance(outline, PartOutline):
                     whole.setdefault(key, outline)
                     continue
                 if world.rank == 0 and key not in whole:
@@ -181,11 +218,16 @@ def gather(parts: Mapping[Key, Any], parallelism: Parallelism, activity: str) ->
     return whole if world.rank == 0 else {}
 
 
-@dataclasses.dataclass
-class _Outline:
-    shape: torch.Size
-    dtype: torch.dtype
-    boxes: list[tuple[tuple[int, ...], torch.Size]]
+def _first_gap(everyones: Sequence[Mapping[Any, Any]]) -> str | None:
+    """The key of a tensor for which the ranks' boxes would leave some elements uninitialised."""
+    outlines = collections.defaultdict(list)
+    for key, outline in itertools.chain.from_iterable(listed.items() for listed in everyones):
+        if isinstance(outline, PartOutline):
+            outlines[key].append(outline)
+    for key, held in outlines.items():
+        if not tiles(held[0].shape, {box for outline in held for box in outline.boxes}):
+            return repr(key)
+    return None
 
 
 def _move_to_rank_zero(values: Tensor, source: int, group: dist.ProcessGroup | None) -> None:
