@@ -217,7 +217,7 @@ class Schedule:
 
     def _after(self, unit: Unit, _: object, args: Any, output: Any) -> Any:
         """Also runs when forward has raised."""
-        if not internals.in_transform():
+        if not compat.in_transform():
             return self._end(unit, output)
         # Its tensors wrap those of the graph that backward will run, so no hook can be put on that.
         with internals.outside_transforms():

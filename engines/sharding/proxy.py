@@ -11,6 +11,7 @@ So a function that nobody has listed counts as a read, and takes the slow, right
 """
 
 import enum
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -73,6 +74,8 @@ class Operation:
             in_place = self.name.endswith("_") and not self.name.endswith("__")
             usual = Effect.WRITES if in_place or self.kwargs.get("inplace") else Effect.READS
         self.effect = _EFFECTS.get(self.name, usual)
+        #: The name without underscores, so that `add`, `add_` and `__add__` are one.
+        self.stem = self.name.strip("_")
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -80,6 +83,16 @@ class Operation:
     def map(self, change: Callable[[Any], Any]) -> "Operation":
         """The same call, with `change` applied to each argument, also inside lists."""
         return Operation(self.function, *compat.tree_map(change, (self.args, self.kwargs)))
+
+    def argument(self, position: int, *names: str, default: Any = None) -> Any:
+        for name in names:
+            if name in self.kwargs:
+                return self.kwargs[name]
+        return self.args[position] if position < len(self.args) else default
+
+    @property
+    def writes(self) -> bool:
+        return self.effect is Effect.WRITES
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -204,12 +217,13 @@ class ForwardingParameter(Proxy, torch.nn.Parameter):
         return self.stand_in(Effect.READS).__deepcopy__(memo)
 
 
+@functools.cache
 def is_pointwise(name: str) -> bool:
     """Whether every element of that operator's result depends on one element of each argument."""
     operator = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     overloads = [getattr(operator, one) for one in getattr(operator, "overloads", tuple)()]
-    # `max` and `min` also reduce.
-    return name not in ("max", "min") and any(torch.Tag.pointwise in one.tags for one in overloads)
+    # `max` and `min` also reduce, and `equal` gives one answer for all elements.
+    return name not in ("max", "min", "equal") and any(torch.Tag.pointwise in one.tags for one in overloads)
 
 
 def redirect(tensor: Tensor, find: Callable[[], Tensor]) -> None:
