@@ -388,7 +388,7 @@ class SegmentBucket(ShardedBucket):
             buffer, [ShardedSlot(p, buffer.layouts[p], at) for p, at in buffer.starts.items()], route
         )
         self._own = buffer.segment(route.ranks.rank)
-        self._in_place = not buffer.layout.gradient.axes and self.wire_dtype == self.dtype
+        self._in_place = buffer.layout.is_reduced_in_place
         #: This rank's segment of the gradients, and each slot's part of it.
         self._mean: Tensor | None = None
         self._parts: list[Tensor] = []

@@ -9,14 +9,20 @@ all read these records. Experts are split over a third axis, `expert`, which tak
 import dataclasses
 import itertools
 import math
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines.data_parallel.options import FullyShardedOptions, OffloadOptions, expert_size
+from shardwise.engines.data_parallel.options import (
+    FullyShardedOptions,
+    OffloadOptions,
+    expert_size,
+    split_layers,
+    tensor_size,
+)
 from shardwise.engines.data_parallel.wrapping import plan_units
 from shardwise.engines.errors import ConfigError
 from shardwise.engines.expert_parallel.plan import ExpertLayer, choose_experts
@@ -25,6 +31,7 @@ from shardwise.engines.modules.quantized import is_quantized
 from shardwise.engines.options import Options
 from shardwise.engines.precision import DTYPES
 from shardwise.engines.sharding.shards import is_dtensor, local
+from shardwise.engines.tensor_parallel.plan import split_dims
 from shardwise.engines.training.update import is_elementwise, parameters_of
 
 Axes = tuple[Literal["shard", "tensor", "expert"], ...]
@@ -66,6 +73,8 @@ class Scheme:
     shard: int
     replicate: int
     on_gpu: bool
+    #: For a model that `tensor_parallel` has yet to split, the shape of a rank's slice of each such parameter.
+    slices: Mapping[Tensor, torch.Size] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, options: Options, ranks: int, *, on_gpu: bool, node: int = 0) -> "Scheme":
@@ -86,6 +95,11 @@ class Scheme:
         if not preset.state or sharding == "none" or shard == 1 < ranks:
             preset, shard = Preset(), 1
         return cls(preset, options, shard, ranks // shard, on_gpu)
+
+    @property
+    def whole_gradients(self) -> bool:
+        """Whether each rank holds every gradient whole."""
+        return not self.preset.state and tensor_size(self.options) == expert_size(self.options) == 1
 
     def replicated(self) -> "Scheme":
         """For the parameters that stay whole on the same ranks."""
@@ -132,6 +146,11 @@ class Layout:
     def has_master(self) -> bool:
         """Whether the optimizer updates a copy of the weight."""
         return self.state.dtype != self.weight.dtype
+
+    @property
+    def is_reduced_in_place(self) -> bool:
+        """Whether its gradient travels in the memory in which it rests."""
+        return not self.gradient.axes and self.wire_dtype == self.dtype
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -187,6 +206,7 @@ def lay_out(model: nn.Module, optimizers: Sequence[Optimizer], scheme: Scheme) -
     Before them come those of rank 0's experts. A parameter that can have no gradient is in none.
     """
     options, cast = scheme.options, narrowed(model, scheme.options)
+    scheme = dataclasses.replace(scheme, slices=_slices(model, options))
     layers, loads = choose_experts(model, expert_size(options)), [0] * scheme.shard
     buffers = [buffer for layer in layers for buffer in lay_out_experts(layer, scheme)]
     parameters = [p for p in model.parameters() if not any(p in layer.parameters for layer in layers)]
@@ -311,6 +331,17 @@ def aligned(numel: int, dtype: torch.dtype) -> int:
     return -(-numel // multiple) * multiple
 
 
+def _slices(model: nn.Module, options: Options) -> dict[Tensor, torch.Size]:
+    found: dict[Tensor, torch.Size] = {}
+    for layer, style in split_layers(model, options).items():
+        for name, dim in split_dims(layer, style).items():
+            if (whole := getattr(layer, name, None)) is not None:
+                found[whole] = (
+                    torch.empty_like(whole, device="meta").chunk(tensor_size(options), dim)[0].shape
+                )
+    return found
+
+
 def _layout(parameter: Tensor, scheme: Scheme, is_cast: bool, owner: int | None) -> Layout:
     options, preset = scheme.options, scheme.preset
     is_cast &= parameter.dtype in DTYPES.values() and not is_quantized(parameter)
@@ -330,7 +361,7 @@ def _layout(parameter: Tensor, scheme: Scheme, is_cast: bool, owner: int | None)
         for axes, one in zip(preset, (rests, rests, state), strict=True)
     )
     return Layout(
-        local(parameter).shape,
+        scheme.slices.get(parameter, local(parameter).shape),
         weight,
         gradient,
         kept,

@@ -11,7 +11,9 @@ from shardwise.engines.errors import ConfigError
 from shardwise.engines.expert_parallel.plan import ExpertParallelOptions
 from shardwise.engines.options import Checked, ModuleClasses, Options, option
 from shardwise.engines.precision import DTYPES
+from shardwise.engines.ranks.grid import Grid
 from shardwise.engines.tensor_parallel.layers import ComposableOptions
+from shardwise.engines.tensor_parallel.plan import Style, choose_layers
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -28,19 +30,37 @@ class SplitOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        split = self.tensor_parallel if isinstance(self, ComposableOptions) else None
-        if expert_size(self) > 1 and split and split.size > 1:
+        if expert_size(self) > 1 and tensor_size(self) > 1:
             raise ConfigError("expert_parallel does not compose with tensor_parallel. Remove one of them.")
-        if self.context_parallel and self.context_parallel.size > 1:
-            tensor = self.tensor_parallel if isinstance(self, ComposableOptions) else None
-            if self.compile or (tensor and tensor.size > 1):
-                other = "compile" if self.compile else "tensor_parallel"
-                raise ConfigError(f"context_parallel does not compose with {other}. Remove one of them.")
+        if context_size(self) > 1 and (self.compile or tensor_size(self) > 1):
+            other = "compile" if self.compile else "tensor_parallel"
+            raise ConfigError(f"context_parallel does not compose with {other}. Remove one of them.")
+
+
+def tensor_size(options: Options) -> int:
+    wanted = options.tensor_parallel if isinstance(options, ComposableOptions) else None
+    return wanted.size if wanted else 1
+
+
+def context_size(options: Options) -> int:
+    wanted = options.context_parallel if isinstance(options, SplitOptions) else None
+    return wanted.size if wanted else 1
 
 
 def expert_size(options: Options) -> int:
     wanted = options.expert_parallel if isinstance(options, SplitOptions) else None
     return wanted.size if wanted else 1
+
+
+def grid_of(options: Options, world_size: int, rank: int = 0, stages: int = 1) -> Grid:
+    """Refuses sizes that do not divide the ranks."""
+    return Grid(world_size, rank, stages, tensor_size(options), context_size(options), expert_size(options))
+
+
+def split_layers(model: nn.Module, options: Options) -> dict[nn.Module, Style]:
+    """Those that `tensor_parallel` splits."""
+    wanted = options.tensor_parallel if isinstance(options, ComposableOptions) else None
+    return choose_layers(model, wanted.plan, wanted.size) if wanted and wanted.size > 1 else {}
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -25,9 +25,12 @@ from shardwise.engines.data_parallel.layout import Scheme, lay_out_buckets, spli
 from shardwise.engines.data_parallel.options import (
     FullyShardedOptions,
     ReplicatedOptions,
-    SplitOptions,
     ZeroOptions,
+    context_size,
     expert_size,
+    grid_of,
+    split_layers,
+    tensor_size,
 )
 from shardwise.engines.data_parallel.reducer import Reducer
 from shardwise.engines.data_parallel.weights import WholeWeights
@@ -38,7 +41,7 @@ from shardwise.engines.modules.checks import refuse_overlapping_parameters
 from shardwise.engines.modules.replaced import Places
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import Parallelism, assemble, stored_gradient
-from shardwise.engines.ranks.grid import Grid, mesh_dim
+from shardwise.engines.ranks.grid import mesh_dim
 from shardwise.engines.ranks.world import World
 from shardwise.engines.sharding.gradient import ShardedGradient, gatherer
 from shardwise.engines.sharding.on_demand import Gathered
@@ -57,6 +60,39 @@ if TYPE_CHECKING:
     from shardwise.engines.data_parallel.units import Units
 
 
+def refuse_model(
+    model: nn.Module,
+    earlier: Sequence[nn.Module],
+    optimizers: Sequence[Optimizer],
+    engine: str,
+    scheme: Scheme,
+    *,
+    splits_forward: bool,
+) -> None:
+    """It needs no ranks, so that a plan refuses what `prepare` refuses."""
+    options = scheme.options
+    if context_size(options) > 1:
+        ContextParallel.check(model)
+    for optimizer in optimizers if split_layers(model, options) else ():
+        require_elementwise(optimizer, "tensor_parallel")
+    if expert_size(options) > 1:
+        require_experts([model, *earlier])
+    experts = {one for layer in choose_experts(model, expert_size(options)) for one in layer.parameters}
+    for optimizer in optimizers:
+        if not experts.isdisjoint(parameters_of(optimizer)):
+            require_elementwise(optimizer, "expert_parallel")
+    if isinstance(options, FullyShardedOptions) and isinstance(options.wrap, list):
+        require_classes([model, *earlier], options.wrap, "wrap")
+    if scheme.preset.state or splits_forward or experts:
+        refuse_overlapping_parameters(model, engine)
+    overlaps_gather = isinstance(options, ZeroOptions) and options.overlap_all_gather
+    if overlaps_gather and any(map(compat.is_compiled, model.modules())):
+        raise ConfigError(
+            "overlap_all_gather waits wherever Python uses a weight, and this model has compiled or scripted "
+            "modules, which use them outside Python. Remove the option."
+        )
+
+
 class DataParallel(Parallelism):
     """Whatever a preset cannot shard, such as a parameter that no model holds, stays whole as under `ddp`."""
 
@@ -67,13 +103,11 @@ class DataParallel(Parallelism):
     def __init__(self, name: str, options: Options, world: World) -> None:
         super().__init__(name, options, world)
         wanted = options.tensor_parallel if isinstance(options, ComposableOptions) else None
-        size = wanted.size if wanted else 1
-        context = options.context_parallel if isinstance(options, SplitOptions) else None
-        stages, slices = self.count_stages(max(world.size // size, 1)), context.size if context else 1
-        self.grid = Grid(world.size, world.rank, stages, size, slices, expert_size(options))
-        self.data_rank, self.data_size = self.grid.index("data"), self.grid.size("data")
-        self.tensor_parallel = TensorParallel(wanted, self.grid, world) if wanted and size > 1 else None
-        self.context_parallel = ContextParallel(self.grid, self) if slices > 1 else None
+        stages = self.count_stages(max(world.size // tensor_size(options), 1))
+        self.grid = grid = grid_of(options, world.size, world.rank, stages)
+        self.data_rank, self.data_size = grid.index("data"), grid.size("data")
+        self.tensor_parallel = TensorParallel(wanted, grid, world) if wanted and wanted.size > 1 else None
+        self.context_parallel = ContextParallel(grid, self) if grid.context_size > 1 else None
         if self.context_parallel is not None:
             self.split_sequence = self.context_parallel.split
         self.gatherer = Gatherer(world)
@@ -102,8 +136,7 @@ class DataParallel(Parallelism):
         scheme = Scheme.of(preset, options, ranks, on_gpu=self.device.type != "cpu", node=node)
         self.preset, self.options = preset, options
         self.scheme = scheme.replicated() if scheme.preset.weight and not dist.is_initialized() else scheme
-        is_split = self.tensor_parallel or self.splits_forward or expert_size(options) > 1
-        self.whole_gradients = not (self.scheme.preset.state or is_split)
+        self.whole_gradients = self.scheme.whole_gradients and not self.splits_forward
         is_alone = preset == "single" or (self.splits_forward and self.grid.stages == self.world.size)
         self.reduces_in_backward, self.masters.gradients.alone = not is_alone, is_alone
         self._loads = [0] * self.scheme.shard
@@ -131,26 +164,8 @@ class DataParallel(Parallelism):
 
     @override
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        options = self.options
-        if self.context_parallel is not None:
-            self.context_parallel.check(model)
-        for optimizer in optimizers if self.tensor_parallel_layers(model) else ():
-            require_elementwise(optimizer, "tensor_parallel")
-        if expert_size(options) > 1:
-            require_experts([model, *earlier])
-        experts = {one for layer in choose_experts(model, expert_size(options)) for one in layer.parameters}
-        for optimizer in optimizers:
-            if not experts.isdisjoint(parameters_of(optimizer)):
-                require_elementwise(optimizer, "expert_parallel")
-        if isinstance(options, FullyShardedOptions) and isinstance(options.wrap, list):
-            require_classes([model, *earlier], options.wrap, "wrap")
-        if self.scheme.preset.state or self.splits_forward or experts:
-            refuse_overlapping_parameters(model, self.name)
-        if self._overlaps_gather and any(map(compat.is_compiled, model.modules())):
-            raise ConfigError(
-                "overlap_all_gather waits wherever Python uses a weight, and this model has compiled or scripted "
-                "modules, which use them outside Python. Remove the option."
-            )
+        self.tensor_parallel_layers(model)  # which warns if much stays whole
+        refuse_model(model, earlier, optimizers, self.name, self.scheme, splits_forward=self.splits_forward)
 
     @override
     def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
