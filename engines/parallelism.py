@@ -14,12 +14,11 @@ from shardwise.engines.collectives import Collectives
 from shardwise.engines.modules.batches import to_device
 from shardwise.engines.modules.gradient_hooks import HeldHooks
 from shardwise.engines.modules.masters import Masters
-from shardwise.engines.modules.narrowing import place_narrowed
-from shardwise.engines.modules.placement import place
+from shardwise.engines.modules.placement import place, place_narrowed
 from shardwise.engines.options import Options
 from shardwise.engines.ranks.devices import in_one_order
 from shardwise.engines.ranks.world import World
-from shardwise.engines.sharding.shards import Shard
+from shardwise.engines.sharding.shards import Box, Shard
 
 LossFunction = Callable[[Any, Any], Tensor]
 
@@ -223,18 +222,30 @@ def assemble(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The whole tensor, on every rank, of which `values` is laid out like the parameter's shard."""
-    parallelism.world.lockstep.barrier(f"{activity} of shape {tuple(parameter.shape)}")
-    whole = torch.zeros(parameter.shape, dtype=dtype or parameter.dtype, device=parallelism.device)
     shard = parallelism.shard(parameter)
-    if shard is not None and shard.primary and values is not None:
-        for box in shard.boxes(values):
-            box.within(whole).copy_(box.values)
+    boxes = shard.boxes(values) if shard is not None and shard.primary and values is not None else []
+    return join_boxes(parallelism, boxes, parameter.shape, dtype or parameter.dtype, activity)
+
+
+def join_boxes(
+    parallelism: Parallelism, boxes: Sequence[Box], shape: torch.Size, dtype: torch.dtype, activity: str
+) -> Tensor:
+    """On every rank, the tensor that all ranks' `boxes` tile."""
+    parallelism.world.lockstep.barrier(f"{activity} of shape {tuple(shape)}")
+    whole = torch.zeros(shape, dtype=dtype, device=parallelism.device)
+    for box in boxes:
+        box.within(whole).copy_(box.values)
     parallelism.world.collectives().sum_(whole)
     return whole
 
 
-def call(model: nn.Module, inputs: Any) -> Any:
-    """A tuple or list is the model's positional arguments, and a mapping its keyword arguments."""
+def as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple or list is a model's positional arguments, and a mapping its keyword arguments."""
     if isinstance(inputs, Mapping):
-        return model(**inputs)
-    return model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
+        return (), dict(inputs)
+    return tuple(inputs) if type(inputs) in (tuple, list) else (inputs,), {}
+
+
+def call(model: nn.Module, inputs: Any) -> Any:
+    args, kwargs = as_arguments(inputs)
+    return model(*args, **kwargs)

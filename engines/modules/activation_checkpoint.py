@@ -17,6 +17,8 @@ from shardwise.engines.sharding.shards import is_dtensor
 
 #: XLA replays its own, inside its graph.
 _NO_GENERATOR = ("cpu", "meta", "xla")
+# Larger buffers are masks and tables, whose copies would cost the memory that recomputation saves.
+_LARGEST_STATISTIC = 2**17
 
 
 class Recomputed(ForwardOverride):
@@ -25,18 +27,13 @@ class Recomputed(ForwardOverride):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not (self.module.training and torch.is_grad_enabled()):
             return self.__wrapped__(*args, **kwargs)
-        return recompute(self.module, self.__wrapped__, *args, **kwargs)
-
-
-def recompute(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `forward`, which runs `module`, keeping its inputs only."""
-    return recompute_on(None, module, forward, *args, **kwargs)
+        return recompute_on(None, self.module, self.__wrapped__, *args, **kwargs)
 
 
 def recompute_on(
     device: torch.device | None, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """As `recompute`, for a `forward` whose device neither its inputs nor the module may tell."""
+    """Call `forward`, which runs `module`, keeping its inputs only. Without a `device`, those two must tell it."""
     keywords = {key: _without_cache(value) for key, value in kwargs.items()}
 
     def run(*inputs: Any) -> Any:
@@ -98,9 +95,8 @@ class _Replay:
         self._undo.enter_context(randomness.replaying(self._randomness, self._device))
         self._undo.callback(compat.set_function_modes, compat.function_modes())
         changed = [(table, name, old) for table, name, old in self._settings if _differs(old, table[name])]
-        for table, name, value in changed + [
-            (table, name, old.clone()) for table, name, old in self._buffers
-        ]:
+        changed += [(table, name, old.clone()) for table, name, old in self._buffers]
+        for table, name, value in changed:
             self._undo.callback(table.__setitem__, name, table[name])
             table[name] = value
         compat.set_function_modes(self._modes)
@@ -114,10 +110,6 @@ def _differs(old: Any, live: Any) -> bool:
     return (
         old is not live and not is_dtensor(old) and not (is_dtensor(live) and isinstance(old, nn.Parameter))
     )
-
-
-# Larger buffers are masks and tables, whose copies would cost the memory that recomputation saves.
-_LARGEST_STATISTIC = 2**17
 
 
 def _without_cache(value: Any) -> Any:

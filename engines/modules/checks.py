@@ -47,15 +47,12 @@ def describe_model(model: nn.Module) -> list[str]:
     lines = []
     for kind, tensors in (("parameter", model.named_parameters()), ("buffer", model.named_buffers())):
         for name, tensor in tensors:
-            notes = ["frozen"] * (kind == "parameter" and not tensor.requires_grad) + [
-                "meta"
-            ] * tensor.is_meta
-            notes += (
-                [f"strides {tensor.stride()}"] if not tensor.is_sparse and not tensor.is_contiguous() else []
-            )
-            lines.append(
-                " ".join([f"{kind} '{compat.plain_key(name)}' {tuple(tensor.shape)} {tensor.dtype}", *notes])
-            )
+            line = f"{kind} '{compat.plain_key(name)}' {tuple(tensor.shape)} {tensor.dtype}"
+            line += " frozen" * (kind == "parameter" and not tensor.requires_grad)
+            line += " meta" * tensor.is_meta
+            if not tensor.is_sparse and not tensor.is_contiguous():
+                line += f" strides {tensor.stride()}"
+            lines.append(line)
     return lines
 
 

@@ -10,10 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.engines.collectives.base import even_sizes, segments
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules import adapters, heap, quantized
+from shardwise.engines.modules.masters import Masters, narrowed
+from shardwise.engines.modules.replaced import swap_in
+from shardwise.engines.options import Options
+from shardwise.engines.precision import DTYPES
 from shardwise.engines.ranks import randomness
 from shardwise.engines.ranks.world import World
+from shardwise.engines.sharding.observer import Observer
+from shardwise.engines.sharding.proxy import Operation
 from shardwise.engines.sharding.shards import is_dtensor, local
 
 
@@ -93,9 +100,7 @@ def _rebuild_buffers(model: nn.Module) -> None:
     for owner in owners:
         empty = {name for name, buffer in owner.named_buffers() if buffer.is_meta}
         if empty and sys.modules["transformers"].__version__.startswith("4."):
-            register: Any = (
-                nn.modules.module.register_module_parameter_registration_hook
-            )  # typed as returning None
+            register: Any = nn.modules.module.register_module_parameter_registration_hook  # typed wrongly
             without_weights = register(
                 lambda module, name, one: one if one.is_meta else nn.Parameter(one.to("meta"), False)
             )
@@ -139,13 +144,9 @@ def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 
 def _allocate(tensor: Tensor, device: torch.device) -> None:
-    """In place, so that ties and optimizers keep pointing at it. NaN marks what no initialiser reaches."""
-    real = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0, device=device)
-    if isinstance(tensor, nn.Parameter):
-        real = nn.Parameter(real, tensor.requires_grad)
-    vars(real).update(vars(tensor))
-    vars(real).pop("_is_hf_initialized", None)  # transformers' initialisers would pass over it
-    torch.utils.swap_tensors(tensor, real)
+    """NaN marks what no initialiser reaches."""
+    swap_in(tensor, torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0, device=device))
+    vars(tensor).pop("_is_hf_initialized", None)  # transformers' initialisers would pass over it
 
 
 def _rank_zero_randomness(world: World) -> contextlib.AbstractContextManager[None]:
@@ -194,3 +195,47 @@ class _AwaitsLoad:
                 "with engine.load(folder, model=model), or build the model on a real device."
             )
         self._handle.remove()
+
+
+def place_narrowed(model: nn.Module, world: World, options: Options, masters: Masters) -> None:
+    """As `place` and `masters.narrow`, one module at a time, so that no device ever holds all weights in fp32.
+
+    Which rank will have which master is not known yet. So each keeps an even part of every weight's exact values, and
+    `Masters.cut` gathers them again, one weight at a time.
+    """
+    narrow, exact = DTYPES[options.precision], dict[Tensor, _Scattered]()
+    home = torch.device("cpu") if getattr(options, "cpu_offload", False) else world.device
+    cast = {one for one in narrowed(model, options) if one.dtype != narrow and one not in masters.narrowed}
+    for module in materialise(model, world, Observer(functools.partial(_widen, exact))):
+        for parameter in [one for one in module.parameters() if one in cast and one not in exact]:
+            start_from_rank_zero([parameter], world)
+            exact[parameter] = _Scattered(parameter.data, world, home)
+            parameter.data = parameter.data.to(narrow)
+    start_from_rank_zero([one for one in tensors_of(model) if one not in exact], world)
+    for one, scattered in exact.items():
+        masters.add(one, scattered.dtype, scattered.gather)
+    model.to(world.device)
+
+
+class _Scattered:
+    """A tensor of which each rank keeps a part."""
+
+    def __init__(self, whole: Tensor, world: World, home: torch.device) -> None:
+        self.dtype, self._shape, self._ranks = whole.dtype, whole.shape, world.collectives()
+        self._sizes = even_sizes(whole.numel(), self._ranks.size)
+        self._own = segments(whole.reshape(-1), self._sizes)[self._ranks.rank].to(home, copy=True)
+
+    def gather(self) -> Tensor:
+        """All ranks must call."""
+        flat = torch.empty(sum(self._sizes), dtype=self.dtype, device=self._ranks.device)
+        segments(flat, self._sizes)[self._ranks.rank].copy_(self._own)
+        if flat.numel():
+            self._ranks.start_all_gather(flat, self._sizes)()
+        return flat.view(self._shape)
+
+
+def _widen(exact: dict[Tensor, _Scattered], operation: Operation) -> None:
+    """An initialiser may come back to the weights of its module's children, and must find them as they were."""
+    for tensor in operation.tensors:
+        if (scattered := exact.pop(tensor, None)) is not None:
+            tensor.data = torch.empty_like(tensor, dtype=scattered.dtype).copy_(scattered.gather())

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.overrides import ForwardOverride
-from shardwise.engines.modules.replaced import current
+from shardwise.engines.modules.replaced import current, swap_in
 from shardwise.engines.ranks.world import World
 
 #: Double quantization gives so many scales a scale of their own.
@@ -174,10 +174,7 @@ def place(module: nn.Module, world: World) -> nn.Module:
     others = [*tensors(layer).values(), *([state.offset] if state is not None and state.nested else [])]
     for tensor in (*layer.parameters(recurse=False), *others):
         if tensor.is_meta:
-            real = torch.zeros_like(tensor, device=world.device)
-            real.__class__ = type(tensor)
-            vars(real.requires_grad_(tensor.requires_grad)).update(vars(tensor))
-            torch.utils.swap_tensors(tensor, real)
+            swap_in(tensor, torch.zeros_like(tensor, device=world.device))
     for tensor in others:
         tensor.data = tensor.data.to(world.device)
     if is_empty:

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
@@ -23,6 +24,13 @@ def replace(old: Any, new: Tensor) -> None:
     if library := sys.modules.get("bitsandbytes.optim"):  # which keeps a parameter's settings by `id`
         settings = library.GlobalOptimManager.get_instance().pid2config
         settings.update({id(new): settings.pop(id(old))} if id(old) in settings else {})
+
+
+def swap_in(tensor: Tensor, values: Tensor) -> None:
+    """Put `values` behind this very object, even from another backend, so that ties and optimizers stay right."""
+    values.requires_grad_(tensor.requires_grad).__class__ = type(tensor)
+    vars(values).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, values)
 
 
 class Places:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.parallelism import Parallelism
+from shardwise.engines.parallelism import Parallelism, join_boxes
 from shardwise.engines.sharding.checksums import checksum
 from shardwise.engines.sharding.gradient import GradientPieces, ShardedGradient
 from shardwise.engines.sharding.on_demand import Gathered, GatheredOnDemand, whole_copy
@@ -149,12 +149,12 @@ class _WholeEntry(MutableMapping[str, Any]):
         if not self._state.is_lacking[self.parameter] and part.shape == value.shape:
             return value
         like = torch.empty((), dtype=part.dtype, device=parallelism.device).expand(part.shape)
-        gather = _Gather(parallelism, self.parameter, part)
+        gather = _StateGatherer(parallelism, self.parameter, part)
         return ShardedGradient(like, GradientPieces(gather, None if shard is None else value, is_sum=False))
 
     def __setitem__(self, name: str, value: Any) -> None:
         shard, pieces = self._shard, value.pieces if isinstance(value, ShardedGradient) else None
-        if pieces and isinstance(pieces.gather, _Gather) and pieces.gather.parameter is self.parameter:
+        if pieces and isinstance(pieces.gather, _StateGatherer) and pieces.gather.parameter is self.parameter:
             self.held[name] = pieces.gather.part if shard is None else pieces.reduced
         else:
             value = whole_copy(value) if isinstance(value, GatheredOnDemand) else value
@@ -185,18 +185,16 @@ class _WholeEntry(MutableMapping[str, Any]):
 
 
 @dataclasses.dataclass
-class _Gather:
+class _StateGatherer:
     parallelism: Parallelism
     parameter: Tensor
     part: Part
 
     def __call__(self, _: GradientPieces) -> Gathered:
-        world, part = self.parallelism.world, self.part
-        world.lockstep.barrier(f"{_ACTIVITY} of shape {tuple(part.shape)}")
-        whole = torch.zeros(part.shape, dtype=part.dtype, device=world.device)
-        for box in part.boxes if part.primary else ():
-            box.within(whole).copy_(box.values)
-        world.collectives().sum_(whole)
+        part = self.part
+        whole = join_boxes(
+            self.parallelism, part.boxes if part.primary else [], part.shape, part.dtype, _ACTIVITY
+        )
         return Gathered(whole, self._write_back, self._agree)
 
     def _write_back(self, whole: Tensor) -> None:

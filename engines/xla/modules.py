@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.modules.activation_checkpoint import recompute
+from shardwise.engines.modules.activation_checkpoint import recompute_on
 from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.engines.xla import runtime
 
 
-class Unit(ForwardOverride):
+class AnnotatedUnit(ForwardOverride):
     """Says that the output is split by sample, so the compiler gathers the weights and not the batch.
 
     A barrier in backward then makes it reduce this unit's gradients before it starts on the next.
@@ -67,7 +67,7 @@ class _Hidden:
     value: Any
 
 
-class Recomputed(ForwardOverride):
+class RecomputedInGraph(ForwardOverride):
     """Without a barrier, the compiler would merge the second forward with the first and keep everything."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -91,8 +91,8 @@ class Recomputed(ForwardOverride):
                     again.enter_context(torch.autocast("xla", *autocast, cache_enabled=False))
                 return self.__wrapped__(*args, **kwargs)
 
-        output = recompute(
-            self.module, forward, *map(_hide, args), **{k: _hide(v) for k, v in kwargs.items()}
+        output = recompute_on(
+            None, self.module, forward, *map(_hide, args), **{k: _hide(v) for k, v in kwargs.items()}
         )
         for tensor in _tensors(output):
             if tensor.grad_fn is not None:

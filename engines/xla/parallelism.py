@@ -4,9 +4,12 @@ So there is no collective to call here. The engine only says how tensors are lai
 optimizer state along their longest dimension, and batches and each unit's output by sample.
 """
 
+import collections
 import contextlib
+import dataclasses
 import functools
 import importlib.util
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,20 +20,46 @@ from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
 from shardwise.engines import compat
+from shardwise.engines.data_parallel.options import WrapOptions
 from shardwise.engines.data_parallel.wrapping import choose_units
-from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.modules.blocks import has_forward, require_classes
 from shardwise.engines.modules.checks import refuse_overlapping_parameters
-from shardwise.engines.modules.placement import materialise
-from shardwise.engines.modules.replaced import replace
+from shardwise.engines.modules.placement import materialise, tensors_of
+from shardwise.engines.modules.replaced import Places, swap_in
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.ranks.world import World
 from shardwise.engines.training.transforms import recomputed_modules
 from shardwise.engines.training.update import needs_closure, parameters_of
-from shardwise.engines.xla.options import XlaOptions
-from shardwise.engines.xla.recompiles import RecompileWatch
 
 _INSTALL = 'pip install "shardwise[xla]" "torch==2.9.*"'
+_WINDOW = 12
+# Two optimizers compile in their first two steps each, and an epoch's end in a few more.
+_TOO_MANY = 8
+_MEANINGLESS = {
+    "compile": "XLA compiles every step anyway",
+    "chunked_loss": "XLA's compiler decides which tensors exist",
+    "bucket_mb": "XLA's compiler groups the collectives",
+    "reduce_dtype": "XLA's compiler places the reductions",
+    "device": "the variable PJRT_DEVICE chooses the devices",
+}
+
+
+@dataclasses.dataclass(kw_only=True)
+class XlaOptions(WrapOptions):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.precision == "fp16":
+            raise ConfigError(
+                "Option 'precision' cannot be 'fp16' under 'xla_fsdp': TPUs have no fp16, and the overflow "
+                "check would cut every step's graph in two. Use precision='bf16'."
+            )
+        for field in dataclasses.fields(self):
+            if field.name in _MEANINGLESS and getattr(self, field.name) != field.default:
+                raise ConfigError(
+                    f"Option '{field.name}' has no meaning under 'xla_fsdp', where "
+                    f"{_MEANINGLESS[field.name]}. Remove it."
+                )
 
 
 class XlaFullySharded(Parallelism):
@@ -55,7 +84,7 @@ class XlaFullySharded(Parallelism):
             raise ShardwiseError(
                 f"'{name}' drives the devices of one node, and this slice has {self.mesh.nodes}. Use one node."
             )
-        self._watch = RecompileWatch(runtime.compilations())
+        self._watch = _RecompileWatch(runtime.compilations())
         #: Each with the hook that splits what its `load_state_dict` has brought in whole.
         self._optimizers: dict[Optimizer, RemovableHandle] = {}
         self._models: dict[nn.Module, RemovableHandle] = {}
@@ -82,7 +111,7 @@ class XlaFullySharded(Parallelism):
     @override
     def wrap(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         for module in recomputed_modules(model, self.options, splits_forward=False):
-            self._modules.Recomputed(module)
+            self._modules.RecomputedInGraph(module)
         # On the CPU, so the weights are those of every other engine.
         for _ in materialise(model, self.world):
             pass
@@ -92,7 +121,7 @@ class XlaFullySharded(Parallelism):
             if isinstance(module, compat.BatchNorm):
                 self._modules.UnbiasedVariance(module)
         for module in dict.fromkeys([*choose_units(model, self.options), *filter(has_forward, [model])]):
-            self._modules.Unit(module, self.mesh)
+            self._modules.AnnotatedUnit(module, self.mesh)
         self._models[model] = model.register_load_state_dict_post_hook(_SplitAfterLoading(self.mesh))
 
     @override
@@ -115,9 +144,7 @@ class XlaFullySharded(Parallelism):
         for parameter in parameters:
             if parameter.device != self.device:
                 # The user's code holds this very object, and `.data =` cannot change a tensor's backend.
-                moved = nn.Parameter(parameter.detach().to(self.device), parameter.requires_grad)
-                vars(moved).update(vars(parameter))
-                torch.utils.swap_tensors(parameter, moved)
+                swap_in(parameter, parameter.detach().to(self.device))
 
     @override
     def place_batch(self, batch: Any) -> Any:
@@ -158,9 +185,10 @@ class XlaFullySharded(Parallelism):
     def _split_state(self, optimizer: Optimizer, split: Callable[[Tensor, int | None], None]) -> None:
         for parameter, state in optimizer.state.items():
             for value in state.values() if isinstance(parameter, Tensor) else ():
-                if isinstance(value, Tensor) and (value.device, value.shape) == (
-                    self.device,
-                    parameter.shape,
+                if (
+                    isinstance(value, Tensor)
+                    and value.device == self.device
+                    and value.shape == parameter.shape
                 ):
                     split(value, self.mesh.weight_dim(value))
 
@@ -196,14 +224,30 @@ def _require_torch_xla(name: str) -> None:
 
 def _move(model: nn.Module, move: Callable[[Tensor], Tensor]) -> None:
     """`Module.to` would untie weights and leave optimizers with the old ones, as it changes the backend."""
-    moved: dict[Tensor, Tensor] = {}
-    for module in model.modules():
-        for name, old in [*compat.own_parameters(module).items(), *compat.own_buffers(module).items()]:
-            if old is not None and old not in moved:
-                new = move(old.detach())
-                moved[old] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
-            if old is not None:
-                setattr(module, name, moved[old])
-    for old, new in moved.items():
-        if isinstance(old, nn.Parameter):
-            replace(old, new)
+    places = Places(model)
+    for tensor in tensors_of(model):
+        places.substitute(tensor, move(tensor.detach()))
+
+
+class _RecompileWatch:
+    """Notices that the traced graph never settles, which makes training many times slower and raises nothing."""
+
+    def __init__(self, compilations: int) -> None:
+        self._compilations = compilations
+        self._recent: collections.deque[bool] = collections.deque(maxlen=_WINDOW)
+        self._warned = False
+
+    def after_step(self, compilations: int) -> None:
+        """`compilations` is the number so far."""
+        self._recent.append(compilations > self._compilations)
+        self._compilations = compilations
+        if sum(self._recent) >= _TOO_MANY and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"XLA compiled a new graph in {sum(self._recent)} of the last {len(self._recent)} steps, which "
+                "takes far longer than running them. Likely causes: batches whose size or length changes (pad "
+                "them to a few fixed shapes), shapes that depend on values (boolean masks, nonzero, unique), "
+                "control flow or an index that depends on the step, and hooks that are added in every step. "
+                "PT_XLA_DEBUG_LEVEL=2 prints where each graph was cut.",
+                stacklevel=2,
+            )

@@ -207,6 +207,17 @@ def test_ties_frozen_unused_and_loose_parameters_batchnorm_and_an_earlier_schedu
     assert_parity(script, 1e-5, sync_bn=True, find_unused_parameters=True)
 
 
+def test_a_gradient_hook_from_before_prepare_still_runs():
+    def script(run):
+        model = Net()
+        model.blocks[0].up.weight.register_hook(lambda gradient: 3 * gradient)
+        model, optimizer = run.prepared(model)
+        run.train(model, optimizer, range(2))
+        return run.weights(model)
+
+    assert_parity(script)
+
+
 def test_a_meta_model_gets_the_weights_of_other_engines_and_release_gives_a_plain_one_back():
     def script(run):
         with torch.device("cpu" if run.is_reference else "meta"):
