@@ -550,9 +550,8 @@ class Engine:
         Raises:
             ShardwiseError: They differ. All ranks raise it.
         """
-        if isinstance(
-            error := sys.exception(), KeyboardInterrupt
-        ):  # which has found each rank at another place
+        error = sys.exception()
+        if isinstance(error, KeyboardInterrupt):  # which has found each rank at another place
             self._session.world.report_failure(error, "its loop")
         self._session.world.clock.note(PAUSES)
         self.barrier(label=label)

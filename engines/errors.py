@@ -20,6 +20,11 @@ class PeerError(ShardwiseError):
     """Another rank died or stalled. This rank is not the cause."""
 
 
+def summarise(error: BaseException) -> str:
+    """Its class and its first line, to quote in another message."""
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
 def suggest(found: object, choices: Iterable[str]) -> str:
     """The sentences that follow an unknown name: the nearest choice, if one is near, and all of them."""
     choices = list(choices)

@@ -76,8 +76,6 @@ class Precision:
 
     def exact(self, device: torch.device) -> AbstractContextManager[Any]:
         """Hosts call backward and step inside autocast, which would narrow their matrix products too."""
-        return (
-            contextlib.nullcontext()
-            if self.dtype == torch.float32
-            else torch.autocast(device.type, enabled=False)
-        )
+        if self.dtype == torch.float32:
+            return contextlib.nullcontext()
+        return torch.autocast(device.type, enabled=False)

@@ -18,26 +18,26 @@ _watchers: list[Callable[[], object]] = []
 
 
 @dataclasses.dataclass
-class _Entry:
+class _Registration:
     #: The class, or "module:attribute" so that nothing is imported before it is asked for.
     target: type[Parallelism] | str
     aliases: tuple[str, ...] = ()
 
 
 @functools.cache
-def _entries() -> dict[str, _Entry]:
+def _entries() -> dict[str, _Registration]:
     entries = {
-        "single": _Entry(f"{_PRESETS}:Single"),
-        "ddp": _Entry(f"{_PRESETS}:DataParallel"),
-        "oss": _Entry(f"{_PRESETS}:ShardedOptimizer", ("zero1", "zero")),
-        "sharded_ddp": _Entry(f"{_PRESETS}:ShardedGradients", ("zero2", "ddp_sharded")),
-        "fsdp": _Entry(f"{_PRESETS}:FullySharded", ("zero3",)),
-        "pipeline": _Entry("shardwise.engines.pipeline:Pipeline", ("pipe",)),
-        "xla_fsdp": _Entry("shardwise.engines.xla:XlaFullySharded"),
-        "auto": _Entry("shardwise.engines.planning.auto:Auto"),
+        "single": _Registration(f"{_PRESETS}:Single"),
+        "ddp": _Registration(f"{_PRESETS}:DataParallel"),
+        "oss": _Registration(f"{_PRESETS}:ShardedOptimizer", ("zero1", "zero")),
+        "sharded_ddp": _Registration(f"{_PRESETS}:ShardedGradients", ("zero2", "ddp_sharded")),
+        "fsdp": _Registration(f"{_PRESETS}:FullySharded", ("zero3",)),
+        "pipeline": _Registration("shardwise.engines.pipeline:Pipeline", ("pipe",)),
+        "xla_fsdp": _Registration("shardwise.engines.xla:XlaFullySharded"),
+        "auto": _Registration("shardwise.engines.planning.auto:Auto"),
     }
     for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
-        entries.setdefault(entry_point.name, _Entry(entry_point.value))
+        entries.setdefault(entry_point.name, _Registration(entry_point.value))
     return entries
 
 
@@ -52,7 +52,7 @@ def register_parallelism(name: str, parallelism: type[Parallelism], *, aliases: 
     Raises:
         ConfigError: A name is taken, or is spelled otherwise.
     """
-    entry = _Entry(parallelism, tuple(aliases))
+    entry = _Registration(parallelism, tuple(aliases))
     if _entries().get(name) == entry:
         return
     for spelling in (name, *entry.aliases):

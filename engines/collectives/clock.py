@@ -31,7 +31,7 @@ _NOTHING = contextlib.nullcontext()
 
 
 @dataclasses.dataclass
-class Step:
+class StepTimes:
     """From the end of one update to the end of the next."""
 
     number: int
@@ -45,10 +45,10 @@ class Clock:
     def __init__(self, device: torch.device) -> None:
         self._device, self._uses_events = device, device.type == "cuda"
         self.phase = BETWEEN
-        self._step = Step(0, PAUSES)  # which allocates and compiles
-        self._ended: collections.deque[Step] = collections.deque(maxlen=RECENT_STEPS)
+        self._step = StepTimes(0, PAUSES)  # which allocates and compiles
+        self._ended: collections.deque[StepTimes] = collections.deque(maxlen=RECENT_STEPS)
         #: Each with the phase that begins there, and its step.
-        self._stamps: collections.deque[tuple[Any, str, Step]] = collections.deque()
+        self._stamps: collections.deque[tuple[Any, str, StepTimes]] = collections.deque()
         self._between = 0.0
         self._reading = threading.Lock()
         #: The one that runs the loop.
@@ -64,7 +64,7 @@ class Clock:
         """Inside, the profiler shows `shardwise::name (subject)`, and if `name` is a phase, the rank is in it."""
         if is_profiling():
             return self._named(name, subject)
-        return _Phase(self, name) if name in PHASES else _NOTHING
+        return _PhaseSpan(self, name) if name in PHASES else _NOTHING
 
     def switch(self, phase: str) -> bool:
         """Returns whether the phase has changed. Threads that work beside the loop change nothing."""
@@ -91,10 +91,10 @@ class Clock:
     def end_step(self) -> None:
         self._thread = threading.get_ident()
         self.switch("update")
-        self._step = Step(self._step.number + 1)
+        self._step = StepTimes(self._step.number + 1)
         self.switch(BETWEEN)
 
-    def recent_steps(self) -> list[Step]:
+    def recent_steps(self) -> list[StepTimes]:
         """Those that the device is through with. It is waited for only if there is none."""
         if self._stamps:
             self._read()
@@ -106,7 +106,7 @@ class Clock:
     @contextlib.contextmanager
     def _named(self, name: str, subject: str) -> Iterator[None]:
         with (
-            _Phase(self, name) if name in PHASES else _NOTHING,
+            _PhaseSpan(self, name) if name in PHASES else _NOTHING,
             torch.profiler.record_function(f"shardwise::{name}" + f" ({subject})" * bool(subject)),
         ):
             yield
@@ -138,7 +138,7 @@ class Clock:
                 start, phase, step = end, next_phase, next_step
 
 
-class _Phase:
+class _PhaseSpan:
     """A class, since a generator would cost several times as much, at every wait."""
 
     __slots__ = ("_clock", "_name", "_outer")

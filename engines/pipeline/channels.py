@@ -14,7 +14,7 @@ import io
 import itertools
 import operator
 import pickle
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -30,13 +30,23 @@ KINDS: tuple[Kind, ...] = ("activations", "gradients")
 
 _HEADER_BYTES = 1024
 _LENGTH_BYTES = 8
-_ABORT = "abort"
+#: In place of the number of a microbatch.
+_ABORT = -1
 
 
 class Lane(NamedTuple):
     source: int
     target: int
     kind: Kind
+
+
+class Address(NamedTuple):
+    """Of a message from one stage to another. Stage s lives on rank `s % size`."""
+
+    source: int
+    target: int
+    kind: Kind
+    microbatch: int
 
 
 class AbortedError(Exception):
@@ -85,12 +95,12 @@ class Channels:
         ranks = next(ranks for ranks in pipelines if world.rank in ranks)
         self.rank, self.size = ranks.index(world.rank), len(ranks)
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
-        self._inbox: dict[Hashable, tuple[Any, list[Tensor]]] = {}
-        self._in_flight: dict[tuple[Kind, Hashable], list[tuple[Any, Tensor]]] = collections.defaultdict(list)
+        self._inbox: dict[Address, tuple[Any, list[Tensor]]] = {}
+        self._in_flight: dict[Address, list[tuple[Any, Tensor]]] = collections.defaultdict(list)
         #: Headers for whose tensors there was no memory. Such a message must still be taken in later.
         self._unread: dict[Lane, Any] = {}
-        #: The peers and kinds of this batch from which an abort has come, and whether this rank has sent its own.
-        self._ended: set[tuple[int, Kind]] = set()
+        #: The lanes on which an abort of this batch has come, and whether this rank has sent its own.
+        self._ended: set[Lane] = set()
         self._has_aborted = False
         #: gloo keeps no order between peers or tags, so there the headers' group carries everything.
         self.uses_lanes = bool(self._peers) and is_nccl(world.device)
@@ -100,9 +110,8 @@ class Channels:
 
     def begin(self, activity: str, needed: Iterable[Lane]) -> None:
         """Start a batch, and connect the lanes that are new. All ranks of the world must call."""
-        missing = {lane for lane in needed if self.uses_lanes and lane.source != lane.target} - set(
-            self.lanes
-        )
+        missing = {lane for lane in needed if self.uses_lanes and lane.source != lane.target}
+        missing -= self.lanes.keys()
         for lane in sorted(self._world.lockstep.reduce(activity, missing, operator.or_)):
             pairs = [sorted([ranks[lane.source], ranks[lane.target]]) for ranks in self._pipelines]
             self.lanes[lane] = self._world.point_to_point_group(pairs)
@@ -111,39 +120,34 @@ class Channels:
             if self.rank in (lane.source, lane.target):
                 self._wait(self._start(lane, token, in_lane=True), token)
 
-    def send(self, peer: int, kind: Kind, key: Hashable, note: Any, tensors: Sequence[Tensor]) -> None:
-        tensors = [tensor.detach() for tensor in tensors]
-        if peer == self.rank:
-            self._inbox[kind, key] = note, tensors
+    def send(self, address: Address, note: Any, tensors: Sequence[Tensor]) -> None:
+        lane, tensors = self._lane(address), [tensor.detach() for tensor in tensors]
+        if lane.target == self.rank:
+            self._inbox[address] = note, tensors
             return
         on_device = [tensor.device.type == self._world.device.type for tensor in tensors]
-        header = pickle.dumps(
-            (key, note, [(tuple(t.shape), t.dtype, flag) for t, flag in zip(tensors, on_device, strict=True)])
-        )
+        header = pickle.dumps((address, note, [(tuple(one.shape), one.dtype) for one in tensors], on_device))
         header = (len(header).to_bytes(_LENGTH_BYTES, "little") + header).ljust(_HEADER_BYTES)
         raw = torch.frombuffer(bytearray(header), dtype=torch.uint8)
         # All copies come first, since an error between two parts would leave the receiver in mid-message.
-        parts = [(raw[:_HEADER_BYTES], False), (raw[_HEADER_BYTES:], False)] + [
-            (as_bytes(tensor), True)
-            if flag and self.uses_lanes
-            else (as_bytes(tensor if tensor.is_cpu else tensor.cpu()), False)
-            for tensor, flag in zip(tensors, on_device, strict=True)
-        ]
+        parts = [(raw[:_HEADER_BYTES], False), (raw[_HEADER_BYTES:], False)]
+        for tensor, flag in zip(tensors, on_device, strict=True):
+            in_lane = flag and self.uses_lanes
+            parts.append((as_bytes(tensor if in_lane or tensor.is_cpu else tensor.cpu()), in_lane))
         for part, in_lane in parts:
             if part.numel():
-                work = self._start(Lane(self.rank, peer, kind), part, in_lane=in_lane)
-                self._in_flight[kind, key].append((work, part))
+                self._in_flight[address].append((self._start(lane, part, in_lane=in_lane), part))
 
-    def receive(self, peer: int, kind: Kind, key: Hashable) -> tuple[Any, list[Tensor]]:
-        while (kind, key) not in self._inbox:
-            if (peer, kind) in self._ended:
+    def receive(self, address: Address) -> tuple[Any, list[Tensor]]:
+        while address not in self._inbox:
+            if (lane := self._lane(address)) in self._ended:
                 raise AbortedError
-            self._receive_next(peer, kind)
-        return self._inbox.pop((kind, key))
+            self._receive_next(lane)
+        return self._inbox.pop(address)
 
-    def forget(self, kind: Kind, key: Hashable) -> None:
+    def forget(self, address: Address) -> None:
         """Free a message that is known to have arrived."""
-        for work, part in self._in_flight.pop((kind, key), ()):
+        for work, part in self._in_flight.pop(address, ()):
             self._wait(work, part)
 
     def abort(self) -> None:
@@ -151,40 +155,39 @@ class Channels:
         if not self._has_aborted:
             self._has_aborted = True
             for peer, kind in itertools.product(self._peers, KINDS):
-                self.send(peer, kind, _ABORT, None, [])
+                self.send(Address(self.rank, peer, kind, _ABORT), None, [])
 
     def finish(self, *, failed: bool) -> None:
         """End a batch. After a failure, of which all ranks must know, what is under way is taken in and dropped."""
         if failed:
             self.abort()
             for peer, kind in itertools.product(self._peers, KINDS):
-                while (peer, kind) not in self._ended:
+                while (lane := Lane(peer, self.rank, kind)) not in self._ended:
                     self._inbox.clear()
-                    self._receive_next(peer, kind)
-        for kind, key in list(self._in_flight):
-            self.forget(kind, key)
+                    self._receive_next(lane)
+        for address in list(self._in_flight):
+            self.forget(address)
         self._inbox.clear()
         self._ended, self._has_aborted = set(), False
 
-    def _receive_next(self, peer: int, kind: Kind) -> None:
-        lane = Lane(peer, self.rank, kind)
-        key, note, described = self._unread[lane] = self._unread.get(lane) or self._receive_header(lane)
-        device = self._world.device
-        tensors = [
-            torch.empty(shape, dtype=dtype, device=device if on_device and self.uses_lanes else "cpu")
-            for shape, dtype, on_device in described
+    def _lane(self, address: Address) -> Lane:
+        return Lane(address.source % self.size, address.target % self.size, address.kind)
+
+    def _receive_next(self, lane: Lane) -> None:
+        if lane not in self._unread:
+            self._unread[lane] = self._receive_header(lane)
+        (address, note, described, on_device), device = self._unread[lane], self._world.device
+        arriving = [
+            (torch.empty(shape, dtype=dtype, device=device if flag and self.uses_lanes else "cpu"), flag)
+            for (shape, dtype), flag in zip(described, on_device, strict=True)
         ]
         del self._unread[lane]
-        on_device = [flag for *_, flag in described]
-        for tensor, flag in zip(tensors, on_device, strict=True):
+        for tensor, flag in arriving:
             if tensor.numel():
                 self._wait(self._start(lane, as_bytes(tensor), in_lane=flag and self.uses_lanes), tensor)
-        if key == _ABORT:
-            self._ended.add((peer, kind))
-        moved = [
-            tensor.to(device) if flag else tensor for tensor, flag in zip(tensors, on_device, strict=True)
-        ]
-        self._inbox[kind, key] = note, moved
+        if address.microbatch == _ABORT:
+            self._ended.add(lane)
+        self._inbox[address] = note, [tensor.to(device) if flag else tensor for tensor, flag in arriving]
 
     def _receive_header(self, lane: Lane) -> Any:
         def read(count: int) -> bytearray:

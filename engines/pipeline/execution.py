@@ -16,12 +16,10 @@ from shardwise.engines.compat import hooks
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.activation_checkpoint import recompute_on
 from shardwise.engines.modules.batches import map_leaves, tensors_in
-from shardwise.engines.pipeline.channels import Channels, Lane, pack, unpack
-from shardwise.engines.pipeline.microbatches import Microbatch
-from shardwise.engines.pipeline.partition import Stage, is_everywhere
-from shardwise.engines.pipeline.schedules import Action
+from shardwise.engines.pipeline.channels import Address, Channels, Lane, pack, unpack
+from shardwise.engines.pipeline.partition import Stage, is_everywhere, name_of, target_of
+from shardwise.engines.pipeline.schedules import Microbatch, StageAction
 from shardwise.engines.pipeline.split_backward import backward_for_inputs
-from shardwise.engines.pipeline.tracing import name_of, target_of
 from shardwise.engines.sharding.shards import is_dtensor
 
 
@@ -55,7 +53,7 @@ class Execution:
     result: Any = None
     _passes: dict[tuple[int, int], _Pass] = dataclasses.field(default_factory=dict)
 
-    def run(self, actions: Sequence[Action]) -> None:
+    def run(self, actions: Sequence[StageAction]) -> None:
         for kind, stage, microbatch in actions:
             with self.clock.span("forward" if kind == "F" else "backward", f"stage {stage}"):
                 if kind == "F":
@@ -70,10 +68,8 @@ class Execution:
         done = _Pass({}, {})
         skeletons = {}
         for source in stage.receives:
-            key = source, index, number
-            (skeletons[source], trainable), tensors = self.channels.receive(
-                source % self.channels.size, "activations", key
-            )
+            address = Address(source, index, "activations", number)
+            (skeletons[source], trainable), tensors = self.channels.receive(address)
             done.inputs[source] = [t.requires_grad_(flag) for t, flag in zip(tensors, trainable, strict=True)]
 
         def compute(*leaves: Tensor) -> dict[fx.Node, Any]:
@@ -103,9 +99,7 @@ class Execution:
         for target, nodes in stage.sends.items():
             skeleton, tensors = pack([values[node] for node in nodes], self.device)
             note = skeleton, [tensor.requires_grad for tensor in tensors]
-            self.channels.send(
-                target % self.channels.size, "activations", (index, target, number), note, tensors
-            )
+            self.channels.send(Address(index, target, "activations", number), note, tensors)
             done.outputs[target] = tensors
         if torch.is_grad_enabled():
             self._passes[index, number] = done
@@ -128,15 +122,11 @@ class Execution:
         outputs, gradients = [], []
         for target, tensors in done.outputs.items():
             if target == index:
-                present, arrived = (
-                    [loss.requires_grad for loss in tensors],
-                    list(map(torch.ones_like, tensors)),
-                )
+                present = [loss.requires_grad for loss in tensors]
+                arrived = list(map(torch.ones_like, tensors))
             else:
-                present, arrived = self.channels.receive(
-                    target % self.channels.size, "gradients", (index, target, number)
-                )
-                self.channels.forget("activations", (index, target, number))
+                present, arrived = self.channels.receive(Address(target, index, "gradients", number))
+                self.channels.forget(Address(index, target, "activations", number))
             outputs += [tensor for tensor, flag in zip(tensors, present, strict=True) if flag]
             gradients += arrived[: sum(present)]
         leaves = [leaf for tensors in done.inputs.values() for leaf in tensors if leaf.requires_grad]
@@ -149,9 +139,7 @@ class Execution:
         for source, tensors in done.inputs.items():
             found = [leaf.grad for leaf in tensors if leaf.grad is not None]
             present = [leaf.grad is not None for leaf in tensors]
-            self.channels.send(
-                source % self.channels.size, "gradients", (source, index, number), present, found
-            )
+            self.channels.send(Address(index, source, "gradients", number), present, found)
 
     def _interpret(
         self, index: int, values: dict[fx.Node, Any], microbatch: Microbatch

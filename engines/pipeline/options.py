@@ -47,6 +47,13 @@ class PipelineOptions(ComposableOptions):
                 "Change the split, stages or stages_per_rank."
             )
 
+    def count_stages(self, ranks: int) -> int:
+        """How many of `ranks` form one pipeline."""
+        return self.stages or (ranks if self.given_parts is None else self.given_parts // self.rounds)
+
+    def count_chunks(self, stages: int) -> int:
+        return self.chunks or 2 * stages
+
     @property
     def rounds(self) -> int:
         """How often a microbatch passes each rank."""

@@ -22,7 +22,7 @@ from shardwise.engines.modules.overrides import ForwardOverride
 from shardwise.engines.modules.placement import materialise, own_tensors, start_from_rank_zero, tensors_of
 from shardwise.engines.modules.replaced import Places
 from shardwise.engines.parallelism import LossFunction, assemble
-from shardwise.engines.pipeline import microbatches, schedules
+from shardwise.engines.pipeline import schedules
 from shardwise.engines.pipeline.absent import AbsentTensor, Whereabouts, as_if_on
 from shardwise.engines.pipeline.channels import AbortedError, Channels
 from shardwise.engines.pipeline.execution import Execution, lanes_of
@@ -53,8 +53,7 @@ class Pipeline(DataParallel):
 
     @override
     def count_stages(self, ranks: int) -> int:
-        given = self.options.given_parts
-        return self.options.stages or (ranks if given is None else given // self.options.rounds)
+        return self.options.count_stages(ranks)
 
     @override
     def check(self, model: nn.Module, earlier: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
@@ -166,7 +165,7 @@ class Pipeline(DataParallel):
         self.before_forward((inputs, targets))
         with autocast():
             pre_hooks = functools.partial(hooks.run_pre_hooks, compat.uncompiled(model))
-            batches = microbatches.split(inputs, targets, self.options.chunks or 2 * self._size, pre_hooks)
+            batches = schedules.split(inputs, targets, self.options.count_chunks(self._size), pre_hooks)
         rows = None if self.options.chunks == 1 else [batch.rows for batch in batches]
         chunks = Chunks(cast(Scale, scale), rows, self._from_last_stage, may_rescale=self._may_rescale)
         if not torch.is_grad_enabled():
@@ -195,7 +194,7 @@ class Pipeline(DataParallel):
     @torch.no_grad()
     def evaluate(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The model's output on every rank."""
-        batch = microbatches.Microbatch(*self._placed((args, kwargs)))
+        batch = schedules.Microbatch(*self._placed((args, kwargs)))
         if self.tensor_parallel is not None:
             self.tensor_parallel.share_randomness()
         return self._run(model, [batch], None, contextlib.nullcontext, None)
@@ -236,7 +235,7 @@ class Pipeline(DataParallel):
     def _run(
         self,
         model: nn.Module,
-        batches: list[microbatches.Microbatch],
+        batches: list[schedules.Microbatch],
         loss_fn: LossFunction | None,
         autocast: Callable[[], AbstractContextManager[Any]],
         chunks: Chunks | None,
@@ -266,7 +265,11 @@ class Pipeline(DataParallel):
         )  # fmt: skip
         with self._failing_together():
             execution.run(actions)
-        return self._share(execution.result if chunks is None else chunks.loss, is_loss=chunks is not None)
+        if chunks is not None:
+            return self._share_loss(chunks.loss)
+        return to_device(
+            self._share("forward", to_device(execution.result, torch.device("cpu"))), self.device
+        )
 
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
@@ -293,26 +296,22 @@ class Pipeline(DataParallel):
             note: object = None if self._index != last or isinstance(result := function(), Tensor) else result
         except ShardwiseError as error:
             note = str(error)
-        note = self.world.lockstep_of(self.grid.groups("stage")).broadcast(
-            "weighing microbatches", note, last
-        )
+        note = self._share("weighing microbatches", note)
         if isinstance(note, str):
             raise ShardwiseError(note)
-        return self._share(result, is_loss=True) if note is None else cast(float, note)
+        return self._share_loss(cast(Tensor, result)) if note is None else cast(float, note)
 
-    def _share(self, result: Any, *, is_loss: bool) -> Any:
-        """The last stage's result, on every stage."""
-        last, pipelines = self._size - 1, self.grid.groups("stage")
-        if is_loss:  # on the device, so that the CPU does not wait for it
-            loss = (
-                torch.zeros(1, dtype=torch.float32, device=self.device)
-                if result is None
-                else result.to(self.device, torch.float32).view(1)
-            )
-            self.world.collectives(pipelines).broadcast_([loss], last)
-            return loss[0]
-        on_cpu = to_device(result, torch.device("cpu"))
-        return to_device(self.world.lockstep_of(pipelines).broadcast("forward", on_cpu, last), self.device)
+    def _share_loss(self, loss: Tensor | None) -> Tensor:
+        """The last stage's, on every stage. It stays on the device, so that the CPU does not wait for it."""
+        if loss is None:
+            loss = torch.zeros(1, dtype=torch.float32, device=self.device)
+        loss = loss.to(self.device, torch.float32).view(1)
+        self.world.collectives(self.grid.groups("stage")).broadcast_([loss], self._size - 1)
+        return loss[0]
+
+    def _share(self, activity: str, value: Any) -> Any:
+        """The last stage's picklable `value`, on every stage."""
+        return self.world.lockstep_of(self.grid.groups("stage")).broadcast(activity, value, self._size - 1)
 
 
 class _Pipelined(ForwardOverride):

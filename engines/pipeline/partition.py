@@ -1,27 +1,29 @@
-"""Decides where a model is cut, and works out what each stage runs, holds, receives and sends."""
+"""Decides where a model is cut, and works out what each stage runs, holds, receives and sends.
 
+For that, forward is traced into a graph of calls to the model's own layers, which needs no example batch.
+"""
+
+import bisect
+import contextlib
 import dataclasses
+import inspect
 import itertools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from shardwise.engines import compat
 from shardwise.engines.compat import hooks
-from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
+from shardwise.engines.errors import ConfigError, ShardwiseError, suggest, summarise
 from shardwise.engines.modules.blocks import repeated_blocks
 from shardwise.engines.pipeline.options import PipelineOptions
-from shardwise.engines.pipeline.tracing import (
-    CONSTANTS,
-    name_of,
-    required_arguments,
-    target_of,
-    tensors_used,
-    trace,
-)
 
 _KEPT_TRACES = 8
+#: What a trace takes for fixed.
+_CONSTANTS = (bool, int, float, str, type(None))
 
 
 @dataclasses.dataclass
@@ -38,7 +40,7 @@ class Partition:
         self._model = model
         self._opened = _opened(model, options)
         self._stages: dict[object, list[Stage]] = {}
-        calls = _calls(nodes := trace(model, self._opened, required_arguments(model), ()))
+        calls = _calls(nodes := _trace(model, self._opened, _required_arguments(model), ()))
         starts = _choose_starts(model, calls, options, count)
         #: For each later stage, the module whose call begins it, and how many calls of it come before.
         self._cuts = [
@@ -47,7 +49,7 @@ class Partition:
         #: The stages that use each parameter and buffer. One that none uses rests on the last.
         self.users: dict[Tensor, list[int]] = {}
         for index, stage in enumerate(self._cut(nodes)):
-            for tensor in {tensor for node in stage.nodes for tensor in tensors_used(node)}:
+            for tensor in {tensor for node in stage.nodes for tensor in _tensors_used(node)}:
                 self.users.setdefault(tensor, []).append(index)
         self.users = {t: self.users.get(t, [count - 1]) for t in (*model.parameters(), *model.buffers())}
         for name, module in model.named_modules():
@@ -62,7 +64,7 @@ class Partition:
         key = positional, keywords, tuple(map(_settings, self._opened))
         if key not in self._stages:
             self._stages = dict(list(self._stages.items())[-_KEPT_TRACES:])
-            self._stages[key] = self._cut(trace(self._model, self._opened, positional, keywords))
+            self._stages[key] = self._cut(_trace(self._model, self._opened, positional, keywords))
         return self._stages[key]
 
     def _cut(self, nodes: Sequence[fx.Node]) -> list[Stage]:
@@ -111,11 +113,8 @@ def even_starts(sizes: Sequence[int], count: int) -> list[int]:
             held += size
         return starts
 
-    low, high = max(sizes), sum(sizes)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(greedy(middle)) < count else (middle + 1, high)
-    return greedy(low)
+    limits = range(max(sizes), sum(sizes) + 1)
+    return greedy(limits[bisect.bisect_left(limits, True, key=lambda limit: len(greedy(limit)) < count)])
 
 
 def _settings(module: nn.Module) -> Hashable:
@@ -123,7 +122,7 @@ def _settings(module: nn.Module) -> Hashable:
     owners = [module, *(value for value in vars(module).values() if not isinstance(value, Tensor))]
     values = (item for owner in owners for item in getattr(owner, "__dict__", {}).items())
     layers = tuple(name for name, _ in module.named_modules(remove_duplicate=False))
-    return layers, hooks.hook_ids(module), tuple(item for item in values if isinstance(item[1], CONSTANTS))
+    return layers, hooks.hook_ids(module), tuple(item for item in values if isinstance(item[1], _CONSTANTS))
 
 
 def _calls(nodes: Sequence[fx.Node]) -> list[fx.Node]:
@@ -191,3 +190,170 @@ def _choose_starts(model: nn.Module, calls: list[fx.Node], options: PipelineOpti
             "Name inner modules in split_points, or lower stages."
         )
     return even_starts([sum(p.numel() for p in target_of(call).parameters()) for call in calls], count)
+
+
+class _NewConditionError(Exception):
+    """Forward asks whether something holds that depends on the batch."""
+
+
+def _require(condition: Any, expected: bool) -> None:
+    if bool(condition) != expected:
+        raise ShardwiseError("This batch fails a check that the model's forward makes between its layers.")
+
+
+class _Tracer(fx.Tracer):
+    """Looks only into the `opened` modules. All others run as they are, with any control flow."""
+
+    proxy_buffer_attributes = True
+
+    def __init__(self, opened: Collection[nn.Module], answers: list[bool]) -> None:
+        super().__init__()
+        self._opened, self._answers = opened, iter(answers)
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        if (answer := next(self._answers, None)) is None:
+            raise _NewConditionError
+        self.create_proxy("call_function", _require, (obj, answer), {})
+        return answer
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return m not in self._opened
+
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        """An opened module's hooks become nodes, so that they run for every batch and on real values."""
+        if m not in self._opened:
+            return super().call_module(m, forward, args, kwargs)
+        if hooks.has_pre_hooks(m):
+            args, kwargs = self._through(m, lambda both: hooks.run_pre_hooks(m, *both), (args, kwargs))
+        output = super().call_module(m, m.forward, args, kwargs)
+        if not hooks.has_forward_hooks(m):
+            return output
+        return self._through(
+            m,
+            lambda out, given, keywords: hooks.run_forward_hooks(m, given, keywords, out),
+            output,
+            args,
+            kwargs,
+        )
+
+    def _through(self, module: nn.Module, run: Callable[..., Any], value: Any, *others: Any) -> Any:
+        """`value` as `run` will return it, with its structure and constants, on which forward may branch."""
+        leaves, structure = compat.tree_flatten(value)
+        constants = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, _CONSTANTS)}
+
+        def run_hooks(leaves: list[Any], *others: Any) -> list[Any]:
+            result = run(compat.tree_unflatten(list(leaves), structure), *others)
+            with contextlib.suppress(ValueError):
+                results = structure.flatten_up_to(result)
+                if all(
+                    results[at] is constant or results[at] == constant for at, constant in constants.items()
+                ):
+                    return results
+            raise ShardwiseError(
+                f"A hook of the {type(module).__name__} that the pipeline cuts through changes more than tensors, "
+                "which the stages were laid out without. Put the hook on a layer inside it."
+            )
+
+        results: Any = self.create_proxy("call_function", run_hooks, (leaves, *others), {})
+        return compat.tree_unflatten(
+            [constants[at] if at in constants else results[at] for at in range(len(leaves))], structure
+        )
+
+
+class _ModelCall(nn.Module):
+    """Calls the model with the arguments that a batch gives, so that its other defaults stay constants."""
+
+    def __init__(self, model: nn.Module, positional: int, keywords: tuple[str, ...]) -> None:
+        super().__init__()
+        self.model, self._positional, self._keywords = model, positional, keywords
+
+    def forward(self, args: Any, kwargs: Any) -> Any:
+        args = [args[at] for at in range(self._positional)]
+        return type(self.model).forward(self.model, *args, **{key: kwargs[key] for key in self._keywords})
+
+
+def _required_arguments(model: nn.Module) -> int:
+    _, *parameters = inspect.signature(type(model).forward).parameters.values()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return max(1, sum(p.default is p.empty for p in positional))
+
+
+def _trace(
+    model: nn.Module, opened: Collection[nn.Module], positional: int, keywords: tuple[str, ...]
+) -> list[fx.Node]:
+    """The graph's nodes in order."""
+    for name, module in model.named_modules():
+        if module in opened and hooks.has_backward_hooks(module):
+            raise ShardwiseError(
+                f"{repr(name) if name else 'The model'} has a backward hook, and no stage runs all of that module. "
+                "Put the hook on a layer inside it."
+            )
+    entry = _ModelCall(model, positional, keywords)
+    advice = (
+        "Rewrite the model as an nn.Sequential of its layers, which may be of any kind, or use engine 'fsdp'."
+    )
+    before = torch.get_rng_state()
+    try:
+        graph = _follow(entry, opened)
+    except Exception as error:  # the model's own code, meeting a symbol where it expects a value
+        raise ShardwiseError(
+            f"The forward of {type(model).__name__} cannot be followed without data, so it cannot be split "
+            f"({summarise(error)}). {advice}"
+        ) from error
+    if not torch.equal(before, torch.get_rng_state()):
+        torch.set_rng_state(before)
+        raise ShardwiseError(
+            f"The forward of {type(model).__name__} draws random numbers of a fixed shape between its layers, "
+            f"which splitting would freeze. Draw them inside a layer. {advice}"
+        )
+    nodes = list(graph.nodes)
+    for node in nodes:
+        if node.op in ("call_module", "get_attr"):
+            *path, name = str(node.target).split(".")
+            node.meta["owner"] = entry.get_submodule(".".join(path)), name
+            if not path and getattr(target_of(node), "grad_fn", None) is not None:
+                raise ShardwiseError(
+                    f"The forward of {type(model).__name__} computes with `parameters()` between its layers, which "
+                    f"splitting would freeze. Name each parameter, or do that inside a layer. {advice}"
+                )
+    return nodes
+
+
+def _follow(entry: _ModelCall, opened: Collection[nn.Module]) -> fx.Graph:
+    """A condition is followed only if it is a check: one of its answers makes forward raise."""
+    answers: list[bool] = []
+    while True:
+        try:
+            return _Tracer(opened, answers).trace(entry)
+        except _NewConditionError:
+            survivors = [answer for answer in (True, False) if _survives(entry, opened, [*answers, answer])]
+        if len(survivors) == 2:
+            raise fx.proxy.TraceError("it branches on the batch")
+        answers.append(survivors != [False])
+
+
+def _survives(entry: _ModelCall, opened: Collection[nn.Module], answers: list[bool]) -> bool:
+    try:
+        _Tracer(opened, answers).trace(entry)
+    except Exception as error:
+        return isinstance(error, _NewConditionError)
+    return True
+
+
+def target_of(node: fx.Node) -> Any:
+    """The module that a node calls or the tensor that it reads, as the model holds it now."""
+    return getattr(*node.meta["owner"])
+
+
+def name_of(node: fx.Node) -> str:
+    return str(node.target).removeprefix("model.")
+
+
+def _tensors_used(node: fx.Node) -> list[Tensor]:
+    """The parameters and buffers that must be on the rank which runs `node`."""
+    used = []
+    for source in (node, *(one for one in node.all_input_nodes if one.op == "get_attr")):
+        if source.op == "call_module" or source is not node:
+            target = target_of(source)
+            used += [*target.parameters(), *target.buffers()] if isinstance(target, nn.Module) else [target]
+    return [tensor for tensor in used if isinstance(tensor, Tensor)]

@@ -1,12 +1,15 @@
 """Backward in two halves, for the zero-bubble schedule: what the stage before waits for, and the rest."""
 
 import collections
+import graphlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+from shardwise.engines.modules.gradient_hooks import nodes_of
 
 
 def backward_for_inputs(
@@ -19,16 +22,20 @@ def backward_for_inputs(
     that branch.
     """
     roots = [get_gradient_edge(output).node for output in outputs]
-    nodes = _children_first(roots)
+    graph = {
+        node: [child for child, _ in node.next_functions if child is not None]
+        for output in outputs
+        for node in nodes_of(output)
+    }
     on_path = {get_gradient_edge(leaf).node for leaf in inputs}
     weights: dict[Node, set[Tensor]] = {}
-    for node in nodes:
-        children = [child for child, _ in node.next_functions if child is not None]
+    for node in graphlib.TopologicalSorter(graph).static_order():
+        children = graph[node]
         if node in on_path or any(child in on_path for child in children):
             on_path.add(node)
         own = [node.variable] if hasattr(node, "variable") and node not in on_path else []
         weights[node] = set(own).union(*(weights[child] for child in children if child not in on_path))
-    forks = [node for node in nodes if node in on_path and weights[node]]
+    forks = [node for node in graph if node in on_path and weights[node]]
     uses = collections.Counter(weight for fork in forks for weight in weights[fork])
     # A weight under two forks would also be reached through the path between them, and counted twice.
     if any(root not in on_path for root in roots) or max(uses.values(), default=0) > 1:
@@ -53,18 +60,3 @@ def backward_for_inputs(
         outputs.clear()  # which kept the graph alive until now
 
     return backward_for_weights
-
-
-def _children_first(roots: list[Node]) -> list[Node]:
-    ordered: list[Node] = []
-    seen: set[Node] = set()
-    stack = [(root, False) for root in roots]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            ordered.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(child, False) for child, _ in node.next_functions if child is not None]
-    return ordered

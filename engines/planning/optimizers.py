@@ -36,7 +36,7 @@ class _Cost(NamedTuple):
 
 class OptimizerCosts:
     def __init__(self, optimizers: Sequence[Optimizer], *, on_gpu: bool) -> None:
-        self._optimizers, self._on_gpu = optimizers, on_gpu
+        self.optimizers, self._on_gpu = optimizers, on_gpu
         #: The classes that could not be stepped, and were counted as Adam.
         self.unknown: set[str] = set()
         self._costs: dict[object, _Cost] = {}
@@ -46,7 +46,7 @@ class OptimizerCosts:
     ) -> tuple[int, int]:
         """The bytes of state and of temporaries, for this many elements of each parameter."""
         state = most = 0.0
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 temporaries = 0.0
                 for parameter in filter(updated.__contains__, group["params"]):

@@ -1,23 +1,23 @@
 """The estimate of `pipeline`: one microbatch is traced through all stages, and replayed in each rank's order."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.engines.data_parallel.layout import Scheme, lay_out_buckets
-from shardwise.engines.errors import ConfigError
 from shardwise.engines.modules.masters import narrowed
-from shardwise.engines.pipeline import microbatches, schedules
+from shardwise.engines.pipeline import schedules
+from shardwise.engines.pipeline.channels import Address
 from shardwise.engines.pipeline.execution import Execution
 from shardwise.engines.pipeline.options import PipelineOptions
 from shardwise.engines.pipeline.partition import Partition
-from shardwise.engines.pipeline.schedules import Action
+from shardwise.engines.pipeline.schedules import StageAction
 from shardwise.engines.planning.estimates import Estimate
-from shardwise.engines.planning.step import StepReplay, Workload
-from shardwise.engines.planning.timeline import Batch, Event, Recorder
+from shardwise.engines.planning.step import StepReplay
+from shardwise.engines.planning.timeline import Batch, Event, FakeRun, Workload
 from shardwise.engines.precision import DTYPES
 
 
@@ -34,42 +34,34 @@ class _FakeChannels:
 
     def __init__(self, size: int) -> None:
         self.size, self.sent = size, 0
-        self._in_flight: dict[Hashable, tuple[Any, Sequence[Tensor]]] = {}
+        self._in_flight: dict[Address, tuple[Any, Sequence[Tensor]]] = {}
 
-    def send(self, peer: int, kind: str, key: Hashable, note: Any, tensors: Sequence[Tensor]) -> None:
-        self._in_flight[kind, key] = note, [tensor.detach() for tensor in tensors]
+    def send(self, address: Address, note: Any, tensors: Sequence[Tensor]) -> None:
+        self._in_flight[address] = note, [tensor.detach() for tensor in tensors]
         self.sent += sum(tensor.nbytes for tensor in tensors) if self.size > 1 else 0
 
-    def receive(self, peer: int, kind: str, key: Hashable) -> tuple[Any, list[Tensor]]:
-        note, tensors = self._in_flight[kind, key]
+    def receive(self, address: Address) -> tuple[Any, list[Tensor]]:
+        note, tensors = self._in_flight[address]
         return note, list(map(torch.empty_like, tensors))
 
-    def forget(self, kind: str, key: Hashable) -> None:
-        del self._in_flight[kind, key]
+    def forget(self, address: Address) -> None:
+        del self._in_flight[address]
 
 
-def estimate_pipelined(workload: Workload, options: PipelineOptions) -> Estimate:
-    """A pipeline takes the batches of all its ranks as one."""
-    batch = workload.timelines.batch
+def estimate_pipelined(workload: Workload, scheme: Scheme, options: PipelineOptions) -> Estimate:
+    """A pipeline takes the batches of all its ranks as one. `scheme` is that of a stage's replicas."""
+    batch, ranks = workload.batch, options.count_stages(workload.world_size)
     assert batch is not None
-    given = options.given_parts
-    ranks = options.stages or (workload.world_size if given is None else given // options.rounds)
-    if workload.world_size % ranks:
-        raise ConfigError(f"{workload.world_size} ranks do not divide into pipelines of {ranks} stages.")
     cast = narrowed(workload.model, options)
-    recorder = Recorder(
-        workload.model, options, dict.fromkeys(cast, DTYPES[options.precision]), splits_forward=True
-    )
-    partition = Partition(recorder.model, options, ranks * options.rounds)
+    fake = FakeRun(workload, options, dict.fromkeys(cast, DTYPES[options.precision]), splits_forward=True)
+    partition = Partition(fake.model, options, ranks * options.rounds)
     rows = batch.rows * ranks
-    chunks = max(1, min(options.chunks or 2 * ranks, rows))
-    passes = _trace(recorder, partition, batch, -(-rows // chunks), ranks, options)
-    workload.timelines.guessed |= recorder.guessed
+    chunks = max(1, min(options.count_chunks(ranks), rows))
+    passes = _trace(fake, partition, batch, -(-rows // chunks), ranks, options)
     holders = {
-        recorder.originals[fake]: {stage % ranks for stage in stages}
-        for fake, stages in partition.users.items()
+        fake.originals[tensor]: {stage % ranks for stage in stages}
+        for tensor, stages in partition.users.items()
     }
-    scheme = Scheme.of("ddp", options, workload.world_size // ranks, on_gpu=options.device != "cpu")
     estimates = []
     for rank in range(ranks):
         held = {tensor: len(those) for tensor, those in holders.items() if rank in those}
@@ -95,26 +87,28 @@ def _backward_kinds(options: PipelineOptions) -> list[Any]:
 
 
 def _trace(
-    recorder: Recorder, partition: Partition, batch: Batch, rows: int, ranks: int, options: PipelineOptions
+    fake: FakeRun, partition: Partition, batch: Batch, rows: int, ranks: int, options: PipelineOptions
 ) -> dict[tuple[str, int], _TracedAction]:
-    (microbatch,) = microbatches.split(*recorder.fake(batch, rows), 1)
+    (microbatch,) = schedules.split(*fake.inputs(batch, rows), 1)
     stages = partition.stages(len(microbatch.args), tuple(microbatch.kwargs))
-    actions = [Action("F", stage, 0) for stage in range(len(stages))]
+    actions = [StageAction("F", stage, 0) for stage in range(len(stages))]
     actions += [
-        Action(kind, stage, 0) for stage in reversed(range(len(stages))) for kind in _backward_kinds(options)
+        StageAction(kind, stage, 0)
+        for stage in reversed(range(len(stages)))
+        for kind in _backward_kinds(options)
     ]
     passes: dict[tuple[str, int], _TracedAction] = {}
 
     def run() -> None:
         channels: Any = _FakeChannels(ranks)
         execution = Execution(
-            stages, [microbatch], channels, torch.device("cpu"), recorder.autocast, batch.loss_fn, None,
+            stages, [microbatch], channels, torch.device("cpu"), fake.autocast, batch.loss_fn, None,
             recomputes=lambda _: options.checkpoint != "never",
         )  # fmt: skip
         for action in actions:
-            start, channels.sent = len(recorder.events), 0
+            start, channels.sent = len(fake.events), 0
             execution.run([action])
-            passes[action.kind, action.stage] = _TracedAction(recorder.events[start:], channels.sent)
+            passes[action.kind, action.stage] = _TracedAction(fake.events[start:], channels.sent)
 
-    recorder.record(run)
+    fake.record(run)
     return passes

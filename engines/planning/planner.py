@@ -11,7 +11,14 @@ from torch.optim import Optimizer
 
 from shardwise.engines import compat, registry
 from shardwise.engines.data_parallel.layout import PRESETS, Scheme
-from shardwise.engines.data_parallel.options import expert_size
+from shardwise.engines.data_parallel.options import (
+    context_size,
+    expert_size,
+    grid_of,
+    split_layers,
+    tensor_size,
+)
+from shardwise.engines.data_parallel.parallelism import refuse_model
 from shardwise.engines.data_parallel.wrapping import plan_units
 from shardwise.engines.errors import ConfigError, ShardwiseError, suggest
 from shardwise.engines.expert_parallel.plan import choose_experts, require_experts
@@ -25,15 +32,13 @@ from shardwise.engines.planning.estimates import Estimate, Plan
 from shardwise.engines.planning.optimizers import OptimizerCosts
 from shardwise.engines.planning.pipelined import estimate_pipelined
 from shardwise.engines.planning.sizes import parse_bytes, parse_headroom
-from shardwise.engines.planning.stand_ins import context_size
-from shardwise.engines.planning.step import Workload, estimate_preset
-from shardwise.engines.planning.tensor_parallel import left_whole, tensor_size
-from shardwise.engines.planning.timeline import Batch, Timelines
+from shardwise.engines.planning.step import estimate_preset
+from shardwise.engines.planning.timeline import Batch, Workload
 from shardwise.engines.precision import DTYPES
-from shardwise.engines.ranks.grid import Grid
-from shardwise.engines.training.refusals import refuse_optimizer
+from shardwise.engines.tensor_parallel.plan import what_stays_whole
+from shardwise.engines.training.probe import refuse_optimizer
 from shardwise.engines.training.transforms import check_transforms
-from shardwise.engines.training.update import parameters_of, require_elementwise
+from shardwise.engines.training.update import parameters_of
 
 LAYOUTS = ("engines", "mixed-adam")
 #: For what is no tensor: the CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.
@@ -116,35 +121,37 @@ def plan(
         return Plan(estimates=estimates, refusals={}, notes=notes, **limits)
 
     shared, optimizers = by_engine["ddp"], _optimizers(model, optimizer)
+    grid = grid_of(shared, world_size)
+    # What suits no engine is a mistake in the question, and not a refusal.
     if isinstance(classes := by_engine["fsdp"].wrap, list):
         require_classes([model], classes, "wrap")
-    sizes = tensor_size(shared), context_size(shared), expert_size(shared)
-    Grid(world_size, 0, 1, *sizes)  # which refuses sizes that do not divide the ranks
     check_transforms(model, [], dataclasses.replace(shared, compile=False))
-    if expert_size(shared) > 1:
+    if grid.expert_size > 1:
         require_experts([model])
-    if tensor_size(shared) > 1:
-        notes.append(left_whole(model, shared))
-    experts = choose_experts(model, expert_size(shared))
-    units = {*plan_units(model, by_engine["fsdp"]), *(layer.module for layer in experts)}
-    timelines = Timelines(model, shared, units, _batch(batch, loss_fn))
-    costs = OptimizerCosts(optimizers, on_gpu=shared.device != "cpu")
+    if grid.tensor_size > 1:
+        is_own_plan = not shared.tensor_parallel.plan
+        text, _ = what_stays_whole(model, split_layers(model, shared), is_own_plan=is_own_plan)
+        notes.append(f"{text} Activations are counted whole, and not as traffic.")
+    experts = choose_experts(model, grid.expert_size)
     workload = Workload(
-        model, optimizers, world_size, _whole_number("microbatches", microbatches), timelines, costs
+        model,
+        shared,
+        world_size,
+        _batch(batch, loss_fn),
+        _whole_number("microbatches", microbatches),
+        OptimizerCosts(optimizers, on_gpu=shared.device != "cpu"),
+        units={*plan_units(model, by_engine["fsdp"]), *(layer.module for layer in experts)},
     )
-    # A model that cannot be traced is no one engine's refusal.
-    timelines.with_dtypes(dict.fromkeys(narrowed(model, shared), DTYPES[shared.precision]))
-    applies = {
-        "single": world_size == 1,
-        "pipeline": world_size > 1 and batch is not None and max(sizes) == 1,
-    }
-    applies |= dict.fromkeys(["oss", "sharded_ddp"], tensor_size(shared) == 1)
+    workload.timeline(dict.fromkeys(narrowed(model, shared), DTYPES[shared.precision]))
+    is_split = max(grid.tensor_size, grid.context_size, grid.expert_size) > 1
+    applies = {"single": world_size == 1, "pipeline": world_size > 1 and batch is not None and not is_split}
     estimates, refusals = {}, {}
-    for name in (name for name in PLANNED_ENGINES if name in wanted and applies.get(name, True)):
-        try:
-            estimates[name] = _estimate(name, by_engine[name], workload)
-        except ShardwiseError as error:
-            refusals[name] = str(error)
+    for name, own in by_engine.items():
+        if name in wanted and applies.get(name, tensor_size(own) == grid.tensor_size):
+            try:
+                estimates[name] = _estimate(name, own, workload)
+            except ShardwiseError as error:
+                refusals[name] = str(error)
     notes = [_title(subject, workload), *notes, *_assumptions(workload, by_engine["fsdp"].cpu_offload)]
     return Plan(estimates=estimates, refusals=refusals, notes=notes, **limits)
 
@@ -167,27 +174,20 @@ def _wanted(engines: Sequence[str] | None) -> list[str]:
 
 
 def _estimate(name: str, options: Any, workload: Workload) -> Estimate:
-    """Refuses what `prepare` would."""
-    scheme = (
-        None
-        if name == "pipeline"
-        else Scheme.of(
-            name, options, workload.world_size // tensor_size(options), on_gpu=options.device != "cpu"
-        )
-    )
-    whole_gradients = scheme is not None and not scheme.preset.state
-    whole_gradients &= tensor_size(options) == expert_size(options) == 1
-    experts = {
-        one for layer in choose_experts(workload.model, expert_size(options)) for one in layer.parameters
-    }
-    for optimizer in workload.optimizers:
-        if tensor_size(options) > 1 or not experts.isdisjoint(parameters_of(optimizer)):
-            require_elementwise(optimizer, "expert_parallel" if experts else "tensor_parallel")
-        refuse_optimizer(optimizer, name, options, workload.world_size, whole_gradients=whole_gradients)
-    if options.master_weights or not whole_gradients:  # each parameter then gets memory of its own
-        refuse_overlapping_parameters(workload.model, "master_weights" if options.master_weights else name)
-    if scheme is None:
-        return estimate_pipelined(workload, options)
+    """Refuses what `prepare` would, by the same functions."""
+    model, optimizers, ranks = workload.model, workload.costs.optimizers, workload.world_size
+    is_pipeline = name == "pipeline"
+    grid = grid_of(options, ranks, stages=options.count_stages(ranks) if is_pipeline else 1)
+    preset = "ddp" if is_pipeline else name
+    scheme = Scheme.of(preset, options, grid.size("replica"), on_gpu=options.device != "cpu")
+    whole_gradients = scheme.whole_gradients and not is_pipeline
+    for optimizer in optimizers:
+        refuse_optimizer(optimizer, name, options, ranks, whole_gradients=whole_gradients)
+    if options.master_weights:
+        refuse_overlapping_parameters(model, "master_weights")
+    refuse_model(model, [], optimizers, name, scheme, splits_forward=is_pipeline)
+    if is_pipeline:
+        return estimate_pipelined(workload, scheme, options)
     return estimate_preset(workload, scheme, reduces=name != "single")
 
 
@@ -224,11 +224,10 @@ def _options_by_engine(given: Mapping[str, Any]) -> dict[str, Any]:
         if not any(key in keys for keys in known.values()):
             choices = dict.fromkeys(one for keys in known.values() for one in keys)
             raise ConfigError(f"Unknown option '{key}' for a plan. {suggest(key, choices)}")
-    built: dict[str, Any] = {
+    return {
         name: registry.build_options(name, {key: value for key, value in given.items() if key in keys})
         for name, keys in known.items()
     }
-    return built
 
 
 def _usable(model: Any) -> nn.Module:
@@ -269,10 +268,10 @@ def _whole_number(name: str, value: Any) -> int:
 
 
 def _title(subject: str, workload: Workload) -> str:
-    options, batch = workload.timelines.options, workload.timelines.batch
+    options, batch = workload.options, workload.batch
     facts = ["CPU" if options.device == "cpu" else "GPUs", options.precision]
     facts += ["master weights"] * options.master_weights
-    facts += dict.fromkeys(type(optimizer).__name__ for optimizer in workload.optimizers)
+    facts += dict.fromkeys(type(optimizer).__name__ for optimizer in workload.costs.optimizers)
     batches = "a batch" if workload.microbatches == 1 else f"{workload.microbatches} microbatches"
     whose = "a rank" if context_size(options) == 1 else f"for each {context_size(options)} ranks"
     facts += [f"{batches} of {batch.rows} {whose}"] if batch else []
@@ -280,12 +279,12 @@ def _title(subject: str, workload: Workload) -> str:
 
 
 def _assumptions(workload: Workload, offloaded: bool) -> list[str]:
-    options, batch = workload.timelines.options, workload.timelines.batch
+    options, batch = workload.options, workload.batch
     is_cut = any(map(adapters.is_transformers_model, workload.model.modules()))
     offloaded &= options.device != "cpu"
     notes = {
         "Activations are not counted.": batch is None,
-        "The model branches on values, and one branch was followed.": workload.timelines.guessed,
+        "The model branches on values, and one branch was followed.": workload.guessed,
         "Activations are those of the model before it is compiled.": options.compile and batch,
         "With cpu_offload, each rank needs its share of the host's memory beside its peak.": offloaded,
         "The inputs are taken to go through engine.split_sequence.": context_size(options) > 1 and not is_cut,

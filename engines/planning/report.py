@@ -1,16 +1,21 @@
 """`engine.report()`: where the recent steps' time and memory went, on every rank, and what to change first."""
 
+import copy
 import dataclasses
 import statistics
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from shardwise.engines import compat
 from shardwise.engines.collectives.clock import PHASES
 from shardwise.engines.data_parallel.layout import PRESETS
+from shardwise.engines.errors import summarise
+from shardwise.engines.modules.quantized import is_quantized
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.planning import twins
 from shardwise.engines.planning.estimates import Estimate, aligned
 from shardwise.engines.planning.planner import plan
 from shardwise.engines.planning.sizes import format_bytes
@@ -44,6 +49,7 @@ class Report:
         rank: The rank that `seconds` and `bytes` describe, which is the caller's.
         ranks: Every rank's `seconds` and `bytes`.
         planned: What `shardwise.plan` expects without activations. None under `pipeline` and after `release`.
+        why_unplanned: What went wrong, if `planned` is None under a data-parallel engine with a prepared model.
         advice: The one change that is most likely to make the step faster.
     """
 
@@ -52,6 +58,7 @@ class Report:
     rank: int
     ranks: list[RankReport]
     planned: Estimate | None
+    why_unplanned: str | None
     advice: str
 
     @property
@@ -100,9 +107,9 @@ class Report:
             memory.append(["plan, without activations", *(sizes.get(name, "") for name in most)])
         title = f"{self.engine} on {count} rank{'s' * (count > 1)}, over {self.steps} step{'s' * (self.steps != 1)}"
         times = aligned(columns[: 3 + (count > 1)]) if self.steps else []
-        return "\n\n".join(
-            "\n".join(part) for part in ([title], times, aligned(memory), [self.advice]) if part
-        )
+        unplanned = [f"The plan is left out. {self.why_unplanned}"] if self.why_unplanned else []
+        parts = [title], times, aligned(memory) + unplanned, [self.advice]
+        return "\n\n".join("\n".join(part) for part in parts if part)
 
     def _most_bytes(self) -> dict[str, int]:
         return {name: max(one.bytes[name] for one in self.ranks) for name in self.bytes}
@@ -118,14 +125,15 @@ def make_report(parallelism: Parallelism, prepared: Prepared, usage: Usage, *, w
     phases = [step.seconds for step in steps if kinds[step.number] == usual]
     seconds = _mean(phases or [dict.fromkeys(PHASES, 0.0)])
     own = RankReport({"step": sum(seconds.values()), **seconds}, usage.bytes())
-    planned = _planned(parallelism, prepared) if with_plan and world.rank == 0 else None
+    planned = _planned(parallelism, prepared) if with_plan and world.rank == 0 else (None, None)
     ranks, counts, plans = zip(*world.lockstep.gather("report", (own, len(phases), planned)), strict=True)
     return Report(
         engine=parallelism.name,
         steps=min(counts),
         rank=world.rank,
         ranks=list(ranks),
-        planned=plans[0],
+        planned=plans[0][0],
+        why_unplanned=plans[0][1],
         advice=_advice(list(ranks), parallelism) if min(counts) else "No step has been taken yet.",
     )
 
@@ -181,24 +189,59 @@ def _advice(ranks: list[RankReport], parallelism: Parallelism) -> str:
     return f"The model's own arithmetic takes most of the step. {next(filter(remedies.get, remedies))}"
 
 
-def _planned(parallelism: Parallelism, prepared: Prepared) -> Estimate | None:
-    """For copies of the models and optimizers as they were before `prepare`, on the meta device."""
-    if parallelism.name not in PRESETS or not prepared.models:
-        return None
+def _planned(parallelism: Parallelism, prepared: Prepared) -> tuple[Estimate | None, str | None]:
+    """For copies of the models and optimizers as they were before `prepare`. Or else why there is no plan."""
+    name = parallelism.name
+    if name not in PRESETS or not prepared.models:
+        return None, None
     narrowed, model = parallelism.masters.narrowed, nn.ModuleList(prepared.models)
-    plain = {
-        one: twins.on_meta(one, dtype=narrowed[one].arrived_as if one in narrowed else None)
-        for one in (*prepared.parameters, *model.buffers())
-    }
-    optimizers = [twins.optimizer_with(one, plain) for one in prepared.bindings]
     options: dict[str, Any] = vars(parallelism.options) | {"device": parallelism.device.type}
     options["chunked_loss"] = False  # which changes only activations, and has taken the output layer already
-    options |= {"model": twins.model_with(model, plain), "optimizer": optimizers}
     try:
-        planned = plan(world_size=parallelism.world.size, engines=[parallelism.name], **options)
-    except Exception:  # of the model's own code. The other ranks wait, and the rest of the report holds.
-        return None
-    return planned.estimates.get(parallelism.name)
+        plain = {
+            one: _on_meta(one, narrowed[one].arrived_as if one in narrowed else one.dtype)
+            for one in (*prepared.parameters, *model.buffers())
+        }
+        optimizers = [_optimizer_with(one, plain) for one in prepared.bindings]
+        options |= {"model": _model_with(model, plain), "optimizer": optimizers}
+        planned = plan(world_size=parallelism.world.size, engines=[name], **options)
+    except Exception as error:  # the other ranks wait, and the rest of the report holds
+        return None, summarise(error)
+    return planned.estimates.get(name), planned.refusals.get(name)
+
+
+def _on_meta(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    twin = torch.empty(tensor.shape, dtype=dtype, device="meta")
+    twin = nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
+    vars(twin).update(vars(tensor) if is_quantized(tensor) else {})
+    return twin
+
+
+def _model_with(module: nn.Module, tensors: Mapping[Tensor, Tensor]) -> nn.Module:
+    """A copy that holds other tensors, and shares all else."""
+    if isinstance(module, torch.jit.ScriptModule):  # whose tables lie in C++
+        return module
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        {key: copy.copy(one) if isinstance(one, dict) else one for key, one in vars(module).items()}
+    )
+    for table in (compat.own_parameters(twin), compat.own_buffers(twin)):
+        table.update({name: tensors.get(one, one) for name, one in table.items()})
+    for name, child in module.named_children():
+        twin.add_module(name, _model_with(child, tensors))
+    return twin
+
+
+def _optimizer_with(optimizer: Optimizer, tensors: Mapping[Tensor, Tensor]) -> Optimizer:
+    """It has no state, and is bound to no engine."""
+    twin = object.__new__(type(optimizer))
+    groups = [
+        group | {"params": [tensors.get(one, one) for one in group["params"]]}
+        for group in optimizer.param_groups
+    ]
+    vars(twin).update(vars(optimizer), param_groups=groups, state={})
+    vars(twin).pop("step", None)
+    return twin
 
 
 def _slowest(ranks: list[RankReport]) -> int:
@@ -209,8 +252,7 @@ def _higher(first: dict[int, int], second: dict[int, int]) -> dict[int, int]:
     return {number: max(first.get(number, 0), second.get(number, 0)) for number in first | second}
 
 
-def _mean(rows: Iterable[dict[str, float]]) -> dict[str, float]:
-    rows = list(rows)
+def _mean(rows: list[dict[str, float]]) -> dict[str, float]:
     return {name: statistics.fmean(row[name] for row in rows) for name in rows[0]}
 
 

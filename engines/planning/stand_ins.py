@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.data_parallel.options import SplitOptions, expert_size
+from shardwise.engines.data_parallel.options import context_size, expert_size
 from shardwise.engines.expert_parallel.fused import FusedForward, add_up
 from shardwise.engines.expert_parallel.plan import ExpertLayer, choose_experts
 from shardwise.engines.modules import quantized
@@ -25,11 +25,6 @@ from shardwise.engines.training.transforms import recomputed_modules
 
 #: Told of the bytes that this rank sends.
 Send = Callable[[float], object]
-
-
-def context_size(options: Options) -> int:
-    wanted = options.context_parallel if isinstance(options, SplitOptions) else None
-    return wanted.size if wanted else 1
 
 
 def own_rows(model: nn.Module, options: Options) -> dict[Tensor, int]:
@@ -104,9 +99,8 @@ class _SlicedAttention(torch.autograd.Function):
         send((key.nbytes + value.nbytes) * (size - 1))
         mask = None if mask is None else query.new_empty(size, *mask.shape)
         _whole = key.new_empty(size, 2 * key.numel() + value.numel())  # with the buffer that one arrives in
-        ctx.save_for_backward(
-            query, key, value, mask, result := query.new_empty(*query.shape[:-1], value.shape[-1])
-        )
+        result = query.new_empty(*query.shape[:-1], value.shape[-1])
+        ctx.save_for_backward(query, key, value, mask, result)
         return result.clone()
 
     @staticmethod
@@ -154,10 +148,8 @@ class _Dequantizing(ForwardOverride):
 
     def __init__(self, fake: nn.Module, layer: Any) -> None:
         super().__init__(fake)
-        self._dtype, self._has_8_bits = (
-            getattr(layer, "compute_dtype", None),
-            layer.weight.dtype == torch.int8,
-        )
+        self._dtype = getattr(layer, "compute_dtype", None)
+        self._has_8_bits = layer.weight.dtype == torch.int8
 
     def __call__(self, x: Tensor) -> Tensor:
         layer: Any = self.module

@@ -1,46 +1,31 @@
 """One rank's memory and traffic in a step: a timeline, replayed over the buffers that `lay_out` gives the engine."""
 
 import collections
-import dataclasses
 import heapq
 from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from shardwise.engines.collectives.native import NativeCollectives
 from shardwise.engines.collectives.shared_memory import SharedMemoryCollectives
-from shardwise.engines.data_parallel.layout import FlatBuffer, Placement, Scheme, round_capacity
-from shardwise.engines.data_parallel.options import FullyShardedOptions, expert_size
+from shardwise.engines.data_parallel.layout import FlatBuffer, Placement, Scheme, lay_out, round_capacity
+from shardwise.engines.data_parallel.options import FullyShardedOptions
 from shardwise.engines.data_parallel.wrapping import plan_units
 from shardwise.engines.modules import quantized
 from shardwise.engines.planning.estimates import Estimate
-from shardwise.engines.planning.optimizers import OptimizerCosts
-from shardwise.engines.planning.tensor_parallel import lay_out_slices
-from shardwise.engines.planning.timeline import Event, Timelines
+from shardwise.engines.planning.timeline import Event, Workload
 
 Kind = Literal["parameter", "gradient", "optimizer", "activation", "buffer"]
 
 
-@dataclasses.dataclass
-class Workload:
-    model: nn.Module
-    optimizers: Sequence[Optimizer]
-    world_size: int
-    #: How many batches a rank takes in one step.
-    microbatches: int
-    timelines: Timelines
-    costs: OptimizerCosts
-
-
 def estimate_preset(workload: Workload, scheme: Scheme, *, reduces: bool) -> Estimate:
-    model, buffers = workload.model, lay_out_slices(workload.model, workload.optimizers, scheme)
+    model, buffers = workload.model, lay_out(workload.model, workload.costs.optimizers, scheme)
     tensors = [*model.parameters(), *model.buffers(), *map(quantized.scales, quantized.layers(model))]
     step = StepReplay(workload, scheme, buffers, [one for one in tensors if one is not None], reduces=reduces)
     dtypes = {parameter: one.compute_dtype for buffer in buffers for parameter, one in buffer.layouts.items()}
     has_units = any(buffer.unit is not None for buffer in buffers)
-    step.replay(workload.timelines.with_dtypes(dtypes), _Units(step, model) if has_units else None)
+    step.replay(workload.timeline(dtypes), _UnitsReplay(step, model) if has_units else None)
     return step.estimate()
 
 
@@ -105,7 +90,7 @@ class StepReplay:
         """A reduce-scatter or an all-gather of `nbytes` in all. An all-reduce is one of each."""
         self.sent += nbytes * (ranks - 1) / ranks
 
-    def replay(self, timeline: Sequence[Event], units: "_Units | None" = None) -> None:
+    def replay(self, timeline: Sequence[Event], units: "_UnitsReplay | None" = None) -> None:
         used = dict.fromkeys(event.subject for event in timeline if event.kind == "gradient" and event.nbytes)
         used = {one: None for one in used if one in self._layouts and self._layouts[one].shape.numel()}
         updated = {one: self._updated(one) for one in used if self._itemsize(self._layouts[one].state)}
@@ -165,18 +150,11 @@ class StepReplay:
                 self.add("buffer", wire + reduced - held)
                 self._units_in_transit += wire + reduced
                 self._arriving += reduced * bool(self._itemsize(layout.gradient))
-            sent = (
-                numel
-                * layout.wire_dtype.itemsize
-                * (self.workload.microbatches if layout.gradient.axes else 1)
-            )
+            reductions = self.workload.microbatches if layout.gradient.axes else 1
+            sent = reductions * numel * layout.wire_dtype.itemsize
             self.send(sent, shard)
-            copies = (
-                self._ranks
-                // shard
-                // (expert_size(self.scheme.options) if "expert" in layout.state.axes else 1)
-            )
-            self.send(2 * sent / shard, copies)
+            scheme = self.scheme.of_experts() if "expert" in layout.state.axes else self.scheme
+            self.send(2 * sent / shard, scheme.shard * scheme.replicate // shard)  # among the shard's copies
 
     def finish_units_reductions(self) -> None:
         self.add("buffer", -self._units_in_transit)
@@ -198,9 +176,7 @@ class StepReplay:
         self._offloaded = self.workload.costs.of(updated, self._layouts, self.scheme)[0]
         for parameter, layout in self._layouts.items():
             if not self._itemsize(layout.weight):
-                self._offloaded += (
-                    self._homes[parameter].held(parameter, self._rank) * layout.weight.dtype.itemsize
-                )
+                self._offloaded += self._elements(parameter, layout.weight) * layout.weight.dtype.itemsize
             self._offloaded += updated.get(parameter, 0) * layout.sum_dtype.itemsize * (1 + layout.has_master)
 
     def _on_gradient(self, parameter: Tensor, nbytes: int, *, overlaps: bool) -> None:
@@ -232,12 +208,11 @@ class StepReplay:
         pooled = []
         for bucket in buckets:
             layout = bucket.layout
-            in_place = not layout.gradient.axes and layout.wire_dtype == layout.dtype
-            if in_place or bucket.cut == "whole":
+            if layout.is_reduced_in_place or bucket.cut == "whole":
                 self.add("gradient", bucket.numel * layout.dtype.itemsize)
             elif self._itemsize(layout.state) and not self._passing_bytes(bucket):
                 self.add("gradient", bucket.sizes[self._rank] * layout.dtype.itemsize)
-            if not (in_place or self._is_unpacked(bucket)):
+            if not (layout.is_reduced_in_place or self._is_unpacked(bucket)):
                 pooled.append(bucket.numel * layout.wire_dtype.itemsize)
         self.add("buffer", sum(heapq.nlargest(self.in_flight, pooled)))
         leaving = [one for one in buckets if not self._itemsize(one.layout.state)]
@@ -249,12 +224,9 @@ class StepReplay:
         terms: collections.Counter[object] = collections.Counter()
         for buffer in buffers:
             layout, ranks = buffer.layout, len(buffer.sizes) if buffer.cut != "whole" else self._ranks
-            is_apart = self._is_unpacked(buffer) or (
-                layout.gradient.axes and layout.wire_dtype == layout.gradient.dtype
-            )
-            count = (
-                ranks - 1 - bool(is_apart and (buffer.unit is not None or self.workload.microbatches == 1))
-            )
+            has_own_mean = layout.gradient.axes and layout.wire_dtype == layout.gradient.dtype
+            is_first_sum = buffer.unit is not None or self.workload.microbatches == 1
+            count = ranks - 1 - bool(is_first_sum and (has_own_mean or self._is_unpacked(buffer)))
             key = buffer if buffer.unit is None else buffer.unit
             terms[key] += max(count, 0) * buffer.numel // ranks * layout.wire_dtype.itemsize
         at_once = self.in_flight if any(buffer.cut == "segments" for buffer in buffers) else 1
@@ -283,16 +255,18 @@ class StepReplay:
         return sum(self._updated(one) * self._itemsize(self._layouts[one].state) for one in mastered)
 
     def _bytes(self, parameter: Tensor, placement: Placement) -> int:
+        return self._elements(parameter, placement) * self._itemsize(placement)
+
+    def _elements(self, parameter: Tensor, placement: Placement) -> int:
         home = self._homes[parameter]
-        held = home.held(parameter, self._rank) if placement.axes else home.layouts[parameter].shape.numel()
-        return held * self._itemsize(placement)
+        return home.held(parameter, self._rank) if placement.axes else home.layouts[parameter].shape.numel()
 
     def _itemsize(self, placement: Placement) -> int:
         """On the device."""
         return 0 if placement.device == "host" and self.scheme.on_gpu else placement.dtype.itemsize
 
 
-class _Units:
+class _UnitsReplay:
     """Gathers and frees the units' weights. Three of its methods are named for the events that they follow."""
 
     def __init__(self, step: StepReplay, model: nn.Module) -> None:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules.batches import count_samples
+from shardwise.engines.errors import ShardwiseError, summarise
+from shardwise.engines.modules.batches import count_samples, tensors_in
 from shardwise.engines.options import Options
 from shardwise.engines.parallelism import LossFunction, call
 from shardwise.engines.planning.fakes import Allocations, Fakes
+from shardwise.engines.planning.optimizers import OptimizerCosts
 from shardwise.engines.planning.stand_ins import attending, first_slice, own_rows, stand_in
 from shardwise.engines.precision import Precision
 
@@ -43,41 +44,43 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        leaves = compat.tree_leaves((self.inputs, self.targets))
-        return sum(leaf.nbytes for leaf in {leaf for leaf in leaves if isinstance(leaf, Tensor)})
+        return sum(tensor.nbytes for tensor in set(tensors_in((self.inputs, self.targets))))
 
 
 @dataclasses.dataclass
-class Timelines:
-    """Those of one model and batch, which differ in the dtypes that forward computes with."""
+class Workload:
+    """What a plan is about, with what has been found out that all engines' estimates can use."""
 
     model: nn.Module
+    #: Those that all data-parallel engines take.
     options: Options
+    world_size: int
+    #: One rank's, and how many of them make a step.
+    batch: Batch | None
+    microbatches: int
+    costs: OptimizerCosts
     #: The modules at which forward and backward are marked.
     units: Collection[nn.Module]
-    #: One rank's.
-    batch: Batch | None
     #: Whether a trace had to make up a tensor's value.
     guessed: bool = False
-    _known: dict[object, list[Event]] = dataclasses.field(default_factory=dict)
+    _timelines: dict[object, list[Event]] = dataclasses.field(default_factory=dict)
 
-    def with_dtypes(self, dtypes: Mapping[Tensor, torch.dtype]) -> list[Event]:
-        key = tuple(dtypes.get(parameter, parameter.dtype) for parameter in self.model.parameters())
+    def timeline(self, dtypes: Mapping[Tensor, torch.dtype]) -> list[Event]:
+        """Of one forward and backward, in which some parameters have other `dtypes` than their own."""
         if self.batch is None:
             return _outline(self.model, self.units, dtypes)
-        if key not in self._known:
-            recorder = Recorder(self.model, self.options, dtypes, self.units)
-            self._known[key] = recorder.step(self.batch)
-            self.guessed |= recorder.guessed
-        return self._known[key]
+        key = tuple(dtypes.get(parameter, parameter.dtype) for parameter in self.model.parameters())
+        if key not in self._timelines:
+            self._timelines[key] = FakeRun(self, self.options, dtypes, self.units).step(self.batch)
+        return self._timelines[key]
 
 
-class Recorder:
+class FakeRun:
     """Runs a fake copy of a model. Events name the modules and parameters of the original."""
 
     def __init__(
         self,
-        model: nn.Module,
+        workload: Workload,
         options: Options,
         dtypes: Mapping[Tensor, torch.dtype],
         units: Collection[nn.Module] = (),
@@ -85,9 +88,8 @@ class Recorder:
         splits_forward: bool = False,
     ) -> None:
         self.events: list[Event] = []
-        #: Whether the model asked for a tensor's value, and so may have taken another path than on real data.
-        self.guessed = False
-        self._options, self._fakes, self._name = options, Fakes(), type(model).__name__
+        self._workload, self._options, self._fakes = workload, options, Fakes()
+        model = workload.model
         with self._explaining():
             self.model = self._fakes.copy(model, dtypes, own_rows(model, options)).train()
         tensors = zip(*((*one.parameters(), *one.buffers()) for one in (self.model, model)), strict=True)
@@ -102,7 +104,7 @@ class Recorder:
                 fake_module.register_forward_hook(functools.partial(self._after_forward, module))
         stand_in(self.model, model, options, self._on_send, splits_forward=splits_forward)
 
-    def fake(self, batch: Batch, rows: int | None = None) -> tuple[Any, Any]:
+    def inputs(self, batch: Batch, rows: int | None = None) -> tuple[Any, Any]:
         """The inputs and targets, with another number of rows if given."""
 
         def convert(leaf: Any) -> Any:
@@ -117,7 +119,7 @@ class Recorder:
 
     def step(self, batch: Batch) -> list[Event]:
         """The timeline of one forward and backward."""
-        inputs, targets = first_slice(self.fake(batch), self._options)
+        inputs, targets = first_slice(self.inputs(batch), self._options)
 
         def run() -> None:
             self.events.append(Event("activation", batch.nbytes))
@@ -138,7 +140,7 @@ class Recorder:
                 if not self._allocations.guessed:
                     raise
                 self._record(run, answer=True)
-        self.guessed = self._allocations.guessed
+        self._workload.guessed |= self._allocations.guessed
 
     def _record(self, run: Callable[[], object], *, answer: bool) -> None:
         self.events = []
@@ -153,11 +155,10 @@ class Recorder:
         except ShardwiseError:
             raise
         except Exception as error:  # the model's own code
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             raise ShardwiseError(
-                f"A step of {self._name} failed on tensors without values ({cause}). Check that the batch suits "
-                "the model and the loss. If shapes depend on the data, plan without activations: leave out "
-                "`batch`, or add --no-activations."
+                f"A step of {type(self._workload.model).__name__} failed on tensors without values "
+                f"({summarise(error)}). Check that the batch suits the model and the loss. If shapes depend on the "
+                "data, plan without activations: leave out `batch`, or add --no-activations."
             ) from error
 
     def _on_allocation(self, tensor: Tensor) -> Callable[[], object]:

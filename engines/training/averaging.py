@@ -42,12 +42,9 @@ class WeightAverage:
         """Take in the model's present weights. Needs no other rank."""
         self._parallelism.masters.absorb(self._parameters)
         weight = 1 / (self.count + 1) if self.decay is None or not self.count else 1 - self.decay
-        averages = [self._averages[parameter] for parameter, _ in self._shards()]
-        if averages:
-            weights = [
-                shard.values.to(average.dtype)
-                for (_, shard), average in zip(self._shards(), averages, strict=True)
-            ]
+        if shards := self._shards():
+            averages = [self._averages[parameter] for parameter, _ in shards]
+            weights = [shard.values.to(self._averages[parameter].dtype) for parameter, shard in shards]
             compat.foreach_lerp_(averages, weights, weight)
             self._split_anew()
         self.count += 1
@@ -76,13 +73,6 @@ class WeightAverage:
         parts = model_parts(self.model, self._parallelism)
         parts.update(self.parts(tied=True))
         return gather_named(parts, self._parallelism, "full_state_dict of a weight average")
-
-    def load_full_state_dict(self, state: Mapping[str, Any], count: int) -> None:
-        """Go on from a `full_state_dict`, which every rank passes, that was made of `count` updates."""
-        for name, part in self.parts().items():
-            for box in part.boxes:
-                box.values.copy_(box.within(state[name]))
-        self.resume_at(count)
 
     def resume_at(self, count: int) -> None:
         """After an average of `count` updates was written into `parts`."""

@@ -44,7 +44,7 @@ from shardwise.engines.modules.overrides import remove_overrides
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.parallelism import Parallelism, assemble
 from shardwise.engines.training.binding import Binding, shard_name
-from shardwise.engines.training.refusals import refuse_optimizer
+from shardwise.engines.training.probe import refuse_optimizer
 from shardwise.engines.training.shard_state import loaded_shard, only_a_shard
 from shardwise.engines.training.transforms import apply_transforms, check_transforms
 
@@ -103,13 +103,9 @@ class Prepared:
 
     def describe(self, parameter: Tensor) -> str:
         """How an error names it."""
-        names = (name for model in self.models for name, one in model.named_parameters() if one is parameter)
-        name = next(names, None)
-        return (
-            f"a parameter of shape {tuple(parameter.shape)}"
-            if name is None
-            else f"'{compat.plain_key(name)}'"
-        )
+        named = (entry for model in self.models for entry in model.named_parameters())
+        names = (f"'{compat.plain_key(name)}'" for name, one in named if one is parameter)
+        return next(names, f"a parameter of shape {tuple(parameter.shape)}")
 
     def remove(self, model: nn.Module, device: torch.device) -> None:
         """Let go of the prepared models in `model`, and of their optimizers."""
@@ -148,9 +144,8 @@ class Prepared:
             if (dtype := parallelism.masters.narrowed[parameter].arrived_as) != parameter.dtype:
                 shard = parallelism.shard(parameter)
                 whole = assemble(parallelism, parameter, shard.values if shard else None, "release", dtype)
-                layout = torch.empty_strided(
-                    parameter.shape, parameter.stride(), device="meta"
-                )  # channels_last
+                layout = torch.empty_strided(parameter.shape, parameter.stride(), device="meta")
+                # Like that, so that channels_last stays.
                 originals[parameter] = torch.empty_like(layout, dtype=dtype, device=device).copy_(whole)
         parallelism.masters.remove(model)
         return originals
@@ -198,9 +193,8 @@ class Prepared:
         """An optimizer may have loaded this very rank's state, and no other."""
         shard = loaded_shard(optimizer)
         foreign = None if shard == shard_name(self._parallelism) else shard
-        if (
-            foreign := self._parallelism.world.lockstep.reduce("prepare", foreign, lambda a, b: a or b)
-        ) is not None:
+        foreign = self._parallelism.world.lockstep.reduce("prepare", foreign, lambda a, b: a or b)
+        if foreign is not None:
             raise only_a_shard(foreign)
 
     def _refuse_second_holder(self, model: nn.Module) -> None:

@@ -1,16 +1,22 @@
-"""Finds out what an optimizer needs to see, by stepping a tiny copy of it: elements, whole tensors or all tensors.
+"""Which optimizers an engine takes, and what each needs to see: elements, whole tensors or all tensors.
 
-A difference between two trials proves a dependence. Equal results prove nothing about large tensors or late steps, so
-an optimizer gets whole tensors unless `elementwise.py` also finds only pointwise operations in it.
+That is found by stepping a tiny copy. It needs no ranks, so that a plan refuses what `prepare` refuses. A difference
+between two trials proves a dependence, but equal results prove nothing about large tensors or late steps.
+
+So an optimizer is shown any run of a tensor only if its trial uses only pointwise operations, and its code names no
+others, which it might use later. Neither is a proof, so every real step is watched too.
 """
 
 import contextlib
+import dis
+import functools
 import inspect
 import io
 import pickle
 import random
 import types
 import warnings
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy
@@ -20,20 +26,68 @@ from torch.optim import Optimizer
 
 from shardwise.engines import compat
 from shardwise.engines.compat.subclasses import DispatchMode
+from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.options import Options
 from shardwise.engines.ranks import randomness
 from shardwise.engines.sharding.observer import Observer
 from shardwise.engines.sharding.on_demand import marks_of
-from shardwise.engines.sharding.proxy import Operation, Proxy
-from shardwise.engines.training.elementwise import names_only_pointwise, needs_whole_tensors
+from shardwise.engines.sharding.proxy import Operation, Proxy, is_pointwise
 from shardwise.engines.training.low_bit import is_low_bit
-from shardwise.engines.training.update import is_torchs_own, parameters_of, rekey
+from shardwise.engines.training.update import (
+    ShardView,
+    found_elementwise,
+    is_torchs_own,
+    needs_closure,
+    parameters_of,
+    rekey,
+)
 
+#: Beside the operators that torch tags as pointwise. None of them tells a shape.
+_ALIKE = frozenset(
+    """grad data detach copy zero fill zeros_like ones_like full_like empty_like to type type_as float double half
+    bfloat16 contiguous dtype device layout requires_grad is_leaf is_sparse is_cuda is_cpu is_complex is_floating_point
+    retains_grad grad_fn hash rsub rdiv rpow truediv rtruediv invert""".split()  # noqa: SIM905
+)
+#: In code, these make or read single numbers.
+_OF_NUMBERS = frozenset(["item", "tensor", "as_tensor", "zeros", "ones", "values"])
 #: The most elements along each dimension of a tensor in the copy.
 _SIDE = 4
 #: Of the gradients in each step, so that some step sets off a clip and some does not.
 _SCALES = (1.0, 100.0, 1.0, 0.01, 1.0)
 
 Others = Literal["shown", "changed", "hidden"]
+
+
+def refuse_optimizer(
+    optimizer: Optimizer, engine: str, options: Options, ranks: int, *, whole_gradients: bool
+) -> None:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, Optimizer):
+        raise ShardwiseError(
+            f"prepare takes a model and its optimizers, not a {name}. "
+            "Use prepare_loader for a loader, and prepare_scheduler for a scheduler."
+        )
+    if name == "ZeroRedundancyOptimizer":
+        raise ShardwiseError(f"{name} shards by itself. Pass the plain optimizer, and use engine 'oss'.")
+    if not compat.takes_hooks(optimizer) and (options.master_weights or not whole_gradients):
+        raise ShardwiseError(
+            f"{name} does not call Optimizer.__init__, so '{engine}' cannot follow its state. "
+            "Prepare the optimizer inside it, and wrap that afterwards."
+        )
+    if needs_closure(optimizer) and not whole_gradients:
+        raise ShardwiseError(
+            f"{name} needs whole gradients, which '{engine}' does not keep. Use engine 'ddp'."
+        )
+    if needs_closure(optimizer) and options.precision == "fp16":
+        raise ShardwiseError(f"{name} cannot skip a step in which fp16 overflowed. Use precision='bf16'.")
+    # One rank alone is shown all tensors at once, unless it must gather them a few at a time.
+    if not whole_gradients and (ranks > 1 or engine == "fsdp") and needs_all_tensors(optimizer):
+        raise ShardwiseError(
+            f"{name} updates each tensor by what it finds in the others, and under '{engine}' it would see only "
+            "some. Use engine 'ddp'. If it clips by the global norm, switch that off and use engine.clip_grad_norm."
+        )
+    if not (whole_gradients or hasattr(optimizer, "elementwise")) and treats_elements_alike(optimizer):
+        found_elementwise.add(optimizer)
 
 
 def needs_all_tensors(optimizer: Optimizer) -> bool:
@@ -54,7 +108,7 @@ def needs_all_tensors(optimizer: Optimizer) -> bool:
 
 def treats_elements_alike(optimizer: Optimizer) -> bool:
     """False if it cannot be tried. Leaves the optimizer and all random state as they were."""
-    if is_torchs_own(optimizer) or is_low_bit(optimizer) or not names_only_pointwise(optimizer):
+    if is_torchs_own(optimizer) or is_low_bit(optimizer) or not _names_only_pointwise(optimizer):
         return False
     try:
         plain = _last_update(optimizer, "shown", seed=0, is_watched=True).flatten()
@@ -88,7 +142,7 @@ def _last_update(
             if group.get("lr") == 0:  # before a warm-up
                 group["lr"] = 0.1
         stack.enter_context(compat.without_step_hooks(twin))
-        stack.enter_context(_Watch(optimizer))
+        stack.enter_context(_Confinement(optimizer))
         for scale in _SCALES:
             targets = {one: 3 + torch.rand(one.shape, generator=generator, dtype=one.dtype) for one in kept}
             factors = {one: scale if one is last or others != "changed" else 7 / scale for one in shown}
@@ -105,7 +159,7 @@ def _only_pointwise(twin: Any, targets: dict[Tensor, Tensor]) -> Observer:
     known = {id(one): one for one in compat.tree_leaves(roots)}
 
     def check(operation: Operation) -> None:
-        if needs_whole_tensors(operation) or any(t.ndim and id(t) not in known for t in operation.tensors):
+        if _needs_whole_tensors(operation) or any(t.ndim and id(t) not in known for t in operation.tensors):
             raise RuntimeError(operation.name)
 
     def follow(_: Operation, result: Any) -> None:
@@ -125,7 +179,7 @@ def _step(twin: Any, targets: dict[Tensor, Tensor], factors: dict[Tensor, float]
     twin.step(**{"closure": closure} if takes_closure else {})
 
 
-class _Watch(DispatchMode):
+class _Confinement(DispatchMode):
     """Stops a copy that reaches the real parameters, or other ranks: it then completes its sums by itself."""
 
     def __init__(self, original: Optimizer) -> None:
@@ -202,3 +256,82 @@ def _blank(kind: type) -> object:
 
 def _fill(optimizer: Optimizer, attributes: dict[str, Any]) -> None:
     vars(optimizer).update(attributes)
+
+
+@functools.cache
+def _treats_alike(name: str) -> bool:
+    name = name.removeprefix("_foreach_").rstrip("=")
+    is_augmented = name.startswith("__") and name[2] in "ir" and is_pointwise(name[3:-2])
+    return is_augmented or name.strip("_") in _ALIKE or is_pointwise(name.strip("_"))
+
+
+def _needs_whole_tensors(operation: Operation) -> bool:
+    """Whether a run of a tensor would not stand it."""
+    return not _treats_alike(operation.name) and any(one.ndim for one in operation.tensors)
+
+
+def watching_step(optimizer: Optimizer) -> Observer:
+    def refuse(operation: Operation) -> None:
+        # There is no view while the program's closure runs.
+        if not _needs_whole_tensors(operation) or ShardView.of(optimizer) is None:
+            return
+        raise ShardwiseError(
+            f"{type(optimizer).__name__} updated each element by itself at prepare, so it was given parts of tensors, "
+            f"and now it calls `{operation.name}`. Set `elementwise = False` on its class."
+        )
+
+    return Observer(refuse)
+
+
+def _names_only_pointwise(optimizer: Optimizer) -> bool:
+    """Of its own methods, of the optimizers in it, and of the functions that those name. torch's are left out."""
+    seen: set[types.CodeType] = set()
+    return all(
+        _is_pointwise_code(function.__code__, function.__globals__, seen)
+        for function in _functions(optimizer)
+    )
+
+
+def _functions(optimizer: Optimizer) -> Iterator[Any]:
+    members = [
+        getattr(member, "__func__", member)
+        for kind in type(optimizer).__mro__
+        for name, member in vars(kind).items()
+        if not name.startswith("__")
+    ]
+    yield from filter(_is_foreign, map(_unwrapped, [*members, *vars(optimizer).values()]))
+    for inner in vars(optimizer).values():
+        if isinstance(inner, Optimizer) and inner is not optimizer:
+            yield from _functions(inner)
+
+
+def _unwrapped(value: Any) -> Any:
+    return inspect.unwrap(value) if inspect.isfunction(value) else value
+
+
+def _is_foreign(value: object) -> bool:
+    return inspect.isfunction(value) and not (value.__module__ or "").startswith(
+        ("torch.", "shardwise.engines.")
+    )
+
+
+def _is_pointwise_code(code: types.CodeType, scope: dict[str, Any], seen: set[types.CodeType]) -> bool:
+    if code in seen:
+        return True
+    seen.add(code)
+    for step in dis.get_instructions(code):
+        name = step.argval
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            is_operation = (
+                hasattr(Tensor, name) or name == "linalg" or inspect.isbuiltin(vars(torch).get(name))
+            )
+            if is_operation and name not in _OF_NUMBERS and not _treats_alike(name):
+                return False
+        elif step.opname == "LOAD_GLOBAL" and _is_foreign(function := _unwrapped(scope.get(name))):
+            if not _is_pointwise_code(function.__code__, function.__globals__, seen):
+                return False
+        elif step.argrepr in ("@", "@=") or (
+            inspect.iscode(name) and not _is_pointwise_code(name, scope, seen)
+        ):
+            return False
+    return True

@@ -23,7 +23,7 @@ def follow_steps(scheduler: Any, bind: Callable[[Optimizer], Binding], whole: Ca
             f"prepare_scheduler takes a scheduler with an `optimizer`, not {type(scheduler).__name__}."
         )
     binding, attributes = bind(scheduler.optimizer), vars(scheduler)
-    if isinstance(attributes.get("step"), _Step):
+    if isinstance(attributes.get("step"), _SchedulerStep):
         return
     replaced = {name: attributes[name] for name in _PATCHED if name in attributes}
 
@@ -32,16 +32,16 @@ def follow_steps(scheduler: Any, bind: Callable[[Optimizer], Binding], whole: Ca
             attributes.pop(name, None)
         attributes.update(replaced)
 
-    attributes["step"] = _Step(
+    attributes["step"] = _SchedulerStep(
         scheduler.step, binding, whole if isinstance(scheduler, ReduceLROnPlateau) else None
     )
     for name in ("state_dict", "__getstate__"):
         if hasattr(scheduler, name):
-            attributes[name] = _State(getattr(scheduler, name))
+            attributes[name] = _SchedulerState(getattr(scheduler, name))
     binding.on_undo.callback(undo)
 
 
-class _Step:
+class _SchedulerStep:
     def __init__(self, method: Any, binding: Binding, whole: Callable[[Any], float] | None) -> None:
         self.__wrapped__, self._binding, self._whole = method, weakref.ref(binding), whole
 
@@ -52,7 +52,7 @@ class _Step:
         return None if binding is not None and binding.skipped else self.__wrapped__(*args, **kwargs)
 
 
-class _State:
+class _SchedulerState:
     """A scheduler's state is everything in its `__dict__`, where these methods stand too."""
 
     def __init__(self, method: Any) -> None:
@@ -62,4 +62,8 @@ class _State:
         state = self.__wrapped__(*args, **kwargs)
         if not isinstance(state, dict):
             return state
-        return {key: value for key, value in state.items() if not isinstance(value, _Step | _State)}
+        return {
+            key: value
+            for key, value in state.items()
+            if not isinstance(value, _SchedulerStep | _SchedulerState)
+        }

@@ -66,6 +66,11 @@ def test_a_wrong_option_is_named_with_its_remedy(name, options, words):
     assert words in str(caught.value)
 
 
+def test_the_interface_of_a_parallelism_stays_small():
+    members = [name for name in dir(shardwise.engines.Parallelism) if not name.startswith("_")]
+    assert len(members) <= 25, members
+
+
 @pytest.mark.parametrize("name", ["single", *ENGINES])
 def test_every_engine_runs_in_one_process_without_a_group(name):
     script = accumulating([True, False], clip=0.1)

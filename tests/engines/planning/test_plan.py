@@ -169,6 +169,10 @@ def test_engines_that_are_left_out_come_with_the_reason():
     assert "too few for 8 stages" in plan(model, world_size=8, **STEP).refusals["pipeline"]
 
 
+def compiled():
+    return stack(torch.compile(nn.Tanh(), backend="eager"))
+
+
 def overlapping():
     model = stack()
     model[1].weight = nn.Parameter(model[0].weight.data)
@@ -207,6 +211,29 @@ def test_it_refuses_exactly_what_prepare_refuses(ranks, make, optimizer, options
     model = make()
     planned = plan(model, optimizer(model.parameters()), world_size=2, device="cpu", **STEP, **options)
     assert ranks(2).run(refusals) == [planned.refusals] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "options", "is_refused"),
+    [
+        ("ddp", overlapping, {"tensor_parallel": {"size": 2, "plan": {"3": "colwise_gather"}}}, False),
+        ("oss", compiled, {"overlap_all_gather": True}, True),
+        ("ddp", compiled, {"context_parallel": {"size": 2}}, True),
+        ("pipeline", stack, {"stages": 3}, True),
+    ],
+    ids=["tensor_parallel", "overlap_all_gather", "context_parallel", "stages"],
+)
+def test_it_refuses_an_engines_own_options_as_prepare_does(ranks, name, make, options, is_refused):
+    def refusal():
+        try:
+            with create_engine(name, **options) as engine:
+                engine.prepare(make())
+        except ShardwiseError as error:
+            return str(error)
+
+    planned = plan(make(), world_size=2, engines=[name], **STEP if name == "pipeline" else {}, **options)
+    assert (name in planned.refusals) == is_refused
+    assert ranks(2).run(refusal) == [planned.refusals.get(name)] * 2
 
 
 def test_distilgpt2_has_the_published_size_and_takes_keyword_inputs():

@@ -195,6 +195,26 @@ def test_other_layouts_hold_what_the_plan_beside_them_says(ranks, model, options
     assert list(report.bytes.values())[:3] == pytest.approx(planned, rel=0.1)
 
 
+def has_large_weights(module):
+    return isinstance(module, nn.Linear) and module.weight.abs().max().item() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"wrap": has_large_weights}, "meta tensors"), ({"sharding": "hybrid"}, "needs a shard_size")],
+    ids=["raises", "refuses"],
+)
+def test_a_report_without_a_plan_says_why(ranks, options, words):
+    def script(run):
+        run.prepared()
+        return run.engine.report()
+
+    for report in Cluster(ranks(2), "fsdp", {}).run(script, **options):
+        assert report.planned is None
+        assert words in report.why_unplanned
+        assert f"The plan is left out. {report.why_unplanned}" in str(report)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_report_leaves_the_model_as_it_is():
     with shardwise.create_engine("single", device="cpu") as engine:
