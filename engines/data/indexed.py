@@ -1,7 +1,6 @@
 """Shares a DataLoader by index, so that each rank loads only its own samples."""
 
 import collections
-import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from shardwise.engines.batch.noise import Noise, seed_worker
 from shardwise.engines.data import samplers
 from shardwise.engines.data.fingerprints import fingerprint
-from shardwise.engines.data.position import Position, Round
+from shardwise.engines.data.samplers import Position, Round
 from shardwise.engines.data.worker_memory import SharingCollate
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.ranks import randomness
@@ -29,6 +28,9 @@ class IndexedReader:
 
     A round is what one process would draw with a batch as large as all ranks' together.
     """
+
+    #: Whether the ranks divide one loader's batches, which a `StreamReader` may have to find out.
+    shard = True
 
     def __init__(self, loader: DataLoader[Any], parallelism: Parallelism, noise: Noise) -> None:
         self._loader, self._parallelism, self._noise = loader, parallelism, noise
@@ -91,7 +93,7 @@ class IndexedReader:
         rounds = self._rounds(position.samples)
         while True:
             before = {name: fingerprint(state) for name, state in randomness.capture().items()}
-            with samplers.replaying(self._loader, replay) if replay else contextlib.nullcontext():
+            with samplers.replaying(self._loader, replay):
                 message = list(itertools.islice(rounds, _ROUNDS_IN_A_MESSAGE)) if world.rank == 0 else []
             replay = None
             # Ranks that were seeded alike stay so, though the sampler has drawn on one of them only.

@@ -7,7 +7,7 @@ from typing import Any, cast
 from shardwise.engines.batch import Batches, Epoch, Share
 from shardwise.engines.data import ownership, samplers
 from shardwise.engines.data.indexed import IndexedReader
-from shardwise.engines.data.position import Position, Round
+from shardwise.engines.data.samplers import Position, Round
 from shardwise.engines.data.streamed import StreamReader
 from shardwise.engines.data.worker_memory import naming_full_shm
 from shardwise.engines.errors import CheckpointError, ShardwiseError
@@ -47,7 +47,7 @@ class PreparedLoader:
                 f"prepare_loader takes a DataLoader or an iterable of batches, not {type(loader).__name__}."
             )
         if isinstance(loader, PreparedLoader):  # whose batches must not be dealt out again
-            loader, shard = loader._loader, loader._is_shared if shard is None else shard
+            loader, shard = loader._loader, loader._reader.shard if shard is None else shard
         self._loader: Any = loader
         self._to_device = to_device
         self._parallelism, self._batches = parallelism, batches
@@ -80,7 +80,7 @@ class PreparedLoader:
             return len(self._reader)
         if self._longest < 0:
             raise TypeError("This loader has no length.")
-        is_shared = self._looks_shared if self._is_shared is None else self._is_shared
+        is_shared = self._looks_shared if self._reader.shard is None else self._reader.shard
         return -(-self._longest // self._parallelism.data_size) if is_shared else self._longest
 
     def __iter__(self) -> Iterator[Any]:
@@ -152,7 +152,7 @@ class PreparedLoader:
             state |= {"samples": 0, "randomness": None, "loader": None, "ranks": None}
         elif state.get("rank") not in (None, self._parallelism.data_rank):  # another rank's cursor
             state |= {"loader": None}
-        if isinstance(reader, StreamReader) and reader.shard is None and state["samples"]:
+        if reader.shard is None and state["samples"]:
             reader.shard = state["ranks"] is None
         if not (isinstance(reader, StreamReader) and reader.is_stateful):
             state |= {"loader": None}
@@ -162,10 +162,6 @@ class PreparedLoader:
         samplers.set_generator_states(self._loader, generators)
         self._restored, self._resumed = state if state["samples"] else None, None
         self._current = _Iteration()
-
-    @property
-    def _is_shared(self) -> bool | None:
-        return isinstance(self._reader, IndexedReader) or self._reader.shard
 
     @property
     def _is_restored(self) -> bool:
@@ -192,12 +188,13 @@ class PreparedLoader:
 
     def _state(self, iteration: _Iteration) -> dict[str, Any]:
         reader, parallelism = self._reader, self._parallelism
-        is_own = isinstance(reader, StreamReader) and reader.shard is False
+        is_own = reader.shard is False
         generators = samplers.generator_states(self._loader)
-        has_cursor = isinstance(reader, StreamReader) and iteration.batches
         return vars(iteration.position) | {
             "version": 2,
-            "loader": reader.loader_state() if isinstance(reader, StreamReader) and has_cursor else None,
+            "loader": reader.loader_state()
+            if isinstance(reader, StreamReader) and iteration.batches
+            else None,
             "is_finished": is_own and iteration.is_whole and iteration.batches == self._longest,
             "generator": generators.get("loader"),
             "sampler_generator": generators.get("sampler"),

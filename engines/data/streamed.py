@@ -12,7 +12,7 @@ from shardwise.engines.batch.noise import Noise
 from shardwise.engines.data import samplers
 from shardwise.engines.data.fingerprints import fingerprint
 from shardwise.engines.data.ownership import by_data_rank, note_own_shares
-from shardwise.engines.data.position import Position, Round
+from shardwise.engines.data.samplers import Position, Round
 from shardwise.engines.errors import CheckpointError, ShardwiseError
 from shardwise.engines.modules.batches import aliased, count_samples, to_device
 from shardwise.engines.parallelism import Parallelism
@@ -104,11 +104,8 @@ class StreamReader:
     def _starting_randomness(self) -> dict[str, Any]:
         """Ranks that deal out one stream must shuffle it alike, however they were seeded."""
         state = samplers.capture_randomness(self._loader)
-        if (
-            not self.shard
-            or self._parallelism.data_size == 1
-            or self._lockstep.same(_ACTIVITY, fingerprint(state))
-        ):
+        is_dealt_out = self.shard and self._parallelism.data_size > 1
+        if not is_dealt_out or self._lockstep.same(_ACTIVITY, fingerprint(state)):
             return state
         state = self._lockstep.broadcast(_ACTIVITY, state)
         samplers.set_generator_states(self._loader, state)
@@ -194,10 +191,8 @@ class StreamReader:
             if not any(has_own for has_own, _ in told):
                 return
             ranks = [told[speaker] for speaker in self._speakers]
-            samples, rows = (
-                [int(has_own and count) for has_own, count in ranks],
-                [int(count) for _, count in ranks],
-            )
+            samples = [int(has_own and count) for has_own, count in ranks]
+            rows = [int(count) for _, count in ranks]
             if min(rows) < 0:  # a rank with no data at all
                 source = next(at for at, row in enumerate(told) if row[1] >= 0)
                 lent = self._lockstep.broadcast(_ACTIVITY, to_device(filler, torch.device("cpu")), source)

@@ -32,9 +32,8 @@ class SharingCollate:
             return self.collate(samples)
         with naming_full_shm():
             batch = self.collate(samples)
-            with contextlib.suppress(
-                pickle.PicklingError, TypeError, AttributeError
-            ):  # the queue knows more types
+            # The queue knows more types.
+            with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
                 _Sharer(_Nowhere(), pickle.HIGHEST_PROTOCOL, buffer_callback=lambda buffer: None).dump(batch)
         return batch
 

@@ -12,11 +12,7 @@ import torch.distributed as dist
 from shardwise.engines.collectives.base import bulk_backend, is_nccl
 from shardwise.engines.collectives.links import disconnect
 from shardwise.engines.collectives.watchdog import polling_pause, within
-from shardwise.engines.compat.distributed import (
-    default_store,
-    forget_aborted,
-    set_group_timeout,
-)
+from shardwise.engines.compat.distributed import default_store, forget_aborted, set_group_timeout
 from shardwise.engines.ranks.interface import GlooInterface
 
 #: How long a rank that closes waits for the others to close too, and then how long an abort may take.

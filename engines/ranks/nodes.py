@@ -50,12 +50,10 @@ def local_rank(seconds: float = 1800) -> int:
         place = (default_store(), dist.get_rank(), 0) if dist.is_initialized() else meeting_place(seconds)
         if place is None:
             return 0
-        store, own = (
-            dist.PrefixStore("shardwise/node", place[0]),
-            repr((_node(), os.environ.get("CUDA_VISIBLE_DEVICES"))),
-        )
-        store.set(str(place[1]), own)
-        lower = list(map(str, range(place[1])))
+        store, rank = dist.PrefixStore("shardwise/node", place[0]), place[1]
+        own = repr((_node(), os.environ.get("CUDA_VISIBLE_DEVICES")))
+        store.set(str(rank), own)
+        lower = list(map(str, range(rank)))
         _counted[os.getpid()] = (store.multi_get(lower).count(own.encode()) if lower else 0), store
     return _counted[os.getpid()][0]
 

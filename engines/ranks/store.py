@@ -1,13 +1,15 @@
-"""The store on which ranks meet, where no launcher provides one."""
+"""The store on which ranks meet: a launcher's, or one that rank 0 serves."""
 
 import datetime
 import os
 import socket
 import time
+import uuid
 
 import torch.distributed as dist
 
-from shardwise.engines.errors import ConfigError, ShardwiseError
+from shardwise.engines.collectives.watchdog import polling_pause
+from shardwise.engines.errors import ConfigError, PeerError, ShardwiseError
 from shardwise.engines.ranks.environment import Task, has_torchrun_variables, scheduled_task
 
 #: They last as long as their process, so that a rank that is ahead cannot join one that is about to close.
@@ -17,7 +19,7 @@ _stores: dict[tuple[int, str, int], dist.TCPStore] = {}
 def meeting_place(seconds: float) -> tuple[dist.Store, int, int] | None:
     """The store, rank and size that a launcher's variables give. None for a process that stands alone."""
     if task := scheduled_task():
-        return store_of(task, seconds), task.rank, task.size
+        return _store_of(task, seconds), task.rank, task.size
     if not has_torchrun_variables():
         return None
     if os.environ["WORLD_SIZE"] == "1":  # whatever port its neighbours have taken
@@ -30,7 +32,7 @@ def meeting_place(seconds: float) -> tuple[dist.Store, int, int] | None:
     return next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=seconds)))
 
 
-def store_of(task: Task, seconds: float) -> dist.TCPStore:
+def _store_of(task: Task, seconds: float) -> dist.TCPStore:
     """That of the tasks of srun or mpirun, which rank 0 serves."""
     address, port = task.address(), task.port()
     remedy = "Set MASTER_ADDR to an address of the node with rank 0, and MASTER_PORT to a free port there."
@@ -83,3 +85,37 @@ def join_store(address: str, port: int, *, seconds: float, remedy: str) -> dist.
                     f"Cannot reach the first node at {address}:{port}: {error}. {remedy}"
                 ) from None
             time.sleep(0.2)
+
+
+def fresh_store(store: dist.Store, rank: int, world_size: int, seconds: float) -> dist.Store:
+    """All ranks must call. A part that no earlier process group has written to, under a prefix that rank 0 draws.
+
+    torchrun keeps its store across restarts, so a restarted rank would read its dead peers' addresses. Its
+    restart count cannot name the attempt: a node that restarts because another one failed does not count it.
+    """
+    meeting = dist.PrefixStore("shardwise/attempt", store)
+    name = uuid.uuid4().hex
+    deadline = time.monotonic() + seconds
+    if rank > 0:
+        meeting.set(f"greeting/{rank}", name)
+        while not meeting.check([f"answer/{name}"]):
+            _pause(deadline, "0", seconds, world_size)
+        name = meeting.get(f"answer/{name}").decode()
+        meeting.set(f"{name}/{rank}", "")
+    else:
+        missing = list(range(1, world_size))
+        while missing := [peer for peer in missing if not meeting.check([f"{name}/{peer}"])]:
+            for peer in missing:
+                if meeting.check([f"greeting/{peer}"]):  # it may be a dead rank's: then nobody confirms
+                    meeting.set(f"answer/{meeting.get(f'greeting/{peer}').decode()}", name)
+            _pause(deadline, ", ".join(map(str, missing)), seconds, 1)
+    return dist.PrefixStore(name, store)
+
+
+def _pause(deadline: float, missing: str, seconds: float, pollers: int) -> None:
+    if time.monotonic() > deadline:
+        raise PeerError(
+            f"Rank {missing} did not set up its engine within {seconds:g} s. "
+            "Create the engine on every rank, or raise 'timeout'."
+        )
+    time.sleep(polling_pause(pollers))

@@ -24,12 +24,11 @@ from shardwise.engines.collectives.worker import close_workers_at_exit
 from shardwise.engines.compat.distributed import default_store
 from shardwise.engines.errors import PeerError, ShardwiseError
 from shardwise.engines.options import Options
-from shardwise.engines.ranks.attempt import fresh_store
 from shardwise.engines.ranks.devices import choose_device
 from shardwise.engines.ranks.groups import Groups
 from shardwise.engines.ranks.nodes import ranks_per_node
 from shardwise.engines.ranks.preemption import end_with_torchrun
-from shardwise.engines.ranks.store import meeting_place
+from shardwise.engines.ranks.store import fresh_store, meeting_place
 
 #: With its process, what closes each engine that was dropped without `close`. Its threads would poll for good.
 _abandoned: list[tuple[int, Callable[[], object]]] = []
@@ -109,9 +108,8 @@ class World:
             else:
                 group = self._groups.make(parts, "gloo", interruptible=False)
                 assert self._recovery is not None
-                self._locksteps[parts] = self._recovery.subgroups[group.group_name] = self._connect_lockstep(
-                    group
-                )
+                self._locksteps[parts] = self._connect_lockstep(group)
+                self._recovery.subgroups[group.group_name] = self._locksteps[parts]
         return self._locksteps[parts]
 
     def waiting(self, activity: str) -> AbstractContextManager[None]:
@@ -180,9 +178,8 @@ class World:
 
     def is_outdated(self) -> bool:
         """Whether the process has forked, or has joined or left a group, since this was made."""
-        return os.getpid() != self._pid or self.size != (
-            dist.get_world_size() if dist.is_initialized() else 1
-        )
+        size = dist.get_world_size() if dist.is_initialized() else 1
+        return os.getpid() != self._pid or self.size != size
 
     def require_group(self) -> None:
         """Give a process that stands alone a group of one, for the parts of torch that need one."""

@@ -20,7 +20,7 @@ from shardwise.engines.errors import ConfigError, PeerError, ShardwiseError
 from shardwise.engines.launch import RankError, launch, rendezvous
 from shardwise.engines.launch.failures import Failure, causes_first
 from shardwise.engines.launch.rendezvous import Rendezvous
-from shardwise.engines.ranks.attempt import fresh_store
+from shardwise.engines.ranks.store import fresh_store
 from tests.cli.processes import Job
 from tests.ranks import free_port
 
