@@ -8,13 +8,14 @@ from typing import Any
 from torch.optim import Optimizer
 
 from shardwise.engines.checkpoint import loading, saving
-from shardwise.engines.checkpoint.agreement import on_every_rank
+from shardwise.engines.checkpoint.agreement import AllOrNone, require_same_call
 from shardwise.engines.checkpoint.background import BackgroundSave
 from shardwise.engines.checkpoint.history import Run
 from shardwise.engines.checkpoint.requests import Connection
 from shardwise.engines.checkpoint.storage import Location, locate
+from shardwise.engines.checkpoint.values import LiveState, kind_of
 from shardwise.engines.collectives.lockstep import Lockstep
-from shardwise.engines.errors import CheckpointError, ConfigError
+from shardwise.engines.errors import ConfigError
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.precision import LossScaler
@@ -47,16 +48,16 @@ class Checkpoints:
             raise ConfigError(f"keep_last takes a whole number from 1 up, or None, not {keep_last!r}.")
         if not objects:
             raise ConfigError("Say what to save, by keyword: engine.save(path, model=model, ...).")
-        location, objects = self._enter(saving.ACTIVITY, path, objects, background=background)
-        parallelism = self._parallelism
-        save = saving.begin_save(
-            location, objects, self._scaler, self._prepared, parallelism, self._run, keep_last
+        location, live = self._enter(saving.ACTIVITY, path, objects, background=background)
+        save, lockstep = (
+            saving.begin_save(location, live, self._run, keep_last),
+            self._parallelism.world.lockstep,
         )
         if not background:
-            save.finish(parallelism.world.lockstep)
+            save.finish(lockstep)
             return None
         refusal = f"Cannot copy the state for {location}. Save with background=False."
-        on_every_rank(parallelism.world.lockstep, saving.ACTIVITY, refusal, save.detach_from_training)
+        AllOrNone(lockstep, saving.ACTIVITY, refusal).on_every_rank(save.detach_from_training)
         self._pending = BackgroundSave(
             functools.partial(save.finish, self._background_lockstep), path=str(location)
         )
@@ -65,10 +66,8 @@ class Checkpoints:
     def load(
         self, path: str | os.PathLike[str], objects: Mapping[str, Any], **options: bool
     ) -> dict[str, Any] | None:
-        location, objects = self._enter(loading.ACTIVITY, path, objects, **options)
-        return loading.load(
-            location, objects, self._scaler, self._prepared, self._parallelism, self._run, **options
-        )
+        location, live = self._enter(loading.ACTIVITY, path, objects, **options)
+        return loading.load(location, live, self._run, **options)
 
     def wait(self) -> None:
         """Wait for a background save, and raise if it failed."""
@@ -78,7 +77,7 @@ class Checkpoints:
 
     def _enter(
         self, activity: str, path: str | os.PathLike[str], objects: Mapping[str, Any], **options: bool
-    ) -> tuple[Location, dict[str, Any]]:
+    ) -> tuple[Location, LiveState]:
         """Check that all ranks make the same call, after the last background save has ended."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise ConfigError(f"{activity} takes a path first, not {path!r:.60}.")
@@ -91,21 +90,15 @@ class Checkpoints:
                     f"'{name}' is an option of {activity} and takes True or False, not {value!r:.60}."
                 )
         objects = {name: current(value) for name, value in objects.items()}
-        kinds = [f"{name}=<{loading.kind_of(value)}>" for name, value in sorted(objects.items())]
-        call = ", ".join([repr(os.fspath(path)), *kinds, *(f"{name}={on}" for name, on in options.items())])
-        calls = self._parallelism.world.lockstep.gather(activity, call)
-        for rank, other in enumerate(calls):
-            if other != calls[0]:
-                raise CheckpointError(
-                    f"Rank 0 called {activity}({calls[0]}) and rank {rank} called {activity}({other}). "
-                    "All ranks must pass the same path and keywords, because they share one checkpoint."
-                )
+        kinds = [f"{name}=<{kind_of(value)}>" for name, value in sorted(objects.items())]
+        arguments = [repr(os.fspath(path)), *kinds, *(f"{name}={on}" for name, on in options.items())]
+        require_same_call(self._parallelism.world.lockstep, activity, arguments)
         self.wait()
         for _, value in sorted(objects.items()):
             if isinstance(value, Optimizer) and self._is_prepared(value):
                 self._prepared.bind(value).refresh()
         self._parallelism.masters.absorb()
-        return location, objects
+        return location, LiveState(objects, self._parallelism, self._prepared, self._scaler)
 
     def _is_prepared(self, optimizer: Optimizer) -> bool:
         return any(current(parameter) in self._prepared.parameters for parameter in parameters_of(optimizer))

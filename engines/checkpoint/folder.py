@@ -27,9 +27,8 @@ from shardwise.engines.checkpoint.manifest import (
     parsed,
     serialise,
 )
-from shardwise.engines.checkpoint.storage import DiskPath, Location, locate
+from shardwise.engines.checkpoint.storage import DiskPath, Location, locate, sync_file, sync_folder
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.files import sync_file, sync_folder
 
 #: `from_pretrained` takes a model's single file, or its index and the numbered files that this lists.
 _WEIGHTS = re.compile(r"(?P<model>.+?)(?P<number>(-b)?-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -157,9 +156,10 @@ def merge(draft: Path, folder: Location) -> None:
 
     def send(names: Iterable[str]) -> None:
         for name in sorted(names):
-            merge(draft / name, folder / name) if (draft / name).is_dir() else (folder / name).take(
-                draft / name
-            )
+            if (draft / name).is_dir():
+                merge(draft / name, folder / name)
+            else:
+                (folder / name).take(draft / name)
 
     send(new - switches - configs)
     # A folder that does not load is better than weights under another model's config.

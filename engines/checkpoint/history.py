@@ -35,22 +35,16 @@ class Saved:
     timed: bool
 
 
-class _Choice(NamedTuple):
-    folder: Location | None
-    #: Warnings about what was passed over.
-    doubts: list[str]
-    highest: int
-
-
 class Found(NamedTuple):
     """What a path stands for. It travels between ranks, each of which has its own connection to a store."""
 
     #: Of the checkpoint in that folder. Empty for the path itself, and None if there is none.
     name: str | None
-    #: None for a plain file.
-    manifest: bytes | None
+    #: Warnings about what was passed over.
     doubts: list[str]
     highest: int
+    #: None for a plain file, and until it has been read.
+    manifest: bytes | None = None
 
     def within(self, path: Location) -> Location:
         return path / self.name if self.name else path
@@ -77,12 +71,12 @@ def latest(folder: str | os.PathLike[str]) -> Path | str | None:
     """
     location = locate(folder)
     try:
-        choice = _choose(location)
+        found = _choose(location)
     except OSError as error:
         raise CheckpointError(f"Cannot look for checkpoints in {location}. {reason(error)}") from None
-    for doubt in choice.doubts:
+    for doubt in found.doubts:
         warnings.warn(doubt, stacklevel=2)
-    return None if choice.folder is None else choice.folder.given
+    return None if found.name is None else found.within(location).given
 
 
 def in_order(folder: str | os.PathLike[str] | Location) -> list[Path | str]:
@@ -95,12 +89,11 @@ def in_order(folder: str | os.PathLike[str] | Location) -> list[Path | str]:
 def find(path: Location) -> Found:
     """The latest checkpoint, with its manifest."""
     for _ in range(ATTEMPTS):
-        folder, doubts, highest = _choose(path)
-        if folder is None:
-            return Found(None, None, doubts, highest)
+        if (found := _choose(path)).name is None:
+            return found
         with contextlib.suppress(FileNotFoundError):
-            return Found("" if folder == path else folder.name, (folder / MANIFEST).read(), doubts, highest)
-    raise CheckpointError(f"{folder}/{MANIFEST} is listed, but cannot be read.")
+            return found._replace(manifest=(found.within(path) / MANIFEST).read())
+    raise CheckpointError(f"{found.within(path) / MANIFEST} is listed, but cannot be read.")
 
 
 def order_of(saved: Saved) -> tuple[int, str]:
@@ -108,9 +101,9 @@ def order_of(saved: Saved) -> tuple[int, str]:
     return saved.stamp.order, saved.folder.name
 
 
-def _choose(folder: Location) -> _Choice:
+def _choose(folder: Location) -> Found:
     if (itself := inspect(folder)) is not None and itself.has_manifest:
-        return _Choice(folder, [], itself.highest)
+        return Found("", [], itself.highest)
     seen = None
     for _ in range(ATTEMPTS):
         # A running job may finish one checkpoint after it was seen, and remove another before that is.
@@ -132,7 +125,7 @@ def _choose(folder: Location) -> _Choice:
                 f"{one} may be a newer checkpoint, but there is no permission to read it. {instead}"
             )
     highest = max((saved.highest for saved in saves), default=0)
-    return _Choice(None if chosen is None else chosen.folder, doubts, highest)
+    return Found(None if chosen is None else chosen.folder.name, doubts, highest)
 
 
 def inspect(folder: Location) -> Saved | None:
@@ -145,11 +138,9 @@ def inspect(folder: Location) -> Saved | None:
     stamp = stamps[-1] if stamps else None
     try:
         if has_manifest and not len(own) == len(stamps) == 1:
-            try:
-                with parsed((folder / MANIFEST).read(), folder) as body:
-                    stamp = Stamp.of_body(body)
-            except CheckpointError:  # a load reports it, so that it is not passed over in silence
-                pass
+            # A load reports a damaged one, so that it is not passed over in silence.
+            with contextlib.suppress(CheckpointError), parsed((folder / MANIFEST).read(), folder) as body:
+                stamp = Stamp.of_body(body)
         if stamp is None:
             dated = [MANIFEST] if has_manifest else [files[0] for files in own.values()]
             stamp = Stamp(max((folder / name).modified_ns() for name in dated), "")
@@ -199,11 +190,8 @@ def ancestors(checkpoint: Location, stamp: Stamp | None = None) -> list[Location
         was_interrupted = not saved.has_manifest and saved.stamp.token in interrupted
         return saved.stamp.order <= lineage.get(saved.stamp.writer, -1) or was_interrupted
 
-    return [
-        saved.folder
-        for saved in sorted(beside(checkpoint, only_series=True), key=order_of)
-        if is_ancestor(saved)
-    ]
+    ordered = sorted(beside(checkpoint, only_series=True), key=order_of)
+    return [saved.folder for saved in ordered if is_ancestor(saved)]
 
 
 class Run:

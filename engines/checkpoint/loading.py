@@ -1,138 +1,105 @@
 """One load: all ranks check the files and the fit, and only then does any live state change."""
 
 import contextlib
-import dataclasses
-import functools
 import itertools
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.engines.checkpoint.agreement import on_every_rank
+from shardwise.engines.checkpoint.agreement import AllOrNone
 from shardwise.engines.checkpoint.history import ATTEMPTS, Found, Run, find
 from shardwise.engines.checkpoint.manifest import MANIFEST, Contents, by_token
 from shardwise.engines.checkpoint.models import plan_average, plan_module, widen_unprepared
-from shardwise.engines.checkpoint.optimizers import parameter_names, plan_optimizer
+from shardwise.engines.checkpoint.optimizers import plan_optimizer
 from shardwise.engines.checkpoint.plain_files import open_plain_file
 from shardwise.engines.checkpoint.storage import DiskPath, Location
-from shardwise.engines.checkpoint.values import Replacement, access, plan_randomness, read_value
+from shardwise.engines.checkpoint.values import (
+    LiveState,
+    LoadPlan,
+    kind_of,
+    plan_randomness,
+    plan_value,
+    read_value,
+)
 from shardwise.engines.errors import CheckpointError, suggest
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.precision import LossScaler
-from shardwise.engines.training.averaging import WeightAverage
-from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.update import parameters_of
-
-T = TypeVar("T")
 
 ACTIVITY = "engine.load"
 _USERS_CALL = 4  # as a warning's stacklevel
 _KIND_WORDS = {"module": "a model", "optimizer": "an optimizer", "average": "a weight average"}
-
-
-def kind_of(value: Any) -> str:
-    kinds = {nn.Module: "module", Optimizer: "optimizer", WeightAverage: "average"}
-    return next((kind for base, kind in kinds.items() if isinstance(value, base)), None) or access(value).kind
-
-
-@dataclasses.dataclass
-class _Plan:
-    #: Takes back what has changed, for as long as the load may still be refused.
-    undo: contextlib.ExitStack
-    replacements: list[Replacement] = dataclasses.field(default_factory=list)
-    #: Steps that no longer depend on what the checkpoint holds.
-    writes: list[Callable[[], object]] = dataclasses.field(default_factory=list)
-    values: dict[str, Any] = dataclasses.field(default_factory=dict)
-    #: Warnings about what is left out.
-    omissions: list[str] = dataclasses.field(default_factory=list)
-
-    def replace(self) -> None:
-        for replacement in self.replacements:
-            self.undo.callback(replacement.undo)
-            replacement.apply()
+_PLANNERS: dict[str, Any] = {"module": plan_module, "optimizer": plan_optimizer, "average": plan_average}
 
 
 def load(
-    path: Location,
-    objects: Mapping[str, Any],
-    scaler: LossScaler | None,
-    prepared: Prepared,
-    parallelism: Parallelism,
-    run: Run,
-    *,
-    strict: bool,
-    missing_ok: bool,
-    restore_rng: bool,
+    path: Location, live: LiveState, run: Run, *, strict: bool, missing_ok: bool, restore_rng: bool
 ) -> dict[str, Any] | None:
-    world, lockstep = parallelism.world, parallelism.world.lockstep
-
-    def together(work: Callable[[], T]) -> T:
-        return on_every_rank(lockstep, ACTIVITY, f"Cannot load {source}, and nothing was changed.", work)
-
-    def on_rank_zero(work: Callable[[], Any]) -> Any:
-        return lockstep.broadcast(ACTIVITY, together(lambda: work() if world.rank == 0 else None))
-
-    def open_and_plan(found: Found, opened: contextlib.ExitStack) -> tuple[Contents, _Plan]:
-        def open_source() -> Contents:
-            if found.manifest is not None:
-                contents = Contents.of(source, found.manifest, world.rank, world.size)
-                return opened.enter_context(contextlib.closing(contents))
-            kinds = {name: kind_of(value) for name, value in objects.items()}
-            return open_plain_file(source, opened.enter_context(source.reading()), kinds)
-
-        def plan_load() -> _Plan:
-            plan = _Plan(opened.enter_context(contextlib.ExitStack()))
-            if parallelism.options.master_weights:
-                plan.omissions += widen_unprepared(objects, contents, prepared, plan.undo)
-            return _plan(plan, contents, objects, scaler, parallelism, strict, restore_rng)
-
-        contents = together(open_source)
-        if found.manifest is not None:
-            together(lambda: contents.verify(world.rank, world.size))
-        return contents, together(plan_load)
-
+    parallelism, world = live.parallelism, live.parallelism.world
     with contextlib.ExitStack() as opened:
         for attempt in itertools.count(1):
-            source = path
             # Rank 0 chooses, so that all load one checkpoint even while another job is saving.
-            found = on_rank_zero(lambda: _find(path, missing_ok=missing_ok))
+            found = checking(path, parallelism).on_rank_zero(_find, path, missing_ok=missing_ok)
             run.saw(found.highest)
             for doubt in found.doubts:
                 warnings.warn(doubt, stacklevel=_USERS_CALL)
             if found.name is None:
                 return None
             source = found.within(path)
+            ranks = checking(source, parallelism)
             try:
-                contents, plan = open_and_plan(found, opened)
+                contents = ranks.on_every_rank(_open, source, found.manifest, live, opened)
+                ranks.on_every_rank(contents.verify, world.rank, world.size)
+                plan = LoadPlan(live, contents, strict, opened.enter_context(contextlib.ExitStack()))
+                ranks.on_every_rank(_plan_objects, plan, restore_rng=restore_rng)
                 break
             except CheckpointError:
                 opened.close()
-                if attempt == ATTEMPTS or not on_rank_zero(functools.partial(found.was_replaced, path)):
+                if attempt == ATTEMPTS or not ranks.on_rank_zero(found.was_replaced, path):
                     raise
         for omission in plan.omissions:
             warnings.warn(f"Loading {source} in part. {omission}", stacklevel=_USERS_CALL)
-        together(plan.replace)
+        ranks.on_every_rank(_call_each, plan.replacements)
         plan.undo.pop_all()
-        with torch.no_grad():
-            refusal = f"Loading {source} failed halfway, so the objects hold a mix of old and new state."
-            on_every_rank(lockstep, ACTIVITY, refusal, lambda: [write() for write in plan.writes])
-    parallelism.publish(_parameters(objects))
+        write(plan.writes, source, live.objects, parallelism)
     run.saw(max(contents.lineage.values(), default=0))
     trained = {name for name, entry in contents.objects.items() if entry["kind"] in ("module", "optimizer")}
-    takes_all = restore_rng and trained <= objects.keys()  # else it borrows another run's weights
+    takes_all = restore_rng and trained <= live.objects.keys()  # else it borrows another run's weights
     if takes_all and contents.lineage and world.rank == 0:
         with contextlib.suppress(OSError):  # it is then a fork, which removes nothing but its own
             run.resume(source.absolute(), contents.lineage)
     return plan.values
 
 
+def checking(source: object, parallelism: Parallelism) -> AllOrNone:
+    """For the steps of a load that can still be taken back."""
+    return AllOrNone(parallelism.world.lockstep, ACTIVITY, f"Cannot load {source}, and nothing was changed.")
+
+
+def write(
+    steps: Iterable[Callable[[], object]],
+    source: object,
+    objects: Mapping[str, Any],
+    parallelism: Parallelism,
+) -> None:
+    """All ranks must call. Take the steps that fill `objects`, and bring the new weights to all that need them."""
+    refusal = f"Loading {source} failed halfway, so the objects hold a mix of old and new state."
+    with torch.no_grad():
+        AllOrNone(parallelism.world.lockstep, ACTIVITY, refusal).on_every_rank(_call_each, steps)
+    parallelism.publish(_parameters(objects))
+
+
+def _call_each(steps: Iterable[Callable[[], object]]) -> None:
+    for step in steps:
+        step()
+
+
 def _find(path: Location, *, missing_ok: bool) -> Found:
     if path.is_file():
-        return Found("", None, [], 0)
+        return Found("", [], 0)
     if (found := find(path)).name is not None:
         return found
     names = path.names()
@@ -152,43 +119,36 @@ def _find(path: Location, *, missing_ok: bool) -> Found:
     raise CheckpointError(" ".join([f"It has no {MANIFEST}, and nor has any folder in it.", *found.doubts]))
 
 
-def _plan(
-    plan: _Plan,
-    contents: Contents,
-    objects: Mapping[str, Any],
-    scaler: LossScaler | None,
-    parallelism: Parallelism,
-    strict: bool,
-    restore_rng: bool,
-) -> _Plan:
-    names = parameter_names(objects)
-    omissions = None if strict else plan.omissions
+def _open(
+    source: Location, manifest: bytes | None, live: LiveState, opened: contextlib.ExitStack
+) -> Contents:
+    if manifest is not None:
+        world = live.parallelism.world
+        return opened.enter_context(contextlib.closing(Contents.of(source, manifest, world.rank, world.size)))
+    kinds = {name: kind_of(value) for name, value in live.objects.items()}
+    return open_plain_file(source, opened.enter_context(source.reading()), kinds)
+
+
+def _plan_objects(plan: LoadPlan, *, restore_rng: bool) -> None:
+    live, contents = plan.live, plan.contents
+    if live.parallelism.options.master_weights:
+        widen_unprepared(plan)
     # Models first, whose mismatch says more than that of their optimizer.
-    for name, value in sorted(objects.items(), key=lambda item: kind_of(item[1]) != "module"):
+    for name, value in sorted(live.objects.items(), key=lambda item: kind_of(item[1]) != "module"):
         if name not in contents.objects:
             raise CheckpointError(f"It holds nothing named '{name}'. {suggest(name, contents.objects)}")
         entry = contents.objects[name]
         there, here = (_KIND_WORDS.get(kind, "other state") for kind in (entry["kind"], kind_of(value)))
         if there != here:
             raise CheckpointError(f"'{name}' is {there} there and {here} here. Use the keywords of the save.")
-        if isinstance(value, nn.Module):
-            plan.writes.append(plan_module(name, value, entry, contents, parallelism, omissions))
-        elif isinstance(value, Optimizer):  # before any weight changes, as a subclass may refuse its state
-            plan.writes.insert(0, plan_optimizer(name, value, names, entry, contents, parallelism))
-        elif isinstance(value, WeightAverage):
-            plan.writes.append(plan_average(name, value, entry, contents, omissions))
-        else:
-            plan.replacements.append(Replacement(name, value, entry, contents, parallelism))
-            if entry["kind"] == "value":
-                plan.values[name] = plan.replacements[-1].state
+        _PLANNERS.get(entry["kind"], plan_value)(name, value, entry, plan)
     for name, entry in contents.objects.items():
-        if entry["kind"] == "value" and name not in objects:
-            plan.values[name] = read_value(name, entry, contents, parallelism)
-    if scaler is not None and "scaler" in contents.run:
-        plan.replacements.append(Replacement("scaler", scaler, contents.run["scaler"], contents, parallelism))
+        if entry["kind"] == "value" and name not in live.objects:
+            plan.values[name] = read_value(name, entry, plan)
+    if live.scaler is not None and "scaler" in contents.run:
+        plan_value("scaler", live.scaler, contents.run["scaler"], plan)
     if restore_rng:
-        plan.writes.append(plan_randomness(contents, parallelism))
-    return plan
+        plan.writes.append(plan_randomness(contents, live.parallelism))
 
 
 def _parameters(objects: Mapping[str, Any]) -> list[Tensor]:

@@ -32,7 +32,7 @@ OWN_FILE = re.compile(
 )
 
 #: One saved object: its `kind`, and what that kind needs.
-Entry = dict[str, Any]
+SavedObject = dict[str, Any]
 
 
 class Stamp(NamedTuple):
@@ -96,26 +96,15 @@ def parsed(content: bytes, folder: Location) -> Iterator[dict[str, Any]]:
 
 def files_of(folder: Location, body: Mapping[str, Any]) -> list[DataFile]:
     files: list[DataFile] = []
-    spool = Spool()
+    kind: Any = DataFile if isinstance(folder, DiskPath) else functools.partial(RemoteFile, spool=Spool())
     for file in body["files"]:
         if not OWN_FILE.fullmatch(file["name"]):
             raise ValueError(f"{file['name']} is no name of a data file")
-        cuts = [file.get("piece_bytes"), file.get("part_bytes")]
-        if not _are_counts(
-            [file["bytes"], file.get("index_at", 0), *(cut - 1 for cut in cuts if cut is not None)]
-        ):
+        cuts = {key: file[key] for key in ("piece_bytes", "part_bytes") if file.get(key) is not None}
+        if not _are_counts([file["bytes"], file.get("index_at", 0), *(cut - 1 for cut in cuts.values())]):
             raise ValueError(f"{file['name']} has impossible sizes")
-        described = (
-            folder,
-            file["name"],
-            file["bytes"],
-            file["sha256"],
-            cuts[0],
-            cuts[1],
-            file.get("index_at"),
-        )
         files.append(
-            DataFile(*described) if isinstance(folder, DiskPath) else RemoteFile(*described, spool=spool)
+            kind(folder, file["name"], file["bytes"], file["sha256"], index_at=file.get("index_at"), **cuts)
         )
     return files
 
@@ -131,11 +120,11 @@ class Contents:
     """What there is to load."""
 
     path: Location
-    objects: dict[str, Entry]
+    objects: dict[str, SavedObject]
     tensors: dict[str, StoredTensor]
     files: list[DataFile] = dataclasses.field(default_factory=list)
     #: The loss scaler and the random generators, which a file of weights does not have.
-    run: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    run: dict[str, SavedObject] = dataclasses.field(default_factory=dict)
     world_size: int = 1
     lineage: dict[str, int] = dataclasses.field(default_factory=dict)
     #: By file and tensor id: the position, offsets and sizes of each box. From the manifest, before format 3.
@@ -163,7 +152,7 @@ class Contents:
 
     def verify(self, rank: int = 0, size: int = 1) -> None:
         """This rank's share of the checks. A file on a disk is read by one rank, the same that wrote it."""
-        if rank == 0:
+        if rank == 0 and self.files:
             check_sizes(self.path, self.files)
         for file in self.files[:MOST_OPEN_FILES]:
             with contextlib.suppress(FileNotFoundError):  # which whoever reads it reports
@@ -210,9 +199,8 @@ class Contents:
         for name, boxes in index.items():
             tensor = self.tensors[name]
             for _, position, offsets, sizes in boxes:
-                if not _are_counts([position, *offsets, *sizes]) or not len(offsets) == len(sizes) == len(
-                    tensor.shape
-                ):
+                has_its_dimensions = len(offsets) == len(sizes) == len(tensor.shape)
+                if not has_its_dimensions or not _are_counts([position, *offsets, *sizes]):
                     raise self._misfit(name)
                 spans.append((position, position + math.prod(sizes) * tensor.dtype.itemsize, name))
         for (_, stop, name), (start, _, other) in itertools.pairwise([*sorted(spans), (end, end, "its end")]):

@@ -1,9 +1,9 @@
 """Modules and weight averages: tensors by name, which load in place, box by box."""
 
 import collections
-import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.engines import compat
-from shardwise.engines.checkpoint.manifest import Contents, Entry
+from shardwise.engines.checkpoint.manifest import Contents, SavedObject
 from shardwise.engines.checkpoint.tensors import Contribution, Copy, StoredTensor, plan_fill
-from shardwise.engines.checkpoint.tree import Tree, tensor_id
+from shardwise.engines.checkpoint.tree import Tree
+from shardwise.engines.checkpoint.values import LiveState, LoadPlan
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.modules import quantized
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.training.averaging import WeightAverage
-from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.state import Part
 from shardwise.engines.training.update import parameters_of
 
@@ -27,104 +27,74 @@ _KEYS_IN_A_MESSAGE = 6
 _NOTES = object()
 
 
-def describe_module(
-    name: str, module: nn.Module, parallelism: Parallelism, contribution: Contribution
-) -> Entry:
-    state = _live_state(module, parallelism)
+def describe_module(name: str, module: nn.Module, live: LiveState, contribution: Contribution) -> SavedObject:
+    module = compat.uncompiled(module)
+    state = _state_in_parts(module, live.parallelism)
     elsewhere = _modules_elsewhere(module)
     # A rank that does not run a layer has stale extra state for it.
     state = {k: v for k, v in state.items() if isinstance(v, Part) or k.rpartition(".")[0] not in elsewhere}
-    named = compat.uncompiled(module).named_buffers(remove_duplicate=False)
-    buffers = [key for key in (compat.plain_key(key) for key, _ in named) if key in state]
-    layers = quantized.layers(compat.uncompiled(module))  # which no export may cast, as it casts no buffer
-    exact = (
-        f"{path}.{key}".lstrip(".")
-        for one, path in layers.items()
-        for key in ("weight", *quantized.tensors(one))
-    )
-    buffers += filter(state.__contains__, exact)
+    buffers = [compat.plain_key(key) for key, _ in module.named_buffers(remove_duplicate=False)]
+    for layer, path in quantized.layers(module).items():  # which no export may cast, as it casts no buffer
+        buffers += [f"{path}.{key}".lstrip(".") for key in ("weight", *quantized.tensors(layer))]
+    buffers = [key for key in buffers if key in state]
     return {"kind": "module", "state": _describe(name, state, contribution), "buffers": buffers}
 
 
 def describe_average(
-    name: str, average: WeightAverage, objects: Mapping[str, Any], contribution: Contribution
-) -> Entry:
+    name: str, average: WeightAverage, live: LiveState, contribution: Contribution
+) -> SavedObject:
     state = _describe(name, average.parts(tied=True), contribution)
-    models = [
-        key
-        for key, value in objects.items()
-        if isinstance(value, nn.Module) and compat.uncompiled(value) is average.model
-    ]
-    return {"kind": "average", "state": state, "count": average.count, "model": next(iter(models), None)}
+    keyword = next((keyword for keyword, model in live.models.items() if model is average.model), None)
+    return {"kind": "average", "state": state, "count": average.count, "model": keyword}
 
 
-def plan_module(
-    name: str,
-    module: nn.Module,
-    entry: Entry,
-    contents: Contents,
-    parallelism: Parallelism,
-    omissions: list[str] | None,
-) -> Callable[[], None]:
-    """Refuse a mismatch, and return the function that loads. Keys on one side only go to `omissions`, if given."""
-    live, saved = _live_state(module, parallelism), entry["state"]
-    notes = _read_notes(name, module, live, saved, contents)
-    fill = plan_fill(copies_into(_match(name, live, entry, contents, omissions)))
+def plan_module(name: str, module: nn.Module, entry: SavedObject, plan: LoadPlan) -> None:
+    module, parallelism = compat.uncompiled(module), plan.live.parallelism
+    live, saved = _state_in_parts(module, parallelism), entry["state"]
+    notes = _read_notes(name, module, live, saved, plan.contents)
+    plan.writes.append(plan_fill(_match(name, live, saved, plan)))
+    plan.writes += [functools.partial(tensor.copy_, values) for tensor, values in notes]
     rest = collections.OrderedDict(
-        (key, contents.read(saved[key], parallelism.device))
+        (key, plan.contents.read(saved[key], parallelism.device))
         for key, value in live.items()
         if key in saved and not isinstance(value, Part) and value is not _NOTES
     )
     vars(rest).update(vars(live))
-
-    def load() -> None:
-        fill()
-        for tensor, values in notes:
-            tensor.copy_(values)
-        if rest:
-            compat.uncompiled(module).load_state_dict(rest, strict=False)
-
-    return load
+    if rest:
+        plan.writes.append(lambda: module.load_state_dict(rest, strict=False))
 
 
-def plan_average(
-    name: str, average: WeightAverage, entry: Entry, contents: Contents, omissions: list[str] | None
-) -> Callable[[], None]:
-    fill = plan_fill(copies_into(_match(name, average.parts(tied=True), entry, contents, omissions)))
-
-    def load() -> None:
-        fill()
-        average.resume_at(entry["count"])
-
-    return load
+def plan_average(name: str, average: WeightAverage, entry: SavedObject, plan: LoadPlan) -> None:
+    plan.writes.append(plan_fill(_match(name, average.parts(tied=True), entry["state"], plan)))
+    plan.writes.append(lambda: average.resume_at(entry["count"]))
 
 
-def widen_unprepared(
-    objects: Mapping[str, Any], contents: Contents, prepared: Prepared, undo: contextlib.ExitStack
-) -> list[str]:
+def widen_unprepared(plan: LoadPlan) -> None:
     """Make 16-bit weights that are loaded before `prepare` fp32, for it to keep as their masters.
 
-    Only a weight whose optimizer is loaded with it is sure to be prepared. Returns warnings about the others.
+    Only a weight whose optimizer is loaded with it is sure to be prepared. The others get a warning.
     """
-    optimizers = [value for value in objects.values() if isinstance(value, Optimizer)]
+    live, contents = plan.live, plan.contents
+    optimizers = [value for value in live.objects.values() if isinstance(value, Optimizer)]
     resumed = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
     rounded = []
-    for name, model in objects.items():
+    for name, model in live.models.items():
         saved = contents.objects.get(name, {}).get("state", {})
-        for key, parameter in (
-            compat.uncompiled(model).named_parameters() if isinstance(model, nn.Module) else ()
-        ):
-            if parameter in prepared.parameters or parameter.dtype not in (torch.bfloat16, torch.float16):
+        for key, parameter in model.named_parameters():
+            if parameter in live.prepared.parameters or parameter.dtype not in (
+                torch.bfloat16,
+                torch.float16,
+            ):
                 continue
             stored = contents.stored(saved.get(compat.plain_key(key)))
             if stored is None or stored.dtype != torch.float32 or not parameter.requires_grad:
                 continue
             if parameter in resumed and parameter.grad is None:
-                undo.callback(_cast, parameter, parameter.dtype)
+                plan.undo.callback(_cast, parameter, parameter.dtype)
                 _cast(parameter, torch.float32)
             else:
                 rounded.append(name)
-    return [
+    plan.omissions += [
         f"'{name}' is not prepared, so it has no masters, and its weights are rounded to 16 bits. "
         "To keep them exact, load after prepare."
         for name in dict.fromkeys(rounded)
@@ -137,28 +107,24 @@ def _cast(parameter: Tensor, dtype: torch.dtype) -> None:
 
 def part_of(tensor: Tensor, parallelism: Parallelism) -> Part:
     """This rank's part of a parameter or buffer, or of its master."""
-    return dataclasses.replace(
-        Part.of(tensor, parallelism.shard(tensor)), dtype=parallelism.masters.dtype(tensor)
-    )
+    part = Part.of(tensor, parallelism.shard(tensor))
+    return dataclasses.replace(part, dtype=parallelism.masters.dtype(tensor))
 
 
-def copies_into(pairs: list[tuple[Part, StoredTensor]]) -> list[Copy]:
-    return [(stored, box) for part, stored in pairs for box in part.boxes]
-
-
-def require_values(where: str, part: Part) -> None:
+def copies_into(part: Part, stored: StoredTensor, where: str) -> list[Copy]:
     if any(box.values.is_meta for box in part.boxes):
         raise CheckpointError(
             f"{where} is on the meta device and can take no values. Prepare the model first."
         )
+    return [(stored, box) for box in part.boxes]
 
 
-def _live_state(module: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
+def _state_in_parts(module: nn.Module, parallelism: Parallelism) -> dict[str, Any]:
     """The state_dict, with a `Part` for each parameter and buffer.
 
     A tensor that a state_dict hook has made stays as it is, because writing to it would load nothing.
     """
-    state = compat.uncompiled(module).state_dict(keep_vars=True)
+    state = module.state_dict(keep_vars=True)
     beside = [tensor for layer in quantized.layers(module) for tensor in quantized.tensors(layer).values()]
     own = set(map(id, (*module.parameters(), *module.buffers(), *beside)))
     parts: dict[int, Part] = {}
@@ -178,7 +144,7 @@ def _read_notes(
 ) -> list[tuple[Tensor, Tensor]]:
     """Takes them out of `live`. Codes never load without the scales that belong to them."""
     pairs = []
-    for layer, path in quantized.layers(compat.uncompiled(module)).items():
+    for layer, path in quantized.layers(module).items():
         prefix = f"{path}." if path else ""
         keys = [prefix + key for key in (quantized.notes_key(layer), *quantized.tensors(layer))]
         if f"{prefix}weight" not in saved or f"{prefix}weight" not in live:
@@ -198,7 +164,7 @@ def _read_notes(
 def _modules_elsewhere(module: nn.Module) -> set[str]:
     return {
         compat.plain_key(path)
-        for path, inner in compat.uncompiled(module).named_modules()
+        for path, inner in module.named_modules()
         if (parameters := list(inner.parameters())) and all(parameter.is_meta for parameter in parameters)
     }
 
@@ -208,54 +174,47 @@ def _describe(name: str, state: Mapping[str, Any], contribution: Contribution) -
     trees: dict[int, Tree] = {}
     for key, value in state.items():
         if id(value) not in trees:
-            where = f"{name}/{key}"
-            trees[id(value)] = (
-                contribution.part(where, value)
-                if isinstance(value, Part)
-                else contribution.value(value, where)
-            )
+            trees[id(value)] = contribution.tree(value, f"{name}/{key}")
     return {key: trees[id(value)] for key, value in state.items()}
 
 
-def _match(
-    name: str, live: Mapping[str, Any], entry: Entry, contents: Contents, omissions: list[str] | None
-) -> list[tuple[Part, StoredTensor]]:
-    saved, strict = entry["state"], omissions is None
-    found: dict[int, str] = {}
+def _match(name: str, live: Mapping[str, Any], saved: Mapping[str, Tree], plan: LoadPlan) -> list[Copy]:
+    """Refuse a mismatch. Unless the load is strict, keys on one side only are omissions."""
+    #: By part: the first of its keys, and what is stored under that.
+    found: dict[int, tuple[str, StoredTensor]] = {}
     copies, misshapen, untied = [], [], []
     for key, value in live.items():
         if key not in saved or not isinstance(value, Part | Tensor):
             continue
-        stored = contents.stored(saved[key])
+        stored = plan.contents.stored(saved[key])
         if stored is not None and stored.shape != value.shape:
             misshapen.append(f"{key} is {tuple(stored.shape)} there and {tuple(value.shape)} here")
         elif isinstance(value, Part) and stored is None:
             misshapen.append(f"{key} is no dense tensor there")
         elif isinstance(value, Part) and stored is not None:
-            require_values(f"{name}/{key}", value)
-            first = found.setdefault(id(value), key)
-            if first == key:
-                copies.append((value, stored))
-            elif tensor_id(saved[first]) != tensor_id(saved[key]) and not _equal(copies, value, stored):
-                untied.append(f"{first} and {key}")
+            first_key, first = found.setdefault(id(value), (key, stored))
+            if first_key == key:
+                copies += copies_into(value, stored, f"{name}/{key}")
+            elif first is not stored and not first.whole().equal(stored.whole()):
+                untied.append(f"{first_key} and {key}")
     # safetensors files list a tied weight under one of its keys.
     missing = [key for key, value in live.items() if key not in saved and id(value) not in found]
     unexpected = [key for key in saved if key not in live]
     faults = {"Shapes differ": misshapen, "Tied here and different there": untied}
-    if strict or len(unexpected) == len(saved) > 0:
+    if plan.strict or len(unexpected) == len(saved) > 0:
         faults |= {"Missing there": missing, "Only there": unexpected}
-    if listed := [f"{title}: {some(keys)}." for title, keys in faults.items() if keys]:
-        partial = strict and not (misshapen or untied) and len(unexpected) < len(saved)
+    if listed := titled(faults):
+        partial = plan.strict and not (misshapen or untied) and len(unexpected) < len(saved)
         remedy = "Build the model that was saved" + (", or pass strict=False." if partial else ".")
-        raise CheckpointError(" ".join([f"It holds '{name}' for another model.", *listed, remedy]))
-    if omissions is not None and (missing or unexpected):
-        left = {f"Left unfilled in '{name}'": missing, "Left unused": unexpected}
-        omissions.append(" ".join(f"{title}: {some(keys)}." for title, keys in left.items() if keys))
+        raise CheckpointError(f"It holds '{name}' for another model. {listed} {remedy}")
+    if left := titled({f"Left unfilled in '{name}'": missing, "Left unused": unexpected}):
+        plan.omissions.append(left)
     return copies
 
 
-def _equal(copies: list[tuple[Part, StoredTensor]], part: Part, stored: StoredTensor) -> bool:
-    return next(first for one, first in copies if one is part).whole().equal(stored.whole())
+def titled(lists: Mapping[str, list[str]]) -> str:
+    """A sentence for each list of keys that is not empty."""
+    return " ".join(f"{title}: {some(keys)}." for title, keys in lists.items() if keys)
 
 
 def some(keys: list[str]) -> str:

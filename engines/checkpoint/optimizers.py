@@ -1,47 +1,29 @@
 """An optimizer's groups and state, by parameter, and the parameters that it alone holds."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise.engines import compat
-from shardwise.engines.checkpoint.manifest import Contents, Entry
-from shardwise.engines.checkpoint.models import copies_into, part_of, require_values
+from shardwise.engines.checkpoint.manifest import Contents, SavedObject
+from shardwise.engines.checkpoint.models import copies_into, part_of
 from shardwise.engines.checkpoint.tensors import Contribution, Copy, fill, plan_fill
-from shardwise.engines.checkpoint.tree import dtype_name
+from shardwise.engines.checkpoint.tree import Tree, dtype_name
+from shardwise.engines.checkpoint.values import LiveState, LoadPlan
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.shards import Shard
-from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.shard_state import SHARD_KEY, unmarked
-from shardwise.engines.training.state import Part, optimizer_parts
+from shardwise.engines.training.state import optimizer_parts
 from shardwise.engines.training.update import parameters_of, stored_state
-
-#: A parameter's name is `keyword/key`: the keyword of the module that holds it, and its key there.
-Names = Mapping[Tensor, str]
-
-
-def parameter_names(objects: Mapping[str, Any]) -> Names:
-    names: dict[Tensor, str] = {}
-    for keyword, module in sorted(objects.items()):
-        if isinstance(module, nn.Module):
-            for key, parameter in compat.uncompiled(module).named_parameters():
-                names.setdefault(parameter, f"{keyword}/{compat.plain_key(key)}")
-    return names
 
 
 def describe_optimizer(
-    name: str,
-    optimizer: Optimizer,
-    names: Names,
-    prepared: Prepared,
-    parallelism: Parallelism,
-    contribution: Contribution,
-) -> Entry:
+    name: str, optimizer: Optimizer, live: LiveState, contribution: Contribution
+) -> SavedObject:
+    names, parallelism = live.names, live.parallelism
     parameters = parameters_of(optimizer)
     labels = [names.get(parameter, f"#{index}") for index, parameter in enumerate(parameters)]
     state: dict[str, dict[str, Any]] = {label: {} for label in labels}
@@ -51,18 +33,13 @@ def describe_optimizer(
             raise CheckpointError(
                 f"{where} has a key of type {type(key).__name__}. Use strings as keys of state."
             )
-        state[labels[index]][key] = (
-            contribution.part(where, value)
-            if isinstance(value, Part)
-            else contribution.value(value, where, _packages(optimizer))
-        )
+        state[labels[index]][key] = contribution.tree(value, where, _packages(optimizer))
     described = []
     for label, parameter in zip(labels, parameters, strict=True):
         dtype = dtype_name(parallelism.masters.dtype(parameter))
         described.append({"name": label, "shape": list(parameter.shape), "dtype": dtype})
-        if parameter not in names and not prepared.parameters.get(parameter):
-            part = part_of(parameter, parallelism)
-            described[-1]["value"] = contribution.part(f"{name}/{label}", part)
+        if parameter not in names and not live.prepared.parameters.get(parameter):
+            described[-1]["value"] = contribution.tree(part_of(parameter, parallelism), f"{name}/{label}")
     plain = unmarked(optimizer.state_dict())
     plain["state"] = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
     return {
@@ -70,14 +47,13 @@ def describe_optimizer(
         "classes": _classes(optimizer),
         "parameters": described,
         "state": state,
-        "rest": contribution.value(plain, name, _packages(optimizer)),
+        "rest": contribution.tree(plain, name, _packages(optimizer)),
     }
 
 
-def plan_optimizer(
-    name: str, optimizer: Optimizer, names: Names, entry: Entry, contents: Contents, parallelism: Parallelism
-) -> Callable[[], None]:
-    """Refuse a mismatch, read this rank's share of the state, and return the function that loads it."""
+def plan_optimizer(name: str, optimizer: Optimizer, entry: SavedObject, plan: LoadPlan) -> None:
+    """It reads this rank's share of the state at once."""
+    contents, parallelism = plan.contents, plan.live.parallelism
     if entry["classes"] and set(entry["classes"]).isdisjoint(_classes(optimizer)):
         raise CheckpointError(
             f"It holds '{name}' for {entry['classes'][0]}, not {type(optimizer).__name__}. "
@@ -86,22 +62,31 @@ def plan_optimizer(
     read = functools.partial(contents.read, device=parallelism.device, packages=_packages(optimizer))
     plain = read(entry["rest"])
     parameters = parameters_of(optimizer)
-    matched = _match(name, optimizer, names, entry, plain["param_groups"])
+    matched = _match(name, optimizer, plan.live.names, entry, plain["param_groups"])
     weights, exact = [], []
     moments: list[Copy] = []
+
+    def share(tree: Tree, parameter: Tensor, shard: Shard) -> Any:
+        """This rank's share of one value. That of a per-element tensor is left for `moments` to fill."""
+        if (stored := contents.stored(tree)) is None:
+            return read(tree)
+        if not stored.shape or stored.shape != parameter.shape:
+            return contents.read(tree)
+        values = torch.empty_like(shard.values, dtype=stored.dtype)
+        moments.extend((stored, box) for box in shard.boxes(values))
+        return values
+
     for index, (parameter, saved) in enumerate(zip(parameters, matched, strict=True)):
         if (stored := contents.stored(saved.get("value"))) is not None:
-            weights.append((part_of(parameter, parallelism), stored))
-            require_values(f"{name}/{saved['name']}", weights[-1][0])
+            weights += copies_into(part_of(parameter, parallelism), stored, f"{name}/{saved['name']}")
         shard = parallelism.state_shard(parameter)
         if shard is not None and (trees := entry["state"].get(saved["name"])):
-            state = {key: _share(tree, parameter, shard, contents, moments) for key, tree in trees.items()}
-            state |= {key: read(tree) for key, tree in trees.items() if contents.stored(tree) is None}
+            state = {key: share(tree, parameter, shard) for key, tree in trees.items()}
             plain["state"][index] = state
             if saved["dtype"] == dtype_name(parallelism.masters.dtype(parameter)):
                 exact.append((parameter, state))
     fill(moments)
-    fill_weights = plan_fill(copies_into(weights))
+    fill_weights = plan_fill(weights)
     own = optimizer.state_dict()
     for group, live in zip(plain["param_groups"], own["param_groups"], strict=True):
         group |= {key: live[key] for key in ("params", "param_names") if key in live}
@@ -113,28 +98,16 @@ def plan_optimizer(
             _undo_casts(stored_state(optimizer)[parameter], state)
         fill_weights()
 
-    return load
+    plan.writes.insert(0, load)  # before any weight changes, as a subclass may refuse its state
 
 
-def plain_optimizer_state(entry: Entry, contents: Contents) -> dict[str, Any]:
+def plain_optimizer_state(entry: SavedObject, contents: Contents) -> dict[str, Any]:
     """What the optimizer's own `state_dict` would be in one process."""
     plain = contents.read(entry["rest"])
     for index, saved in enumerate(entry["parameters"]):
         if trees := entry["state"].get(saved["name"]):
             plain["state"][index] = {key: contents.read(tree) for key, tree in trees.items()}
     return plain
-
-
-def _share(tree: Any, parameter: Tensor, shard: Shard, contents: Contents, copies: list[Copy]) -> Any:
-    """This rank's share of a tensor. That of a per-element tensor is left for `copies` to fill."""
-    stored = contents.stored(tree)
-    if stored is None:
-        return None
-    if not stored.shape or stored.shape != parameter.shape:
-        return contents.read(tree)
-    values = torch.empty_like(shard.values, dtype=stored.dtype)
-    copies += [(stored, box) for box in shard.boxes(values)]
-    return values
 
 
 def _undo_casts(loaded: dict[str, Any], saved: Mapping[str, Any]) -> None:
@@ -153,7 +126,7 @@ def _undo_casts(loaded: dict[str, Any], saved: Mapping[str, Any]) -> None:
 
 
 def _match(
-    name: str, optimizer: Optimizer, names: Names, entry: Entry, groups: Sequence[Mapping[str, Any]]
+    name: str, optimizer: Optimizer, names: Mapping[Tensor, str], entry: SavedObject, groups: Sequence[Any]
 ) -> list[dict[str, Any]]:
     """The saved description of each parameter: by name where both sides have one, and else by position."""
     there, here = ([len(group["params"]) for group in side] for side in (groups, optimizer.param_groups))
@@ -187,9 +160,5 @@ def _classes(optimizer: Optimizer) -> list[str]:
 
 def _packages(optimizer: Optimizer) -> set[str]:
     """Those whose objects its state may hold. torch's own optimizers keep none, and its classes can do anything."""
-    return {base.__module__.partition(".")[0] for base in type(optimizer).__mro__} - {
-        "torch",
-        "builtins",
-        "abc",
-        "typing",
-    }
+    packages = {base.__module__.partition(".")[0] for base in type(optimizer).__mro__}
+    return packages - {"torch", "builtins", "abc", "typing"}

@@ -9,33 +9,34 @@ import itertools
 import math
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from shardwise.engines.checkpoint import folder
-from shardwise.engines.checkpoint.agreement import on_every_rank, reason
+from shardwise.engines.checkpoint.agreement import AllOrNone, reason
 from shardwise.engines.checkpoint.datafile import DataFile
 from shardwise.engines.checkpoint.history import Run
-from shardwise.engines.checkpoint.manifest import Entry, Stamp, compact, describe_file
+from shardwise.engines.checkpoint.manifest import SavedObject, Stamp, compact, describe_file
 from shardwise.engines.checkpoint.models import describe_average, describe_module
-from shardwise.engines.checkpoint.optimizers import describe_optimizer, parameter_names
+from shardwise.engines.checkpoint.optimizers import describe_optimizer
 from shardwise.engines.checkpoint.storage import DiskPath, Location, UnconfirmedError
-from shardwise.engines.checkpoint.tensors import Contribution, Outline, bytes_of, cpu_copy, tiles
-from shardwise.engines.checkpoint.tree import dtype_named
-from shardwise.engines.checkpoint.values import describe_randomness, describe_value
+from shardwise.engines.checkpoint.tensors import Contribution, bytes_of, cpu_copy
+from shardwise.engines.checkpoint.tree import dtype_name
+from shardwise.engines.checkpoint.values import LiveState, describe_randomness, describe_value, kind_of
 from shardwise.engines.collectives.lockstep import Lockstep
 from shardwise.engines.errors import CheckpointError
-from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.precision import LossScaler
-from shardwise.engines.training.averaging import WeightAverage
-from shardwise.engines.training.prepared import Prepared
+from shardwise.engines.training.state import PartOutline, tiles
 
 ACTIVITY = "engine.save"
 # Step counts and the like, which all ranks read, lie together at the start of a file.
 _SMALL_BYTES = 256
+_DESCRIBERS: dict[str, Any] = {
+    "module": describe_module,
+    "optimizer": describe_optimizer,
+    "average": describe_average,
+}
 
 
 @dataclasses.dataclass
@@ -114,44 +115,21 @@ class Save:
             )
 
 
-def begin_save(
-    path: Location,
-    objects: Mapping[str, Any],
-    scaler: LossScaler | None,
-    prepared: Prepared,
-    parallelism: Parallelism,
-    run: Run,
-    keep_last: int | None,
-) -> Save:
+def begin_save(path: Location, live: LiveState, run: Run, keep_last: int | None) -> Save:
     """All ranks must call. Nothing is written yet, and the tensors are views of the live state."""
-    world, contribution, names = parallelism.world, Contribution(), parameter_names(objects)
-    refusal = _refusal(path)
+    world, contribution = live.parallelism.world, Contribution()
+    ranks = AllOrNone(world.lockstep, ACTIVITY, _refusal(path))
     path = path.absolute()  # the program may change its directory while a background save runs
-
-    def describe(name: str, value: Any) -> Entry:
-        if isinstance(value, nn.Module):
-            return describe_module(name, value, parallelism, contribution)
-        if isinstance(value, Optimizer):
-            return describe_optimizer(name, value, names, prepared, parallelism, contribution)
-        if isinstance(value, WeightAverage):
-            return describe_average(name, value, objects, contribution)
-        return describe_value(name, value, contribution)
-
-    def describe_all() -> dict[str, dict[str, Entry]]:
-        entries = describe_randomness(parallelism.device, contribution)
-        if scaler is not None:
-            entries["scaler"] = describe_value("scaler", scaler, contribution)
-        return {"run": entries, "objects": {name: describe(name, value) for name, value in objects.items()}}
-
-    own = on_every_rank(world.lockstep, ACTIVITY, refusal, describe_all)
-    everyones = world.lockstep.gather_to(ACTIVITY, (own, contribution.outlines()))
+    own = ranks.on_every_rank(_describe, live, contribution)
+    outlines = {name: part.outline() for name, part in contribution.parts.items()}
+    everyones = world.lockstep.gather_to(ACTIVITY, (own, outlines))
     body: dict[str, Any] = {}
 
     def assign() -> list[tuple[Stamp, int, list[tuple[str, int]]]] | None:
         if everyones is None:
             return None
         tensors, duties, total = _lay_out([outlines for _, outlines in everyones])
-        body.update(saved_at_ns=time.time_ns(), engine=parallelism.name, world_size=world.size)
+        body.update(saved_at_ns=time.time_ns(), engine=live.parallelism.name, world_size=world.size)
         body.update(run.descent, tensors=tensors)
         for section, entries in own.items():
             body[section] = {name: _merge([one[section][name] for one, _ in everyones]) for name in entries}
@@ -159,8 +137,7 @@ def begin_save(
         stamp = run.stamp(path)
         return [(stamp, total, one) for one in duties]
 
-    assignments = on_every_rank(world.lockstep, ACTIVITY, refusal, assign)
-    stamp, total, duties = world.lockstep.scatter(ACTIVITY, assignments)
+    stamp, total, duties = world.lockstep.scatter(ACTIVITY, ranks.on_every_rank(assign))
     boxes = [(name, contribution.parts[name].boxes[number]) for name, number in duties]
     boxes.sort(key=lambda named: named[1].values.nbytes > _SMALL_BYTES)
     listed: dict[str, list[Any]] = {}
@@ -174,43 +151,52 @@ def begin_save(
     return Save(path, stamp, world.rank, file, [box.values for _, box in boxes], index, body, keep_last)
 
 
+def _describe(live: LiveState, contribution: Contribution) -> dict[str, dict[str, SavedObject]]:
+    """This rank's view of the manifest's `run` and `objects`."""
+    run, objects = describe_randomness(live.parallelism.device, contribution), {}
+    if live.scaler is not None:
+        run["scaler"] = describe_value("scaler", live.scaler, live, contribution)
+    for name, value in live.objects.items():
+        objects[name] = _DESCRIBERS.get(kind_of(value), describe_value)(name, value, live, contribution)
+    return {"run": run, "objects": objects}
+
+
 def _lay_out(
-    outlines: Sequence[dict[str, Outline]],
+    outlines: Sequence[dict[str, PartOutline]],
 ) -> tuple[dict[str, Any], list[list[tuple[str, int]]], int]:
     """The manifest's tensors, each rank's boxes by tensor id and number, and all their bytes.
 
     A box that several ranks hold is written by the first.
     """
-    tensors: dict[str, dict[str, Any]] = {}
+    firsts: dict[str, PartOutline] = {}
     writers: dict[str, dict[Any, int]] = {}
     duties: list[list[tuple[str, int]]] = [[] for _ in outlines]
     for rank, held in enumerate(outlines):
-        for name, (dtype, shape, boxes) in held.items():
-            tensor, taken = (
-                tensors.setdefault(name, {"dtype": dtype, "shape": shape}),
-                writers.setdefault(name, {}),
-            )
-            if (tensor["dtype"], tensor["shape"]) != (dtype, shape):
+        for name, outline in held.items():
+            first, taken = firsts.setdefault(name, outline), writers.setdefault(name, {})
+            if (first.dtype, first.shape) != (outline.dtype, outline.shape):
                 raise CheckpointError(
-                    f"{name} is {shape} {dtype} on rank {rank}, and {tensor['shape']} {tensor['dtype']} on "
-                    "another. Register a buffer that differs between ranks with persistent=False."
+                    f"{name} is {outline.shape} {dtype_name(outline.dtype)} on rank {rank}, and {first.shape} "
+                    f"{dtype_name(first.dtype)} on another. Register a buffer that differs between ranks with "
+                    "persistent=False."
                 )
-            duties[rank] += [
-                (name, number) for number, box in enumerate(boxes) if taken.setdefault(box, rank) == rank
-            ]
-    for name, tensor in tensors.items():
-        if not tiles(tensor["shape"], taken := writers[name]):
-            count, needed = sum(math.prod(sizes) for _, sizes in taken), math.prod(tensor["shape"])
+            for number, box in enumerate(outline.boxes):
+                if taken.setdefault(box, rank) == rank:
+                    duties[rank].append((name, number))
+    tensors = {}
+    for name, (dtype, shape, _) in firsts.items():
+        if not tiles(shape, taken := writers[name]):
+            count, needed = sum(math.prod(sizes) for _, sizes in taken), math.prod(shape)
             raise CheckpointError(
                 f"The ranks together hold {count:,} elements of {name}, and not each of its {needed:,} once. "
                 "All ranks must pass the same objects, prepared by this engine."
             )
-        tensor["files"] = [min(taken.values(), default=0), max(taken.values(), default=-1) + 1]
-    total = sum(math.prod(one["shape"]) * dtype_named(one["dtype"]).itemsize for one in tensors.values())
-    return tensors, duties, total
+        files = [min(taken.values(), default=0), max(taken.values(), default=-1) + 1]
+        tensors[name] = {"dtype": dtype_name(dtype), "shape": shape, "files": files}
+    return tensors, duties, sum(math.prod(one.shape) * one.dtype.itemsize for one in firsts.values())
 
 
-def _merge(entries: Sequence[Entry]) -> Entry:
+def _merge(entries: Sequence[SavedObject]) -> SavedObject:
     """One object's entry, from all ranks' views of it. The lowest rank that lists a key decides."""
     first = entries[0]
     if "ranks" in first:

@@ -5,10 +5,12 @@ Every failure is an `OSError`, and only what is really absent counts as missing.
 
 import contextlib
 import dataclasses
+import errno
 import glob
 import os
 import posixpath
 import re
+import secrets
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -17,7 +19,6 @@ from typing import Any, TypeVar
 
 from shardwise.engines.checkpoint.requests import REQUESTS, Connection, status_of
 from shardwise.engines.errors import CheckpointError, ConfigError
-from shardwise.engines.files import locked, replacing, sync_file, sync_folder
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -101,7 +102,7 @@ class DiskPath:
 
     def swap(self, content: bytes, check: Callable[[bytes | None], object], draft_name: str) -> bool:
         """Write, unless `check` of the old content raises. Returns whether no other writer could come between."""
-        with locked(self.path.parent):
+        with _locked(self.path.parent):
             check(self.read() if self.is_file() else None)
             (draft := self.path.with_name(draft_name)).write_bytes(content)
             sync_file(draft)  # here, so that a full disk is a plain failure
@@ -116,9 +117,19 @@ class DiskPath:
         """A local path with this file's content."""
         return contextlib.nullcontext(self.path)
 
-    def writing(self) -> AbstractContextManager[Path]:
-        """A local path to write to, which takes this file's place if the block ends without an error."""
-        return replacing(self.path)
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Path]:
+        """A local path to write to, which takes this file's place if the block ends without an error.
+
+        A kill or a power cut leaves the old file or the new one, whole.
+        """
+        draft = self.path.with_name(f".{self.name[:64]}.{secrets.token_hex(4)}.tmp")
+        try:
+            yield draft
+            sync_file(draft)
+            self.take(draft)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def create_folder(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -352,3 +363,36 @@ def _in_the_way(location: Location) -> CheckpointError:
 def _temporary(name: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="shardwise-", ignore_cleanup_errors=True) as folder:
         yield Path(folder, name)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """One process at a time runs the block, where the system and the file system have these locks."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked worker would keep it past close
+        yield
+
+
+def sync_file(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the folder's list of names durable."""
+    if os.name == "nt":  # which cannot open a folder
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # a file system that has no such call
+            raise
+    finally:
+        os.close(descriptor)

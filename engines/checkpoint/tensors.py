@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import hashlib
-import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,20 +11,12 @@ import torch
 from torch import Tensor
 
 from shardwise.engines.checkpoint.datafile import PIECE_BYTES, DataFile, Span, scratch
-from shardwise.engines.checkpoint.tree import Tree, dtype_name, encode
+from shardwise.engines.checkpoint.tree import Tree, encode
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.sharding.shards import Box, as_bytes, one_box
-from shardwise.engines.training.state import Part
+from shardwise.engines.training.state import Part, tiles
 
 _SLAB_BYTES = PIECE_BYTES
-
-
-class Outline(NamedTuple):
-    """A `Part` without its values. Each box is its offsets and its sizes."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    boxes: list[tuple[tuple[int, ...], tuple[int, ...]]]
 
 
 class Contribution:
@@ -34,27 +25,17 @@ class Contribution:
     def __init__(self) -> None:
         self.parts: dict[str, Part] = {}
 
-    def part(self, name: str, part: Part) -> Tree:
-        """A tensor of which other ranks hold the other boxes, under the same name."""
-        if any(box.values.is_meta for box in part.boxes):
-            raise CheckpointError(f"{name} is on the meta device and has no values. Prepare the model first.")
-        boxes = [box for box in part.boxes if part.primary and box.values.numel()]
-        self.parts[name] = dataclasses.replace(part, boxes=boxes)
-        return {"tensor": name}
-
-    def value(self, value: Any, where: str, packages: Container[str] = ()) -> Tree:
-        """Anything that this rank holds whole."""
-        return encode(value, where, self._by_content, packages)
-
-    def outlines(self) -> dict[str, Outline]:
-        return {
-            name: Outline(
-                dtype_name(part.dtype),
-                tuple(part.shape),
-                [(tuple(box.offsets), tuple(box.values.shape)) for box in part.boxes],
+    def tree(self, value: Any, where: str, packages: Container[str] = ()) -> Tree:
+        """Of a `Part`, whose other boxes other ranks add as `where` too, or of anything that this rank holds whole."""
+        if not isinstance(value, Part):
+            return encode(value, where, self._by_content, packages)
+        if any(box.values.is_meta for box in value.boxes):
+            raise CheckpointError(
+                f"{where} is on the meta device and has no values. Prepare the model first."
             )
-            for name, part in self.parts.items()
-        }
+        boxes = [box for box in value.boxes if value.primary and box.values.numel()]
+        self.parts[where] = dataclasses.replace(value, boxes=boxes)
+        return {"tensor": where}
 
     def _by_content(self, tensor: Tensor) -> str:
         """So that ranks with equal values have equal trees, and one of them writes."""
@@ -62,7 +43,7 @@ class Contribution:
         for raw in bytes_of(tensor):
             content.update(raw)
         name = f"#{content.hexdigest()[:32]}"
-        self.part(name, Part(tensor.shape, tensor.dtype, one_box(tensor), primary=True))
+        self.tree(Part(tensor.shape, tensor.dtype, one_box(tensor), primary=True), name)
         return name
 
 
@@ -80,26 +61,6 @@ def bytes_of(values: Tensor) -> Iterator[memoryview]:
         if not part.is_cpu or not part.is_contiguous() or part.is_neg():
             part = scratch(part.nbytes).view(part.dtype).view(part.shape).copy_(part)
         yield as_bytes(part).numpy().data
-
-
-def tiles(shape: Sequence[int], boxes: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bool:
-    """Whether boxes, each given by its offsets and sizes, hold every element exactly once.
-
-    A box is the signed sum of the orthants that start at its corners, and two such sums are equal only if all
-    their terms are. So this takes time in proportion to the boxes, and not to their pairs.
-    """
-    corners: collections.Counter[tuple[int, ...]] = collections.Counter()
-    for offsets, sizes in boxes:
-        if not len(offsets) == len(sizes) == len(shape):
-            return False
-        sides = list(zip(offsets, sizes, shape, strict=True))
-        if not all(0 <= at <= at + size <= length for at, size, length in sides):
-            return False
-        ends = [[end for end in [(at, 1), (at + size, -1)] if end[0] < length] for at, size, length in sides]
-        for corner in itertools.product(*ends):
-            corners[tuple(at for at, _ in corner)] += math.prod(sign for _, sign in corner)
-    expected = {(0,) * len(shape): 1} if all(shape) else {}
-    return {corner: count for corner, count in corners.items() if count} == expected
 
 
 class StoredBox(NamedTuple):
@@ -134,13 +95,9 @@ class StoredTensor:
             for box in boxes:
                 if all(overlap := _overlap(_extent(box.offsets, box.sizes), wanted)):
                     found.append(box)
-                    shared.append(
-                        (
-                            [a.start - b.start for a, b in zip(overlap, wanted, strict=True)],
-                            [*map(len, overlap)],
-                        )
-                    )
-                    missing -= math.prod(shared[-1][1])
+                    offsets = [a.start - b.start for a, b in zip(overlap, wanted, strict=True)]
+                    shared.append((offsets, [*map(len, overlap)]))
+                    missing -= math.prod(map(len, overlap))
             if missing <= 0:
                 break
         if missing or (len(found) > 1 and not tiles([*map(len, wanted)], shared)):

@@ -18,12 +18,38 @@ from shardwise.engines.sharding.shards import is_dtensor
 #: A JSON value in which every object has one key, the name of a type.
 Tree = Any
 
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise CheckpointError(f"The checkpoint holds the dtype {name!r}, which this torch does not have.")
+    return dtype
+
+
 _MAPPINGS: dict[str, Any] = {
     "counter": collections.Counter,
     "ordered_dict": collections.OrderedDict,
     "dict": dict,
 }
 _COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
+#: By tag: the types, what stands for a value of theirs, and the way back.
+_SIMPLE: dict[str, tuple[tuple[type, ...], Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "float": ((float,), repr, float),
+    "bytes": ((bytes, bytearray), lambda raw: base64.b64encode(raw).decode(), base64.b64decode),
+    "deque": (
+        (collections.deque,),
+        lambda one: [list(one), one.maxlen],
+        lambda args: collections.deque(*args),
+    ),
+    "complex": ((complex,), lambda one: [one.real, one.imag], lambda args: complex(*args)),
+    "range": ((range,), lambda one: [one.start, one.stop, one.step], lambda args: range(*args)),
+    "path": ((pathlib.PurePath,), str, pathlib.Path),
+    "dtype": ((torch.dtype,), dtype_name, dtype_named),
+    "device": ((torch.device,), str, torch.device),
+}
 
 
 def encode(value: Any, where: str, store: Callable[[Tensor], str], packages: Container[str] = ()) -> Tree:
@@ -35,10 +61,11 @@ def encode(value: Any, where: str, store: Callable[[Tensor], str], packages: Con
     def inner(item: Any, key: object = None) -> Tree:
         return encode(item, where if key is None else f"{where}[{key!r}]", store, packages)
 
-    if value is None or type(value) in (bool, int, str):
+    if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value
-    if type(value) is float:
-        return value if math.isfinite(value) else {"float": repr(value)}
+    for tag, (kinds, simplified, _) in _SIMPLE.items():
+        if (pathlib.PurePath if isinstance(value, pathlib.PurePath) else type(value)) in kinds:
+            return {tag: inner(simplified(value))}
     named = type(value).__module__, type(value).__qualname__
     is_known = _class_named(*named, packages) is type(value)
     if is_known and hasattr(value, "__tensor_flatten__"):
@@ -63,10 +90,6 @@ def encode(value: Any, where: str, store: Callable[[Tensor], str], packages: Con
     if isinstance(value, Mapping):
         tag = next((tag for tag, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
         return {tag: [[inner(key), inner(item, key)] for key, item in value.items()]}
-    if type(value) in (bytes, bytearray):
-        return {"bytes": base64.b64encode(value).decode()}
-    if type(value) is collections.deque:
-        return {"deque": [inner(list(value)), value.maxlen]}
     if isinstance(value, MutableSequence):
         return [inner(item, index) for index, item in enumerate(value)]
     for tag, kind in _COLLECTIONS.items():
@@ -74,16 +97,6 @@ def encode(value: Any, where: str, store: Callable[[Tensor], str], packages: Con
             items = [inner(item, index) for index, item in enumerate(value)]
             # Sorted, so that equal sets on two ranks are equal trees.
             return {tag: sorted(items, key=repr) if isinstance(value, set | frozenset) else items}
-    if type(value) is complex:
-        return {"complex": inner([value.real, value.imag])}
-    if type(value) is range:
-        return {"range": [value.start, value.stop, value.step]}
-    if isinstance(value, pathlib.PurePath):
-        return {"path": str(value)}
-    if isinstance(value, torch.dtype):
-        return {"dtype": dtype_name(value)}
-    if isinstance(value, torch.device):
-        return {"device": str(value)}
     if is_known and type(value).__new__ is object.__new__ and hasattr(value, "__dict__"):
         return {"object": [*named, inner(vars(value))]}
     remedy = (
@@ -120,6 +133,8 @@ def decode(
         return _MAPPINGS[tag]({inner(key): inner(item) for key, item in content})
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](inner(content))
+    if tag in _SIMPLE:
+        return _SIMPLE[tag][2](inner(content))
     match tag:
         case "tensor":
             return fetch(content)
@@ -144,38 +159,12 @@ def decode(
         case "numpy":
             array = numpy.frombuffer(fetch(content[2]).numpy().tobytes(), content[0]).copy()
             return array[0] if content[1] is None else array.reshape(content[1])
-        case "float":
-            return float(content)
-        case "bytes":
-            return base64.b64decode(content)
-        case "deque":
-            return collections.deque(*inner(content))
-        case "complex":
-            return complex(*inner(content))
-        case "range":
-            return range(*content)
-        case "path":
-            return pathlib.Path(content)
-        case "dtype":
-            return dtype_named(content)
-        case "device":
-            return torch.device(content)
     raise CheckpointError(f"The checkpoint holds a value of the unknown type {tag!r}.")
 
 
 def tensor_id(tree: Tree) -> str | None:
     """The id, if the tree is one dense tensor."""
     return tree.get("tensor", tree.get("device_tensor")) if isinstance(tree, dict) else None
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def dtype_named(name: str) -> torch.dtype:
-    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
-        raise CheckpointError(f"The checkpoint holds the dtype {name!r}, which this torch does not have.")
-    return dtype
 
 
 def _class_named(module: str, name: str, packages: Container[str]) -> Any:

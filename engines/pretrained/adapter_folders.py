@@ -14,7 +14,7 @@ from shardwise.engines import compat
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.modules import quantized
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.pretrained.conversion import Conversion
+from shardwise.engines.pretrained.conversion import renaming
 from shardwise.engines.pretrained.filling import Filling, base_state
 from shardwise.engines.pretrained.weight_files import ADAPTER_FILES, WeightFiles, find, read_json
 
@@ -61,11 +61,8 @@ def plan_adapters(folder: Path, model: Any, parallelism: Parallelism) -> list[Fi
 
 def own_keys(model: Any, keys: Container[str]) -> list[str]:
     """Those that the adapters have added to the model's state_dict."""
-    base = set(map(id, base_state(model).values()))
-    state = {compat.plain_key(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
     inside = tuple(f"{path}." for path in quantized.layers(model).values())
-    added = (key for key, tensor in state.items() if id(tensor) not in base and not key.startswith(inside))
-    return [key for key in added if key in keys]
+    return [key for key in _added_state(model) if key in keys and not key.startswith(inside)]
 
 
 def borrowed_keys(model: Any, state: dict[str, Tensor], own: Container[str]) -> list[str]:
@@ -80,6 +77,15 @@ def borrowed_keys(model: Any, state: dict[str, Tensor], own: Container[str]) -> 
     return [key for key, value in state.items() if key not in own and id(value) in chosen]
 
 
+def _live_state(model: nn.Module) -> dict[str, Tensor]:
+    return {compat.plain_key(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
+
+
+def _added_state(model: nn.Module) -> dict[str, Tensor]:
+    base = set(map(id, base_state(model).values()))
+    return {key: tensor for key, tensor in _live_state(model).items() if id(tensor) not in base}
+
+
 def _plan_adapter(folder: Path, model: Any, name: str, parallelism: Parallelism) -> Filling:
     from peft import PeftConfig, set_peft_model_state_dict
 
@@ -92,20 +98,13 @@ def _plan_adapter(folder: Path, model: Any, name: str, parallelism: Parallelism)
     files = WeightFiles(path)
     with _intercepting_load(model) as renamed:
         set_peft_model_state_dict(model, {key: files.read(key) for key in files.outlines}, name)
-    live = {compat.plain_key(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
     if config.is_prompt_learning and "prompt_embeddings" in renamed:
         renamed[f"prompt_encoder.{name}.embedding.weight"] = renamed.pop("prompt_embeddings")
-    base = set(map(id, base_state(model).values()))
-    own = {
-        k
-        for k, t in live.items()
-        if id(t) not in base and name in k.split(".") and isinstance(t, nn.Parameter)
-    }
-    filling = Filling(
-        {k: t for k, t in live.items() if k in own or k in renamed}, renamed.__getitem__, parallelism
-    )
-    conversions = [Conversion([key], lambda read, key=key: {key: read(key)}) for key in renamed]  # type: ignore[misc]
-    filling.plan(conversions, renamed)
+    added = _added_state(model)
+    own = {key for key, one in added.items() if name in key.split(".") and isinstance(one, nn.Parameter)}
+    state = {key: one for key, one in _live_state(model).items() if key in own or key in renamed}
+    filling = Filling(state, renamed.__getitem__, parallelism)
+    filling.plan([renaming(key, key) for key in renamed], renamed)
     return filling
 
 

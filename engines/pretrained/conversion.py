@@ -19,7 +19,7 @@ from torch import Tensor
 
 from shardwise.engines.modules.adapters import is_transformers_model
 
-Read = Callable[[str], Tensor]
+ReadTensor = Callable[[str], Tensor]
 
 
 @dataclasses.dataclass
@@ -27,7 +27,7 @@ class Conversion:
     """Some keys on one side, and the function that reads them and returns the other side's tensors."""
 
     sources: list[str]
-    apply: Callable[[Read], dict[str, Tensor]]
+    apply: Callable[[ReadTensor], dict[str, Tensor]]
 
 
 @dataclasses.dataclass
@@ -39,11 +39,15 @@ class Reading:
     remember: Callable[[], None] = lambda: None
 
 
+def renaming(key: str, target: str) -> Conversion:
+    return Conversion([key], lambda read: {target: read(key)})
+
+
 def into_model(model: Any, keys: Iterable[str], state: dict[str, Tensor]) -> Reading:
     """How `from_pretrained` would fill `state`, the model's own keys, from a folder's `keys`."""
     if not is_transformers_model(model):
         keys = list(keys)
-        return Reading([_renaming(k, k) for k in keys if k in state], [k for k in keys if k not in state])
+        return Reading([renaming(k, k) for k in keys if k in state], [k for k in keys if k not in state])
     if _only_renames():
         return _renamed_into(model, list(keys), state)
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -51,7 +55,7 @@ def into_model(model: Any, keys: Iterable[str], state: dict[str, Tensor]) -> Rea
 
     transforms = get_model_conversion_mapping(model)
     renamings, converters = _by_kind(transforms)
-    groups, unused = _Groups(model, converters, lambda key: key), []
+    groups, unused = _KeyGroups(model, converters, lambda key: key), []
     for key in sorted(keys, key=dot_natural_key):
         target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if target not in state and key in state:  # the folder has the model's own keys
@@ -67,7 +71,7 @@ def into_model(model: Any, keys: Iterable[str], state: dict[str, Tensor]) -> Rea
 def out_of_model(model: Any, keys: Iterable[str]) -> list[Conversion]:
     """How `save_pretrained` would name and split the model's `keys`."""
     if not is_transformers_model(model) or _only_renames():
-        return [_renaming(key, key) for key in keys]
+        return [renaming(key, key) for key in keys]
     from transformers import core_model_loading as library
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -78,12 +82,11 @@ def out_of_model(model: Any, keys: Iterable[str]) -> list[Conversion]:
     renamings, converters = _by_kind([transform.reverse_transform() for transform in reversed(transforms)])
     # Until transformers split the two steps, it renamed a converter's target before the converter ran.
     is_split = hasattr(library, "apply_converters")
-    groups = _Groups(
+    groups = _KeyGroups(
         model, converters, lambda key: library.apply_renamings(key, renamings) if is_split else key
     )
-    order: dict[str, Any] = (
-        {"reverse": True} if "reverse" in inspect.signature(library.rename_source_key).parameters else {}
-    )
+    takes_reverse = "reverse" in inspect.signature(library.rename_source_key).parameters
+    order: dict[str, Any] = {"reverse": True} if takes_reverse else {}
     for key in sorted(keys, key=library.dot_natural_key):
         target, pattern = library.apply_converters(key, converters) if is_split else (key, None)
         if pattern is None:
@@ -106,11 +109,8 @@ def without_expected(model: Any, unfilled: list[str], unused: list[str]) -> tupl
 def keys_to_save(model: Any, state: Mapping[str, Any]) -> list[str]:
     """Without those that `from_pretrained` restores by tying. A tie that the config does not know is cut."""
     tied = getattr(model, "all_tied_weights_keys", None) or {}
-    if (
-        is_transformers_model(model)
-        and _only_renames()
-        and model.config.get_text_config().tie_word_embeddings
-    ):
+    is_old = is_transformers_model(model) and _only_renames()
+    if is_old and model.config.get_text_config().tie_word_embeddings:
         marked = {key for key in state if any(re.search(one, key) for one in model._tied_weights_keys or ())}
         firsts = {id(state[key]): key for key in state if key not in marked}
         tied = {key: firsts.get(id(state[key]), "") for key in marked}
@@ -118,7 +118,7 @@ def keys_to_save(model: Any, state: Mapping[str, Any]) -> list[str]:
     return [k for k, value in state.items() if k not in ignored and state.get(tied.get(k, "")) is not value]
 
 
-class _Groups:
+class _KeyGroups:
     def __init__(self, model: Any, converters: list[Any], rename: Callable[[str], str]) -> None:
         self._model, self._rename = model, rename
         self._converters = {pattern: one for one in converters for pattern in one.source_patterns}
@@ -128,7 +128,7 @@ class _Groups:
 
     def add(self, key: str, target: str, pattern: str | None) -> None:
         if pattern is None:
-            self._renamed.append(_renaming(key, target))
+            self._renamed.append(renaming(key, target))
         else:
             self._converted.setdefault(target, {})[key] = pattern
 
@@ -138,7 +138,7 @@ class _Groups:
             for target, patterns in self._converted.items()
         ]
 
-    def _convert(self, target: str, patterns: dict[str, str], read: Read) -> dict[str, Tensor]:
+    def _convert(self, target: str, patterns: dict[str, str], read: ReadTensor) -> dict[str, Tensor]:
         converter = copy.deepcopy(self._converters[next(iter(patterns.values()))])
         for key, pattern in patterns.items():
             converter.add_tensor(target, key, pattern, functools.partial(read, key))
@@ -158,12 +158,8 @@ def _renamed_into(model: Any, keys: list[str], state: dict[str, Tensor]) -> Read
     mapping = model._checkpoint_conversion_mapping or None
     targets = model._get_key_renaming_mapping(keys, mapping, there and not here, here and not there)
     targets = {key: targets[key] if targets.get(key) in state else key for key in keys}
-    used = [_renaming(key, target) for key, target in targets.items() if target in state]
+    used = [renaming(key, target) for key, target in targets.items() if target in state]
     return Reading(used, [key for key, target in targets.items() if target not in state])
-
-
-def _renaming(key: str, target: str) -> Conversion:
-    return Conversion([key], lambda read: {target: read(key)})
 
 
 def _by_kind(transforms: list[Any]) -> tuple[list[Any], list[Any]]:

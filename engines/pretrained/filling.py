@@ -14,7 +14,7 @@ from shardwise.engines.errors import CheckpointError
 from shardwise.engines.modules import quantized
 from shardwise.engines.modules.adapters import Derived, base_modules
 from shardwise.engines.parallelism import Parallelism
-from shardwise.engines.pretrained.conversion import Conversion, Read
+from shardwise.engines.pretrained.conversion import Conversion, ReadTensor
 
 
 def base_state(model: nn.Module) -> dict[str, Tensor]:
@@ -46,7 +46,7 @@ class Filling:
 
     #: The model's tensors that the folder should fill, by key.
     state: Mapping[str, Tensor]
-    read: Read
+    read: ReadTensor
     parallelism: Parallelism
     derived: Sequence[Derived] = ()
     #: Quantized layers: by the key of a weight that the folder has dense, and by that of their notes if not.
@@ -67,11 +67,8 @@ class Filling:
                     self.unused.append(key)
                 elif misfit := self._misfit(key, outline):
                     misfits.append(misfit)
-                elif (earlier := first.setdefault(id(self.state[key]), (key, conversion))) == (
-                    key,
-                    conversion,
-                ):
-                    needed = True
+                elif (earlier := first.get(id(self.state[key]))) is None:
+                    first[id(self.state[key])], needed = (key, conversion), True
                 elif not earlier[1].apply(self.read)[earlier[0]].equal(conversion.apply(self.read)[key]):
                     untied.append(f"{earlier[0]} and {key}")
             self.conversions += [conversion] * needed
@@ -105,11 +102,8 @@ class Filling:
         else:
             pairs += [(target, compute(whole.to(source.dtype))) for target, source, compute in derived]
         for tensor, values in pairs:
-            self._copy(tensor, values)
-
-    def _copy(self, tensor: Tensor, whole: Tensor) -> None:
-        if (shard := self.parallelism.shard(tensor)) is not None:
-            shard.fill(shard.values, whole)
+            if (shard := self.parallelism.shard(tensor)) is not None:
+                shard.fill(shard.values, values)
 
     def _misfit(self, key: str, outline: Tensor) -> str | None:
         tensor = self.state[key]

@@ -1,5 +1,6 @@
 """`engine.load` of a model folder: all ranks check the files and the fit, and only then does a weight change."""
 
+import functools
 import os
 import warnings
 import weakref
@@ -7,14 +8,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from shardwise.engines import compat
-from shardwise.engines.checkpoint.agreement import on_every_rank
+from shardwise.engines.checkpoint.agreement import require_same_call
 from shardwise.engines.checkpoint.folder import is_checkpoint
 from shardwise.engines.checkpoint.history import in_order
-from shardwise.engines.checkpoint.models import some
+from shardwise.engines.checkpoint.loading import ACTIVITY, checking, write
+from shardwise.engines.checkpoint.models import titled
 from shardwise.engines.errors import CheckpointError
 from shardwise.engines.modules import adapters, quantized
 from shardwise.engines.parallelism import Parallelism
@@ -24,7 +25,7 @@ from shardwise.engines.pretrained.filling import Filling, base_state, quantized_
 from shardwise.engines.pretrained.quantizing import is_bitsandbytes
 from shardwise.engines.pretrained.weight_files import MODEL_FILES, WeightFiles, find, find_weights, read_json
 
-ACTIVITY = "engine.load"
+_USERS_CALL = 6  # as the stacklevel of a warning that is one of a load's steps
 _AS_THE_FOLDER = (
     "Build the model on the meta device, and call "
     "shardwise.plugins.transformers.quantize(model, config.quantization_config) before prepare."
@@ -46,29 +47,13 @@ def load(
     path: str | os.PathLike[str], objects: Mapping[str, Any], parallelism: Parallelism, *, strict: bool
 ) -> None:
     """All ranks must call. Fill each model among `objects` from the folder."""
-    lockstep, folder = parallelism.world.lockstep, Path(path).expanduser()
-    calls = lockstep.gather(ACTIVITY, f"{os.fspath(path)!r}, {', '.join(sorted(objects))}, strict={strict}")
-    if other := next((call for call in calls if call != calls[0]), None):
-        raise CheckpointError(
-            f"One rank called {ACTIVITY}({calls[0]}) and another {ACTIVITY}({other}). "
-            "All ranks must pass the same path and keywords, because they share one model."
-        )
-    steps = on_every_rank(
-        lockstep,
-        ACTIVITY,
-        f"Cannot load {folder}, and nothing was changed.",
-        lambda: [
-            step
-            for name in sorted(objects)
-            for step in _plan(folder, name, objects[name], parallelism, strict)
-        ],
-    )
-    with torch.no_grad():
-        refusal = f"Loading {folder} failed halfway, so the model holds a mix of old and new weights."
-        on_every_rank(lockstep, ACTIVITY, refusal, lambda: [step() for step in steps])
-    parallelism.publish(
-        list(dict.fromkeys(p for name in sorted(objects) for p in objects[name].parameters()))
-    )
+    arguments = [repr(os.fspath(path)), *sorted(objects), f"strict={strict}"]
+    require_same_call(parallelism.world.lockstep, ACTIVITY, arguments)
+    folder, steps = Path(path).expanduser(), []
+    ranks = checking(folder, parallelism)
+    for name, model in sorted(objects.items()):
+        steps += ranks.on_every_rank(_plan, folder, name, model, parallelism, strict)
+    write(steps, folder, objects, parallelism)
 
 
 def _is_model_folder(path: object, objects: Mapping[str, Any], missing_ok: bool) -> bool:
@@ -98,12 +83,18 @@ def _plan(
             f"A model folder holds only weights, and '{name}' is no model. Load the rest from engine.save's."
         )
     model = compat.uncompiled(model)
-    base = next(adapters.base_modules(model))[1]
+    base: Any = next(adapters.base_modules(model))[1]
     fillings: list[Filling] = []
     after: list[Callable[[], object]] = []
-    weights = find_weights(folder)
-    if weights is not None:
-        fillings.append(_plan_base(folder, weights, model, base, parallelism, after))
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if (weights := find_weights(folder, config)) is not None:
+        filling, remember = _plan_base(weights, config.get("quantization_config"), model, base, parallelism)
+        fillings.append(filling)
+        after.append(remember)
+        can_generate = adapters.is_transformers_model(base) and base.can_generate()
+        if can_generate and (folder / "generation_config.json").is_file():
+            settings = type(base.generation_config).from_pretrained(folder)
+            after.append(lambda: setattr(base, "generation_config", settings))
     if holds_adapters(folder) and (weights is None or adapter_configs(model)):
         fillings += plan_adapters(folder, model, parallelism)
         after.append(lambda: _adapted.add(base))
@@ -114,28 +105,23 @@ def _plan(
             f"It has config.json and none of {', '.join(MODEL_FILES)}. Download the weights too."
         )
     for filling in fillings:
-        after += _judge(filling, folder, strict=strict)
+        if (omitted := _omitted(filling, strict=strict)) and parallelism.world.rank == 0:
+            message = f"Loaded {folder} in part. {omitted}"
+            after.append(functools.partial(warnings.warn, message, stacklevel=_USERS_CALL))
     return [*(filling.write for filling in fillings), *after]
 
 
 def _plan_base(
-    folder: Path,
-    weights: Path,
-    model: nn.Module,
-    base: Any,
-    parallelism: Parallelism,
-    after: list[Callable[[], object]],
-) -> Filling:
-    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    method, state = config.get("quantization_config"), base_state(model)
+    weights: Path, method: Any, model: nn.Module, base: Any, parallelism: Parallelism
+) -> tuple[Filling, Callable[[], None]]:
+    """`method` is how the folder is quantized. Also returns what to call after the load."""
     if method and not is_bitsandbytes(method):
         raise CheckpointError("Its weights are quantized, and not by bitsandbytes. Use the original.")
     files = WeightFiles(weights)
     beside, noted = quantized_state(model) if method else ({}, {})
-    state |= beside
-    derived = (
-        [] if base in _adapted else [d for inner in model.modules() for d in adapters.derived_tensors(inner)]
-    )
+    state = base_state(model) | beside
+    starting = () if base in _adapted else model.modules()
+    derived = [one for module in starting for one in adapters.derived_tensors(module)]
     reading = conversion.into_model(base, files.outlines, state)
     filling = Filling(state, files.read, parallelism, derived, unused=reading.unused)
     if method:
@@ -153,21 +139,12 @@ def _plan_base(
     if beside.keys() & filling.unfilled:
         raise CheckpointError(f"It is quantized in another way than the model. {_AS_THE_FOLDER}")
     filling.unfilled, filling.unused = conversion.without_expected(base, filling.unfilled, filling.unused)
-    after.append(reading.remember)
-    if (
-        adapters.is_transformers_model(base)
-        and base.can_generate()
-        and (folder / "generation_config.json").is_file()
-    ):
-        settings = type(base.generation_config).from_pretrained(folder)
-        after.append(lambda: setattr(base, "generation_config", settings))
-    return filling
+    return filling, reading.remember
 
 
-def _judge(filling: Filling, folder: Path, *, strict: bool) -> list[Callable[[], object]]:
-    """Refuse keys that are on one side only, or return the warning about them."""
-    faults = {"Left unfilled": filling.unfilled, "Left unused": filling.unused}
-    listed = " ".join(f"{title}: {some(keys)}." for title, keys in faults.items() if keys)
+def _omitted(filling: Filling, *, strict: bool) -> str:
+    """Refuse keys that are on one side only, or list them for a warning."""
+    listed = titled({"Left unfilled": filling.unfilled, "Left unused": filling.unused})
     if not filling.conversions:
         raise CheckpointError(
             f"None of its keys is the model's. {listed} Pass the model that it was saved from."
@@ -176,9 +153,4 @@ def _judge(filling: Filling, folder: Path, *, strict: bool) -> list[Callable[[],
         raise CheckpointError(
             f"It does not match the model. {listed} If that is meant, as for a new head, pass strict=False."
         )
-    message = f"Loaded {folder} in part. {listed}"
-    return (
-        [lambda: warnings.warn(message, stacklevel=7)]
-        if listed and filling.parallelism.world.rank == 0
-        else []
-    )
+    return listed

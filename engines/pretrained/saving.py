@@ -10,14 +10,15 @@ import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.checkpoint.agreement import on_every_rank
+from shardwise.engines.checkpoint.agreement import AllOrNone
 from shardwise.engines.checkpoint.folder import Draft
+from shardwise.engines.checkpoint.plain_files import require_floating_point, write_safetensors
 from shardwise.engines.checkpoint.storage import Location, locate
 from shardwise.engines.errors import CheckpointError, ConfigError, ShardwiseError
 from shardwise.engines.modules import quantized
@@ -27,10 +28,9 @@ from shardwise.engines.pretrained import conversion
 from shardwise.engines.pretrained.adapter_folders import adapter_configs, borrowed_keys, own_keys
 from shardwise.engines.pretrained.weight_files import INDEX, SINGLE
 from shardwise.engines.sharding.shards import is_dtensor
-from shardwise.engines.training.state import Part, gather, model_parts
+from shardwise.engines.training.state import Part, gather_named, model_parts
 
 ACTIVITY = "save_pretrained"
-T = TypeVar("T")
 
 
 def save(
@@ -47,11 +47,10 @@ def save(
         raise ConfigError(f"{ACTIVITY} takes an nn.Module, not a {type(model).__name__}.")
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise ConfigError(f"{ACTIVITY} takes the path or the URL of a folder, not {folder!r:.80}.")
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise ConfigError(f"dtype takes a floating-point dtype, such as torch.bfloat16, not {dtype!r}.")
+    require_floating_point(dtype)
     model, most_bytes = compat.uncompiled(model), _bytes(max_shard_size)
     own: Any = getattr(type(model), "save_pretrained", None)
-    with (saving := _Save(model, locate(folder), parallelism, dtype)).drafting(also):
+    with (saving := _FolderSave(model, locate(folder), parallelism, dtype)).drafting(also):
         if adapter_configs(model):
             saving.write_adapters()
         elif own is None or own.__qualname__ == "PreTrainedModel.save_pretrained":
@@ -69,51 +68,58 @@ def save_with(
     everywhere: bool,
 ) -> None:
     """All ranks must call. Rank 0, or each rank, calls a library's `write(draft)` while its weights are whole."""
-    with (saving := _Save(compat.uncompiled(model), locate(folder), parallelism, None)).drafting(None):
+    with (saving := _FolderSave(compat.uncompiled(model), locate(folder), parallelism, None)).drafting(None):
         saving.write_with(write, everywhere=everywhere)
 
 
-def guard_own_save(model: nn.Module, engine: Any = None) -> None:
+class _Guard(functools.partial[Any]):
+    """In place of a method of one module. Unlike a closure, it follows a copy."""
+
+
+def guard_own_save(model: nn.Module, engine: Any) -> None:
     """Call it after `prepare`. It stands before the library's methods that cannot work on a prepared model."""
     for module in model.modules():
-        if engine is not None and is_transformers_model(module):
+        if is_transformers_model(module):
             vars(module).setdefault("resize_token_embeddings", _Resize(module, model, weakref.ref(engine)))
         if hasattr(type(module), "save_pretrained") and _is_spread(module):
-            vars(module).setdefault("save_pretrained", _GuardedSave(module))
+            vars(module).setdefault("save_pretrained", _Guard(_guarded_save, module))
         if (inner := wrapped(module)) is not None and quantized.is_layer(inner) and _is_spread(inner):
-            vars(module).setdefault("merge", _GuardedMerge(module))
+            vars(module).setdefault("merge", _Guard(_guarded_merge, module))
 
 
 def remove_guard(model: nn.Module) -> None:
     for module in model.modules():
         for name in ("save_pretrained", "resize_token_embeddings", "merge"):
-            if isinstance(vars(module).get(name), _GuardedSave | _Resize | _GuardedMerge):
+            if isinstance(vars(module).get(name), _Guard | _Resize):
                 del vars(module)[name]
 
 
-class _Save:
+class _FolderSave:
     def __init__(
         self, model: Any, folder: Location, parallelism: Parallelism, dtype: torch.dtype | None
     ) -> None:
         self._model, self._folder, self._parallelism, self._dtype = model, folder, parallelism, dtype
-        self._lockstep, self._writes = parallelism.world.lockstep, parallelism.world.rank == 0
+        self._ranks = AllOrNone(parallelism.world.lockstep, ACTIVITY, f"Cannot save the model to {folder}.")
+        self._writes = parallelism.world.rank == 0
 
     @contextlib.contextmanager
     def drafting(self, also: Callable[[Path], object] | None) -> Iterator[None]:
-        self._parts = self._together(self._own_parts)
-        draft: Any = self._together(lambda: Draft(self._folder) if self._writes else None)
+        self._parts = self._ranks.on_every_rank(self._own_parts)
+        draft: Any = self._ranks.on_every_rank(lambda: Draft(self._folder) if self._writes else None)
         with draft or contextlib.nullcontext():
-            self._draft = self._on_rank_zero(lambda: draft.path)
+            self._draft = self._ranks.on_rank_zero(lambda: draft.path)
             yield
-            self._together(lambda: also(self._draft) if also is not None and self._writes else None)
-            self._on_rank_zero(lambda: draft.commit())
+            self._ranks.on_every_rank(lambda: self._writes and also is not None and also(self._draft))
+            self._ranks.on_rank_zero(lambda: draft.commit())
 
     def write_with(self, write: Callable[[str], object], *, everywhere: bool) -> None:
         whole = self._gather(list(self._parts))
         if everywhere:
-            whole = self._lockstep.broadcast(ACTIVITY, whole)
+            whole = self._ranks.lockstep.broadcast(ACTIVITY, whole)
         with _holding(self._model, whole):
-            self._together(lambda: write(os.fspath(self._draft)) if everywhere or self._writes else None)
+            self._ranks.on_every_rank(
+                lambda: write(os.fspath(self._draft)) if everywhere or self._writes else None
+            )
 
     def _own_parts(self) -> dict[str, Part]:
         parts = model_parts(self._model, self._parallelism)
@@ -128,42 +134,37 @@ class _Save:
                 raise CheckpointError(
                     f"'{key}' is on the meta device and has no values. Prepare the model first."
                 )
+            if self._dtype is not None and part.dtype.is_floating_point:
+                part.dtype = self._dtype  # before it travels, so that rank 0 holds no more than the file
         return parts
 
     def write_model(self, most_bytes: int) -> None:
-        import safetensors.torch
-
-        conversions = self._together(
+        conversions = self._ranks.on_every_rank(
             lambda: conversion.out_of_model(self._model, conversion.keys_to_save(self._model, self._parts))
         )
-        files = self._on_rank_zero(lambda: self._divide(conversions, most_bytes))
-        names = self._on_rank_zero(lambda: _file_names(self._folder, len(files)))
+        files = self._ranks.on_rank_zero(self._divide, conversions, most_bytes)
+        names = self._ranks.on_rank_zero(_file_names, self._folder, len(files))
         places: dict[str, str] = {}
         sizes: dict[torch.dtype, int] = {}
 
         def write(name: str, chosen: list[conversion.Conversion], whole: dict[str, Tensor]) -> None:
             tensors = {key: made.contiguous() for one in chosen for key, made in one.apply(whole.pop).items()}
-            # safetensors refuses shared memory, which a tie that the config does not know would be.
-            lasts = {tensor.data_ptr(): key for key, tensor in tensors.items()}
-            tensors = {
-                key: one if lasts[one.data_ptr()] == key else one.clone() for key, one in tensors.items()
-            }
-            safetensors.torch.save_file(tensors, self._draft / name, metadata={"format": "pt"})
+            write_safetensors(tensors, self._draft / name)
             for key, tensor in tensors.items():
                 places[key], sizes[tensor.dtype] = name, sizes.get(tensor.dtype, 0) + tensor.nbytes
 
         for name, positions in zip(names, files, strict=True):
             chosen = [conversions[position] for position in positions]
             whole = self._gather([key for one in chosen for key in one.sources])
-            self._on_rank_zero(lambda: write(name, chosen, whole))  # noqa: B023  # called at once
-        self._on_rank_zero(lambda: self._describe(places if len(files) > 1 else None, sizes))
+            self._ranks.on_rank_zero(write, name, chosen, whole)
+        self._ranks.on_rank_zero(self._describe, places if len(files) > 1 else None, sizes)
 
     def _divide(self, conversions: list[conversion.Conversion], most_bytes: int) -> list[list[int]]:
         files: list[list[int]] = [[]]
         used = 0
         for position, one in enumerate(conversions):
             parts = [self._parts[key] for key in one.sources]
-            size = sum(part.shape.numel() * self._saved_dtype(part.dtype).itemsize for part in parts)
+            size = sum(part.shape.numel() * part.dtype.itemsize for part in parts)
             if files[-1] and used + size > most_bytes:
                 files, used = [*files, []], 0
             files[-1].append(position)
@@ -195,72 +196,44 @@ class _Save:
         outlines = {
             k: torch.empty(part.shape, dtype=part.dtype, device="meta") for k, part in self._parts.items()
         }
-        whole = self._gather(self._on_rank_zero(lambda: own_keys(model, outlines)))
+        whole = self._gather(self._ranks.on_rank_zero(own_keys, model, outlines))
         with _holding(model, whole):
-            more = self._on_rank_zero(lambda: borrowed_keys(model, outlines | whole, whole))
+            more = self._ranks.on_rank_zero(borrowed_keys, model, outlines | whole, whole)
         whole |= self._gather(more)
         # For a prompt, PEFT runs its encoder, which takes all ranks.
         is_prompt = any(config.is_prompt_learning for config in adapter_configs(model).values())
         arguments = {"state_dict": outlines | whole, "is_main_process": self._writes}
         with _holding(model, {} if is_prompt else whole):
             joins = self._writes or is_prompt
-            self._together(
+            self._ranks.on_every_rank(
                 lambda: model.save_pretrained(os.fspath(self._draft), **arguments) if joins else None
             )
 
     def _gather(self, keys: list[str]) -> dict[str, Tensor]:
-        """Narrowed before they travel, so that rank 0 holds no more than the file."""
-        parts, firsts = {}, {id(self._parts[key]): key for key in keys}
-        for key in firsts.values():
-            part = self._parts[key]
-            dtype = self._saved_dtype(part.dtype)
-            boxes = [box._replace(values=box.values.to(dtype)) for box in part.boxes if part.primary]
-            parts[key] = dataclasses.replace(part, dtype=dtype, boxes=boxes)
-        whole = gather(parts, self._parallelism, ACTIVITY)
-        return {key: whole[firsts[id(self._parts[key])]] for key in keys if whole}
-
-    def _saved_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return self._dtype or dtype if dtype.is_floating_point else dtype
-
-    def _together(self, work: Callable[[], T]) -> T:
-        return on_every_rank(self._lockstep, ACTIVITY, f"Cannot save the model to {self._folder}.", work)
-
-    def _on_rank_zero(self, work: Callable[[], T]) -> T:
-        result: Any = self._together(work if self._writes else lambda: None)
-        return self._lockstep.broadcast(ACTIVITY, result)
+        return gather_named({key: self._parts[key] for key in keys}, self._parallelism, ACTIVITY)
 
 
-class _GuardedSave:
-    """Keeps a model's own `save_pretrained` from writing one rank's shards. An object, so that it follows a copy."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        state = kwargs.get("state_dict")
-        if state == {} and kwargs.get("is_main_process") is False:  # only rank 0 got the whole state
-            return None
-        if _is_spread(self.model) and (not state or any(map(is_dtensor, state.values()))):
-            raise ShardwiseError(
-                "This rank holds only a part of the model, so its own save_pretrained would lose the rest. On all "
-                "ranks, call shardwise.plugins.transformers.save_pretrained(engine, model, folder)."
-            )
-        return type(self.model).save_pretrained(self.model, *args, **kwargs)  # type: ignore[attr-defined]
+def _guarded_save(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Keeps a model's own `save_pretrained` from writing one rank's shards."""
+    state = kwargs.get("state_dict")
+    if state == {} and kwargs.get("is_main_process") is False:  # only rank 0 got the whole state
+        return None
+    if _is_spread(model) and (not state or any(map(is_dtensor, state.values()))):
+        raise ShardwiseError(
+            "This rank holds only a part of the model, so its own save_pretrained would lose the rest. On all "
+            "ranks, call shardwise.plugins.transformers.save_pretrained(engine, model, folder)."
+        )
+    return type(model).save_pretrained(model, *args, **kwargs)
 
 
-@dataclasses.dataclass(eq=False)
-class _GuardedMerge:
+def _guarded_merge(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """PEFT merges an adapter into quantized codes by putting new ones in their place."""
-
-    layer: Any
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _is_spread(self.layer):
-            raise ShardwiseError(
-                "An adapter cannot be merged into a quantized weight of which this rank holds only a part. "
-                "Call engine.release(model) first, on all ranks."
-            )
-        return type(self.layer).merge(self.layer, *args, **kwargs)
+    if _is_spread(layer):
+        raise ShardwiseError(
+            "An adapter cannot be merged into a quantized weight of which this rank holds only a part. "
+            "Call engine.release(model) first, on all ranks."
+        )
+    return type(layer).merge(layer, *args, **kwargs)
 
 
 @dataclasses.dataclass(eq=False)

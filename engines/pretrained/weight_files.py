@@ -1,7 +1,6 @@
 """The tensors of a model folder, by key, each read only when it is asked for."""
 
 import json
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.engines.checkpoint.plain_files import can_be_mapped, read_file
 from shardwise.engines.errors import CheckpointError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -31,17 +31,12 @@ def find(folder: Path, names: tuple[str, ...]) -> Path | None:
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
-def find_weights(folder: Path) -> Path | None:
+def find_weights(folder: Path, config: Mapping[str, Any]) -> Path | None:
     """The model's file or index, which its config may name."""
-    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     if (name := config.get("transformers_weights")) is None:
         return find(folder, MODEL_FILES)
-    if (
-        not isinstance(name, str)
-        or Path(name).is_absolute()
-        or ".." in Path(name).parts
-        or not find(folder, (name,))
-    ):
+    is_inside = isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
+    if not is_inside or not (folder / name).is_file():
         raise CheckpointError(
             f"config.json has transformers_weights={name!r}, which is no file in the folder."
         )
@@ -68,20 +63,19 @@ class WeightFiles:
         self._open: tuple[Path, Mapping[str, Tensor]] | None = None
         self._mapped_bytes = 0
         for file in _listed(path) if path.suffix == ".json" else [path]:
-            for key, tensor in _map(file).items():
-                self.outlines[key], self.files[key] = torch.empty_like(tensor, device="meta"), file
+            for key, value in read_file(file).items():
+                if isinstance(value, Tensor):
+                    self.outlines[key], self.files[key] = torch.empty_like(value, device="meta"), file
 
     def read(self, key: str) -> Tensor:
         """Backed by the file, so that only the pages that are used are read."""
         file = self.files[key]
-        if self._open is None or self._open[0] != file or self._is_full(file):
+        is_full = self._mapped_bytes > _MOST_MAPPED_BYTES and can_be_mapped(file)
+        if self._open is None or self._open[0] != file or is_full:
             self._open = None
-            self._open, self._mapped_bytes = (file, _map(file)), 0
+            self._open, self._mapped_bytes = (file, read_file(file)), 0
         self._mapped_bytes += self.outlines[key].nbytes
         return self._open[1][key]
-
-    def _is_full(self, file: Path) -> bool:
-        return self._mapped_bytes > _MOST_MAPPED_BYTES and _can_be_mapped(file)
 
 
 def _listed(index: Path) -> list[Path]:
@@ -94,31 +88,3 @@ def _listed(index: Path) -> list[Path]:
             f"{index.name} lists {missing[0]}, which is not there. Download or copy it again."
         )
     return files
-
-
-def _can_be_mapped(file: Path) -> bool:
-    """All but what `torch.save` wrote before version 1.6."""
-    return file.suffix == ".safetensors" or zipfile.is_zipfile(file)
-
-
-def _map(file: Path) -> Mapping[str, Tensor]:
-    import safetensors.torch
-
-    try:
-        if file.suffix == ".safetensors":
-            return safetensors.torch.load_file(file)
-        held = torch.load(file, map_location="cpu", weights_only=True, mmap=_can_be_mapped(file))
-    except Exception as error:  # both readers raise many kinds for a bad file
-        with file.open("rb") as stream:
-            is_pointer = stream.read(24).startswith(b"version https://git-lfs")
-        if is_pointer:
-            raise CheckpointError(
-                f"{file.name} is only a Git LFS pointer. Run `git lfs pull` there."
-            ) from None
-        raise CheckpointError(
-            f"{file.name} is damaged or cut short, or holds more than tensors ({type(error).__name__}). "
-            "Download or copy it again."
-        ) from None
-    if not isinstance(held, Mapping):
-        raise CheckpointError(f"{file.name} holds a {type(held).__name__}, not a state_dict.")
-    return {key: value for key, value in held.items() if isinstance(value, Tensor)}

@@ -1,12 +1,12 @@
 import pytest
 
-from shardwise.engines.files import replacing
+from shardwise.engines.checkpoint import locate
 
 
 def test_the_old_file_stays_until_the_new_one_is_whole(tmp_path):
     path = tmp_path / "weights"
     path.write_text("old")
-    with replacing(path) as draft:
+    with locate(path).writing() as draft:
         draft.write_text("new")
         assert path.read_text() == "old"
     assert [one.read_text() for one in tmp_path.iterdir()] == ["new"]
@@ -14,7 +14,7 @@ def test_the_old_file_stays_until_the_new_one_is_whole(tmp_path):
 
 def test_a_write_that_fails_leaves_only_the_old_file(tmp_path):
     def write():
-        with replacing(path) as draft:
+        with locate(path).writing() as draft:
             draft.write_text("half")
             raise OSError("disk full")
 
