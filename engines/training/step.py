@@ -22,10 +22,10 @@ from shardwise.engines.sharding.proxy import Operation
 from shardwise.engines.training import communication
 from shardwise.engines.training.agreement import Agreement
 from shardwise.engines.training.binding import Binding
-from shardwise.engines.training.elementwise import watching_step
 from shardwise.engines.training.gradients import OwnedGradients
 from shardwise.engines.training.prepared import Prepared
 from shardwise.engines.training.prescription import Prescription
+from shardwise.engines.training.probe import watching_step
 from shardwise.engines.training.shard_state import refuse_plain_step
 from shardwise.engines.training.update import ShardView, found_elementwise, is_torchs_own, needs_closure
 from shardwise.engines.training.usage import Usage
