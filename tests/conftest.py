@@ -5,11 +5,13 @@ import os
 import pytest
 import torch
 
-from tests.ranks import RankPool
+from tests import warm
+from tests.ranks import RankPool, preload_what_is_used
 
 pytest_plugins = ["tests.gpu_run", "tests.sampling", "pytester"]
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 
@@ -30,10 +32,33 @@ def pytest_addoption(parser):
         help="which half of the conformance suite's product of tests and CPU clusters runs",
     )
     parser.addoption("--sequences", type=int, default=18, help="that the state machine gives each engine")
+    parser.addoption("--cold", action="store_true", help="let every program import its libraries itself")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cold: its programs import their libraries themselves; see warm.py")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Or each collection of garbage, now and later, would walk through all that the tests import."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each collection of garbage would walk through all that the tests have imported
+    preload_what_is_used()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    is_cold = item.config.getoption("--cold") or item.get_closest_marker("cold")
+    with warm.starts() if item.get_closest_marker("scripts") and not is_cold else contextlib.nullcontext():
+        return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,6 @@ import pytest
 
 import shardwise
 from shardwise import cli
-from tests.ranks import RankPool
 
 ROOT = pathlib.Path(__file__).parent.parent
 #: A block's indentation, language, title and code.
@@ -44,20 +43,13 @@ def run_script(code, folder):
     run_python("script.py", folder=folder)
 
 
-def run_script_on_pools(code, folder):
-    """The script runs here, and what it launches on forked ranks, which need not import torch again."""
-
-    def launch(function, world_size, *args):
-        pool = RankPool(world_size)
-        try:
-            return pool.run(function, *args)[0]
-        finally:
-            pool.stop()
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        patch.setattr(shardwise, "launch", launch)
-        exec(compile(code, "script.py", "exec"), {"__name__": "__main__"})
+def run_commands(code, folder):
+    """Not all in a shell, whose `shardwise` would import torch anew."""
+    for line in code.replace("\\\n", " ").splitlines():
+        if line.startswith("shardwise "):
+            run_python("-m", *shlex.split(line, comments=True), folder=folder)
+        else:
+            subprocess.run(["bash", "-ec", line], cwd=folder, check=True)
 
 
 def check_fragment(code):

@@ -26,16 +26,27 @@ IS_EMULATED = "tests.emulated_cuda" in sys.modules
 
 # Ranks fork from a server that has imported torch, so a new one costs milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        *(("tests.emulated_cuda", "tests.strict_nccl") if IS_EMULATED else ("lightning",)),
-        *("torch._dynamo", "pytest", "hypothesis"),
-        *(f"shardwise.engines.{name}" for name in ("engine", "data_parallel.parallelism", "pipeline")),
-    ]
-)
+_ALWAYS = [
+    *(("tests.emulated_cuda", "tests.strict_nccl") if IS_EMULATED else ()),
+    *("torch._dynamo", "pytest", "hypothesis"),
+    *(f"shardwise.engines.{name}" for name in ("engine", "data_parallel.parallelism", "pipeline")),
+]
+#: What else it imports, by the package that the collected tests must have imported.
+_IF_USED = {
+    "lightning": ["lightning", "pytorch_lightning"],
+    "transformers": ["transformers.trainer", "transformers.models.llama.modeling_llama"],
+    "catalyst": ["catalyst.dl"],
+    "shardwise.cli": ["shardwise.cli.train"],
+}
+CONTEXT.set_forkserver_preload(_ALWAYS)
 
 #: Of a pool on NCCL. Two share a lone card.
 NCCL_RANKS = max(torch.cuda.device_count(), 2)
+
+
+def preload_what_is_used():
+    used = [name for package, names in _IF_USED.items() if package in sys.modules for name in names]
+    CONTEXT.set_forkserver_preload(_ALWAYS + used)
 
 
 def free_port():
@@ -48,6 +59,8 @@ def _serve(connection, rank, size, port, backend, path):
     sys.path[:] = path
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    # As in a user's rank. Otherwise a loader's workers would come from a new server, which imports all again.
+    multiprocessing.set_start_method("fork", force=True)
     # Or gloo's thread preempts the sender that woke it, and then spins on the lock that the sender holds.
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

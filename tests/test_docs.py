@@ -2,8 +2,6 @@
 
 import contextlib
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -33,17 +31,14 @@ def test_every_block_runs_or_is_marked(page):
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("code", manual.blocks(PAGES, "python"))
 def test_a_script_runs(code, tmp_path):
-    launches = "shardwise.launch(" in code and code not in PAGES[ROOT / "docs/index.md"]
-    (manual.run_script_on_pools if launches else manual.run_script)(code, tmp_path)
+    manual.run_script(code, tmp_path)
 
 
 @pytest.mark.scripts
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("code", manual.blocks(PAGES, "sh", fragments=False))
 def test_a_command_runs(code, tmp_path):
-    program = f'shardwise() {{ "{sys.executable}" -m shardwise "$@"; }}\n{code}'
-    done = subprocess.run(["bash", "-ec", program], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    manual.run_commands(code, tmp_path)
 
 
 @pytest.mark.parametrize("code", manual.blocks(PAGES, "py"))

@@ -113,6 +113,7 @@ def test_the_gan_moves_towards_its_data(ranks, name):
 
 
 @pytest.mark.scripts
+@pytest.mark.cold
 def test_the_quickstart_runs_as_a_script():
     done = subprocess.run(
         [sys.executable, ROOT / "examples/quickstart.py"], capture_output=True, text=True, check=True

@@ -64,6 +64,7 @@ assert imported > len(files) / 2
 
 
 @pytest.mark.scripts
+@pytest.mark.cold
 def test_importing_changes_nothing_in_the_process():
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True, timeout=150)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr

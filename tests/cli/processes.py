@@ -9,6 +9,8 @@ import time
 
 import psutil
 
+from tests.warm import SPARE
+
 PATIENCE = 150
 
 
@@ -25,6 +27,11 @@ def alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def is_spare(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.name() == SPARE
 
 
 class Job:
@@ -62,7 +69,8 @@ class Job:
         """Every process below this one that has been seen so far, alive or not."""
         if self.process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
-                self._seen |= set(psutil.Process(self.process.pid).children(recursive=True))
+                below = psutil.Process(self.process.pid).children(recursive=True)
+                self._seen |= {process for process in below if not is_spare(process)}
         return self._seen
 
     def rank(self, rank):

@@ -52,6 +52,7 @@ def test_json_is_keyed_by_engine_and_has_the_zero_papers_figures(output):
 
 @pytest.mark.scripts
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.cold
 def test_seven_billion_parameters_on_64_ranks_are_traced_without_being_allocated():
     model = ["model.blocks=35", "model.width=4096", "model.heads=32", "model.context=2048", "batch_size=64"]
     command = [sys.executable, "-c", MEASURED, "plan", "gpt", *model, "--world-size", "64", "--json"]

@@ -95,11 +95,20 @@ class Augmented(Dataset):
         return torch.tensor([torch.rand(()).item(), random.random(), numpy.random.rand()])
 
 
-@pytest.mark.parametrize(("workers", "shard"), [(0, True), (1, True), (0, False)])
-def test_augmentations_differ_and_shuffling_leaves_the_ranks_seeded_alike(two, workers, shard):
+@pytest.mark.parametrize(
+    ("start", "shard"),
+    [
+        (None, True),
+        ("fork", True),
+        pytest.param("forkserver", True, marks=pytest.mark.scripts),
+        (None, False),
+    ],
+)
+def test_augmentations_differ_and_shuffling_leaves_the_ranks_seeded_alike(two, start, shard):
     def script(run):
         seed()
-        loader = run.engine.prepare_loader(DataLoader(Augmented(), 4, True, num_workers=workers), shard=shard)
+        workers = {"num_workers": 1, "multiprocessing_context": start} if start else {}
+        loader = run.engine.prepare_loader(DataLoader(Augmented(), 4, True, **workers), shard=shard)
         return torch.cat([*loader, *loader]), [torch.rand(()).item(), random.random(), numpy.random.rand()]
 
     (first, after), (second, others_after) = two.run(script)

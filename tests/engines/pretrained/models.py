@@ -1,13 +1,10 @@
 """Tiny random models of several architectures, and what is needed to compare two of them."""
 
-import os
-
 import pytest
 import torch
 
 import shardwise
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # here, so that it holds in the ranks too
 transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 37

@@ -270,6 +270,7 @@ def test_checkpoints_beside_exported_weights_come_first_unless_they_are_trainers
 
 
 @pytest.mark.scripts
+@pytest.mark.cold
 def test_a_plain_module_needs_no_transformers(tmp_path):
     safetensors.torch.save_file({"weight": torch.ones(1, 2)}, tmp_path / "model.safetensors")
     program = (

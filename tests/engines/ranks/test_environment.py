@@ -225,6 +225,7 @@ def test_a_machine_with_another_accelerator_says_that_it_trains_on_the_cpu(
 
 
 @pytest.mark.scripts
+@pytest.mark.cold
 def test_one_process_trains_without_what_only_posix_has(tmp_path):
     program = """
 import os, sys, torch, torch._dynamo

@@ -1,7 +1,6 @@
 """Ranks that the engine starts, on one node or two, and those of torchrun and catalyst-run."""
 
 import concurrent.futures
-import os
 import re
 import subprocess
 import sys
@@ -179,10 +178,7 @@ def test_tasks_of_srun_train_one_model(tmp_path):
 
 
 def output_of(tmp_path, *command):
-    environment = os.environ | {"PYTHONWARNINGS": "ignore"}
-    done = subprocess.run(
-        [sys.executable, *command], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

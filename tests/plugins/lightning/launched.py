@@ -8,7 +8,8 @@ import time
 
 package, folder, *strategies = sys.argv[1:]
 # As if only this one were installed.
-sys.modules["lightning" if package == "pytorch_lightning" else "pytorch_lightning"] = None
+other = "lightning" if package == "pytorch_lightning" else "pytorch_lightning"
+sys.modules.update(dict.fromkeys([other, *(name for name in sys.modules if name.startswith(f"{other}."))]))
 
 import torch  # noqa: E402
 from torch import nn  # noqa: E402

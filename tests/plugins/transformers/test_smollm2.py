@@ -12,7 +12,6 @@ import pytest
 
 import shardwise
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 pytest.importorskip("accelerate")
 
 from examples import finetune_smollm2
