@@ -19,11 +19,12 @@ from shardwise.engines.collectives import Collectives, Finish
 from shardwise.engines.collectives.base import finished
 from shardwise.engines.compat import fsdp as internals
 from shardwise.engines.compat.hooks import gradient_hooks
-from shardwise.engines.data_parallel.buckets import Route, RowBucket
+from shardwise.engines.data_parallel.buckets import Route
 from shardwise.engines.data_parallel.gatherer import Unit
 from shardwise.engines.data_parallel.layout import FlatBuffer, Layout, lay_out_experts
 from shardwise.engines.data_parallel.parameter import ShardedParameter
 from shardwise.engines.data_parallel.rows import RowShard
+from shardwise.engines.data_parallel.sharded_buckets import RowBucket
 from shardwise.engines.data_parallel.weights import UnitWeights
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.expert_parallel.exchange import ACTIVITY, Exchange

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.collectives import Finish
-from shardwise.engines.data_parallel.buckets import Route, RowBucket, Slot
+from shardwise.engines.data_parallel.buckets import Route, Slot
 from shardwise.engines.data_parallel.order import SameOrder
+from shardwise.engines.data_parallel.sharded_buckets import RowBucket
 from shardwise.engines.data_parallel.weights import UnitWeights, WholeWeights
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules import quantized

@@ -19,7 +19,7 @@ from typing_extensions import override
 from shardwise.engines import compat
 from shardwise.engines.context_parallel import ContextParallel
 from shardwise.engines.data.same_batch import SameBatch
-from shardwise.engines.data_parallel.buckets import Bucket, SegmentBucket, WholeBucket
+from shardwise.engines.data_parallel.buckets import Bucket, WholeBucket
 from shardwise.engines.data_parallel.gatherer import Gatherer
 from shardwise.engines.data_parallel.layout import Scheme, lay_out_buckets, splittable
 from shardwise.engines.data_parallel.options import (
@@ -33,6 +33,7 @@ from shardwise.engines.data_parallel.options import (
     tensor_size,
 )
 from shardwise.engines.data_parallel.reducer import Reducer
+from shardwise.engines.data_parallel.sharded_buckets import SegmentBucket
 from shardwise.engines.data_parallel.weights import WholeWeights
 from shardwise.engines.errors import ConfigError, ShardwiseError
 from shardwise.engines.expert_parallel.plan import choose_experts, require_experts
@@ -346,7 +347,7 @@ class DataParallel(Parallelism):
             if self.units is not None:
                 self.units.step(optimizer, step_on_what_is_shown)
             else:
-                gradient_of = functools.partial(stored_gradient, self)
+                gradient_of = functools.partial(stored_gradient, self) if self.masters else self.gradient
                 with ShardView(optimizer, self.shard, gradient_of, None if self.masters else shards):
                     step_on_what_is_shown()
             self._stepped = optimizer

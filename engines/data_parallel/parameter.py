@@ -170,12 +170,14 @@ class ShardedParameter(ShardedWeight, DTensor):
         return self._access.shard.gradient if self._aliased is None else None
 
     @grad.setter
-    def grad(self, gradient: Tensor | None) -> None:
+    def grad(self, gradient: Any) -> None:
         shard = self._access.shard
         if self._access.is_released and (successor := current(self)) is not self:
             successor.grad = gradient
+        elif self._aliased is None and gradient is None:
+            shard.drop_gradient()
         elif self._aliased is None:
-            shard.gradient = None if gradient is None else self._assignable(gradient)
+            shard.gradient = self._assignable(gradient)
 
     @grad.deleter
     def grad(self) -> None:

@@ -25,7 +25,6 @@ import functools
 import itertools
 import operator
 import threading
-import weakref
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -35,10 +34,11 @@ from torch import Tensor, nn
 from shardwise.engines import compat
 from shardwise.engines.collectives.lockstep import Lockstep, digest
 from shardwise.engines.data_parallel.assigned import AssignedGradient, take_assigned
-from shardwise.engines.data_parallel.buckets import Bucket, Route, SegmentBucket, Slot
+from shardwise.engines.data_parallel.buckets import Bucket, Route, Slot
+from shardwise.engines.data_parallel.sharded_buckets import SegmentBucket
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules import heap
-from shardwise.engines.modules.gradient_hooks import after_accumulation, call_weakly
+from shardwise.engines.modules.gradient_hooks import OwnHook, trainable_flags, weakly
 from shardwise.engines.sharding.gradient import held_by
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from shardwise.engines.data_parallel.schedule import Schedule
 
 _ANCHOR = "_shardwise_anchor"
-_GRAD, _GRADIENT = operator.attrgetter("grad"), operator.attrgetter("gradient")
+_GRADIENT = operator.attrgetter("gradient")
 
 
 class Reducer:
@@ -68,6 +68,7 @@ class Reducer:
         self.trains = False
         self._buckets: list[Bucket] = []
         self._undo: dict[Bucket, contextlib.ExitStack] = {}
+        self._hooks: dict[Bucket, OwnHook] = {}
         self._orders: dict[bytes, list[int]] = {}
         #: The ids of the running backwards: more than one inside a reentrant checkpoint.
         self._backwards: set[int] = set()
@@ -88,13 +89,9 @@ class Reducer:
         self._suspects: list[Slot] = []
         self._assigned: list[AssignedGradient] = []
         self._failing = threading.RLock()
-        parallelism.hooks.before_backward = functools.partial(
-            call_weakly, weakref.ref(self), Reducer.take_assigned
-        )
-        lockstep.before_message = functools.partial(call_weakly, weakref.ref(self), Reducer._before_message)
-        parallelism.hooks.on_failed_backward = functools.partial(
-            call_weakly, weakref.ref(self), Reducer._mark_failed
-        )
+        parallelism.hooks.before_backward = weakly(self.take_assigned)
+        parallelism.hooks.on_failed_backward = weakly(self._mark_failed)
+        lockstep.before_message = weakly(self._before_message)
 
     def add(self, buckets: Sequence[Bucket]) -> None:
         self._buckets[:0] = buckets  # a model that is prepared later tends to run later
@@ -102,6 +99,8 @@ class Reducer:
         anchor, hooks = _Anchor(self), self._parallelism.hooks
         for bucket in buckets:
             undo = self._undo[bucket] = contextlib.ExitStack()
+            hook = self._hooks[bucket] = OwnHook(self._on_gradient)
+            undo.callback(self._hooks.pop, bucket)
             for slot in bucket.slots:
                 parameter = slot.parameter
                 self.places[id(parameter)], vars(parameter)[_ANCHOR] = (bucket, slot), anchor
@@ -110,7 +109,7 @@ class Reducer:
                 if not self._parallelism.splits_forward:
                     hooks.watch(parameter, always=True)
                     undo.callback(hooks.unwatch, parameter)
-                    undo.enter_context(after_accumulation(parameter, self._on_gradient))
+                    undo.enter_context(hook.register(parameter))
 
     def remove(self, parameters: Collection[Tensor]) -> None:
         """Forget these. Others in their buckets, which only whole ones can have, get new buckets."""
@@ -206,7 +205,7 @@ class Reducer:
     def take_assigned(self) -> None:
         """Before a backward or a reduction replaces what the program has put in `grad`."""
         for bucket in () if self._parallelism.splits_forward else self._buckets:
-            if Tensor in map(type, map(_GRAD, bucket.parameters)):
+            if Tensor in map(type, bucket.gradients()):
                 self._assigned += take_assigned(bucket.slots, bucket.memory)
         for unit in self._parallelism.gatherer.units.values():
             if Tensor in map(type, map(_GRADIENT, unit.shards)):
@@ -233,6 +232,7 @@ class Reducer:
         self._undrained += [bucket.route for bucket in self._in_flight] + [self.route]
         for bucket in self._buckets:
             bucket.abandon()
+            self._hooks[bucket].resume()
         self._backwards, self._has_plan, self._sent, self._in_flight = set(), False, {}, []
         self._parallelism.hooks.due.clear()
         if self.schedule is not None:
@@ -341,17 +341,27 @@ class Reducer:
             slot.seen_in = self._pass
             bucket.awaited -= 1
             if not bucket.awaited:
-                self._filled.append(bucket)
-                self._send_plan(only_full=True)
+                self._on_full(id(parameter))
+
+    def _on_full(self, key: int) -> None:
+        """A count takes a gradient that comes twice for two. The one that is then missing comes late."""
+        bucket = self.places[key][0]
+        bucket.awaited = 0
+        self._hooks[bucket].resume()
+        self._filled.append(bucket)
+        self._send_plan(only_full=True)
 
     def _make_plan(self) -> None:
         self._pass += 1
         self._has_plan, self._has_late, self._filled, self._sent = True, False, [], {}
-        trainable = [
-            bytes([parameter.requires_grad for parameter in one.parameters]) for one in self._buckets
-        ]
+        trainable = [trainable_flags(one.parameters) for one in self._buckets]
         for bucket, flags in zip(self._buckets, trainable, strict=True):
-            bucket.awaited = sum(flags)
+            bucket.awaited = flags.count(True)
+            # Then each gradient that it has later is new, and only their number matters.
+            if bucket.awaited > 1 and not self._parallelism.masters.gradients and bucket.is_empty():
+                self._hooks[bucket].count(bucket.awaited, weakly(self._on_full, id(bucket.parameters[0])))
+            else:
+                self._hooks[bucket].resume()
         self._trainable = [bucket for bucket in self._buckets if bucket.awaited]
         overlaps = self.schedule is None
         self._plan_key = bytes([overlaps and one.awaited > 0 and one.streak >= 2 for one in self._buckets])
@@ -371,6 +381,8 @@ class Reducer:
     @torch.no_grad()
     def _end_plan(self) -> None:
         self._has_plan = False
+        for hook in self._hooks.values():
+            hook.resume()
         self._send_plan(only_full=False)
         flags: list[bool] = []
         for bucket in self._buckets:

@@ -12,9 +12,10 @@ from shardwise.engines import compat
 from shardwise.engines.collectives import Collectives
 from shardwise.engines.compat import fsdp as internals
 from shardwise.engines.compat.hooks import gradient_hooks
-from shardwise.engines.data_parallel.buckets import ShardedSlot
 from shardwise.engines.data_parallel.layout import Layout, padded_length
+from shardwise.engines.data_parallel.sharded_buckets import ShardedSlot
 from shardwise.engines.modules.quantized import is_quantized
+from shardwise.engines.sharding.gradient import ShardedGradient
 from shardwise.engines.sharding.on_demand import mark_as_gathered_copy
 from shardwise.engines.sharding.shards import Box, Shard, is_dtensor, local
 from shardwise.engines.tensor_parallel.split_activation import SplitActivation
@@ -132,6 +133,12 @@ class RowShard(ShardedSlot):
         self.ranks.start_all_gather(rows.view(-1), [self.length] * self.ranks.size)()
         whole = rows.view(-1)[: self.shape.numel()].view(self.shape)
         return whole.clone() if self.padding else whole.data
+
+    def drop_gradient(self) -> None:
+        if type(self.gradient) is ShardedGradient and not self.gradient.is_alias:
+            self.attached, self.gradient = self.gradient, None
+            self.attached = self.attached if self.recycle() else None
+        self.gradient = None
 
     @property
     def has_deferred(self) -> bool:

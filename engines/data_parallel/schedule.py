@@ -27,7 +27,7 @@ from shardwise.engines.data_parallel.order import Action, AnyOrder, Request, Sam
 from shardwise.engines.data_parallel.reducer import Reducer
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules import heap
-from shardwise.engines.modules.gradient_hooks import call_weakly
+from shardwise.engines.modules.gradient_hooks import OwnHook
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.on_demand import expire_views
 
@@ -98,22 +98,24 @@ class Schedule:
         #: The calls that backward is in, each with the id of that backward.
         self._entered: dict[UnitCall, int] = {}
         self._with_gradients: set[Unit] = set()
+        #: A unit's is paused while it is among those.
+        self._hooks: weakref.WeakKeyDictionary[Unit, OwnHook] = weakref.WeakKeyDictionary()
         #: The shards that had no gradient when the ranks last began to follow a plan.
         self._lacking: set[object] = set()
 
     def add(self, tree: Sequence[Unit]) -> None:
         """A root and the units in it, in order of definition."""
-        notify = functools.partial(call_weakly, weakref.ref(self), Schedule._on_gradient)
         for unit, following in itertools.zip_longest(tree, tree[1:]):
             unit.index, unit.following = next(self._indices), following
             self._gatherer.units[unit.index] = unit
             unit.module.register_forward_pre_hook(ModuleHook(self._before, unit), prepend=True)
             unit.module.register_forward_hook(ModuleHook(self._after, unit), always_call=True)
+            hook = self._hooks[unit] = OwnHook(self._on_gradient, unit.index, None)
             for at, shard in enumerate(unit.shards):
                 self._parallelism.hooks.are_any |= bool(shard.accumulation_hooks)
                 if shard.layout.dtype.is_floating_point or shard.layout.dtype.is_complex:  # unlike codes
-                    _after_accumulation(shard.whole, functools.partial(notify, unit.index, None))
-                    _after_accumulation(shard.parameter, functools.partial(notify, unit.index, at))
+                    hook.register(shard.whole)
+                    OwnHook(self._on_gradient, unit.index, at).register(shard.parameter)
 
     def free(self, units: Collection[Unit]) -> None:
         """Drop the gathered parameters, which a change to the shards has left stale."""
@@ -164,6 +166,7 @@ class Schedule:
         for call in self._entered:
             call.unit.hide(call)
         for unit in self._gatherer.units.values():
+            self._hooks[unit].resume()
             for shard in unit.shards:
                 shard.whole.grad = None
         self._entered, self._with_gradients, self._latest = {}, set(), None
@@ -315,12 +318,14 @@ class Schedule:
         if unit not in self._with_gradients:
             self._reducer.join()
             self._with_gradients.add(unit)
+            self._hooks[unit].pause()
             self._reducer.touched.append(unit.shards)
             self._reducer.trains = True
 
     @torch.no_grad()
     def _hand_over(self, unit: Unit) -> None:
         self._with_gradients.discard(unit)
+        self._hooks[unit].resume()
         if self._parallelism.sync:
             self._reduce(unit)
             return
@@ -399,11 +404,6 @@ def _is_executing(frame: types.FrameType | None) -> bool:
         return frame is None or bool(frame.clear())  # type: ignore[func-returns-value]
     except RuntimeError:
         return True
-
-
-def _after_accumulation(leaf: Tensor, hook: Callable[[Tensor], None]) -> None:
-    with compat.without_subclass_overrides(), compat.trainable(leaf):
-        Tensor.register_post_accumulate_grad_hook(leaf, hook)
 
 
 def _outliving(unit: Unit, value: Any) -> Any:

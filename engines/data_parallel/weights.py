@@ -54,7 +54,7 @@ class WholeWeights:
         self.shards = {id(slot.parameter): self._cut(slot, self._view(slot)) for slot in slots}
         for slot in slots:
             self._move_in(slot)
-        self._inside = _whereabouts(self._parameters)
+        self._homes = [self._view(slot) for slot in slots]
         starts = [slot.start * words for slot in slots]
         blocks = [-(-start // self._block) for start in (*starts, len(flat) * words)]
         places = [(start, *pair) for start, pair in zip(starts, itertools.pairwise(blocks), strict=True)]
@@ -143,7 +143,7 @@ class WholeWeights:
 
     def _outside(self) -> list[Slot]:
         self.wait()
-        if _whereabouts(self._parameters) == self._inside:
+        if all(map(Tensor.is_set_to, self._parameters, self._homes)):
             return []
         return [slot for slot in self._slots if not self._is_inside(slot)]
 
@@ -174,8 +174,8 @@ class WholeWeights:
         return True
 
     def _holders(self, slot: Slot) -> int:
-        """The tensors on the slot's memory, but for this rank's shard."""
-        return compat.tensors_on(self._storages[slot]) - (self.shards[id(slot.parameter)] is not None)
+        """The tensors on the slot's memory, but for its home and this rank's shard."""
+        return compat.tensors_on(self._storages[slot]) - 1 - (self.shards[id(slot.parameter)] is not None)
 
     def _move_in(self, slot: Slot) -> None:
         slot.parameter.data = self._view(slot).copy_(slot.parameter.data)
@@ -193,10 +193,6 @@ class WholeWeights:
             return Shard(weights, primary=True)
         boxes = functools.partial(flat_boxes, shape=slot.shape, strides=slot.strides, start=start)
         return Shard(weights.as_strided((weights.numel(),), (1,))[start:stop].data, True, boxes)
-
-
-def _whereabouts(parameters: list[Tensor]) -> list[tuple[int, torch.Size, tuple[int, ...]]]:
-    return [(parameter.data_ptr(), parameter.shape, parameter.stride()) for parameter in parameters]
 
 
 class _Arriving(ForwardingParameter):

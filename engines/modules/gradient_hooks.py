@@ -6,6 +6,8 @@ In one process such a hook sees the gradient of the whole batch. Here that exist
 import collections
 import contextlib
 import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -19,11 +21,33 @@ from shardwise.engines import compat
 Hook = Callable[[Tensor], object]
 
 
-def after_accumulation(parameter: Tensor, method: Any) -> RemovableHandle:
-    """Call a bound `method`, for as long as its object lives: Python does not collect a cycle through a hook."""
-    hook = _OwnHook(call_weakly, weakref.ref(method.__self__), method.__func__)  # quicker than a WeakMethod
-    with compat.trainable(parameter):
-        return parameter.register_post_accumulate_grad_hook(hook)
+class OwnHook:
+    """One of the engine's, which is never held. It calls a bound `method` with `arguments` and the parameter.
+
+    That lasts as long as the method's object lives: Python does not collect a cycle through a hook.
+    """
+
+    # Between two kernels the interpreter has left the cache, so any Python takes microseconds. This slot runs none.
+    __slots__ = ("__call__", "_method")
+
+    def __init__(self, method: Any, *arguments: object) -> None:
+        self._method = weakly(method, *arguments)
+        self.resume()
+
+    def register(self, parameter: Tensor) -> RemovableHandle:
+        with compat.without_subclass_overrides(), compat.trainable(parameter):
+            return Tensor.register_post_accumulate_grad_hook(parameter, self)
+
+    def pause(self) -> None:
+        self.__call__: Hook = collections.deque[Tensor](maxlen=0).append
+
+    def count(self, calls: int, then: Callable[[], None]) -> None:
+        """Of its next `calls`, the last calls `then`, which must resume it, and the others do nothing."""
+        countdown = itertools.chain(itertools.repeat(None, calls - 1), map(operator.call, [then]))
+        self.__call__ = functools.partial(next, countdown)
+
+    def resume(self) -> None:
+        self.__call__ = self._method
 
 
 class HeldHooks:
@@ -76,10 +100,6 @@ class HeldHooks:
                     hook(parameter)
 
 
-class _OwnHook(functools.partial[None]):
-    """Is never held."""
-
-
 class _Table(collections.OrderedDict[int, Any]):
     """Takes the place of torch's dict of hooks, which stays alive for the handles that refer to it."""
 
@@ -92,14 +112,14 @@ class _Table(collections.OrderedDict[int, Any]):
             self[-1] = lambda parameter: [hook(parameter) for hook in list(earlier.values())]
 
     def __setitem__(self, key: int, hook: Hook) -> None:
-        if not isinstance(hook, _OwnHook):
+        if not isinstance(hook, OwnHook):
             hook = functools.partial(_unless_held, weakref.ref(self), hook)
             if (holder := self.holder()) is not None:
                 holder.are_any = True
         super().__setitem__(key, hook)
 
     def users(self) -> list[Hook]:
-        return [hook.args[1] for hook in self.values() if not isinstance(hook, _OwnHook)]
+        return [hook.args[1] for hook in self.values() if not isinstance(hook, OwnHook)]
 
 
 def _unless_held(reference: Callable[[], Any], hook: Hook, parameter: Tensor) -> None:
@@ -110,9 +130,19 @@ def _unless_held(reference: Callable[[], Any], hook: Hook, parameter: Tensor) ->
         holder.add([parameter])
 
 
-def call_weakly(reference: Callable[[], Any], function: Callable[..., object], *arguments: object) -> None:
+def weakly(method: Any, *arguments: object) -> Callable[..., None]:
+    """Calls a bound method for as long as its object lives, and is quicker than a `WeakMethod`."""
+    return functools.partial(_call_weakly, weakref.ref(method.__self__), method.__func__, *arguments)
+
+
+def _call_weakly(reference: Callable[[], Any], function: Callable[..., object], *arguments: object) -> None:
     if (owner := reference()) is not None:
         function(owner, *arguments)
+
+
+def trainable_flags(parameters: Iterable[Tensor]) -> bytes:
+    with compat.without_subclass_overrides():
+        return bytes(map(operator.attrgetter("requires_grad"), parameters))
 
 
 def nodes_of(loss: Tensor) -> Iterator[Any]:

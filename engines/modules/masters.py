@@ -23,7 +23,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise.engines import compat
 from shardwise.engines.modules import offload
-from shardwise.engines.modules.gradient_hooks import after_accumulation
+from shardwise.engines.modules.gradient_hooks import OwnHook
 from shardwise.engines.modules.quantized import is_quantized
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.options import Options
@@ -319,7 +319,7 @@ class MasterGradients:
         return parameter in self._hooks
 
     def watch(self, parameter: Tensor) -> None:
-        self._hooks[parameter] = [self._hook(parameter), after_accumulation(parameter, self.commit)]
+        self._hooks[parameter] = [self._hook(parameter), OwnHook(self.commit).register(parameter)]
 
     def unwatch(self, parameter: Tensor) -> None:
         self.forget([parameter])

@@ -1,13 +1,10 @@
-"""Two ways to see that tensors have changed: a checksum of their bits, and their version counters."""
+"""A checksum of a tensor's bits."""
 
 import functools
-import itertools
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.engines import compat
 from shardwise.engines.sharding.shards import as_bytes
 
 # A prime, so that rows which change places rarely stay in their columns.
@@ -33,33 +30,3 @@ def _weights(device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     with torch.inference_mode(False):
         return torch.randint(2**62, (_COLUMNS,), generator=generator, device="cpu").to(device)
-
-
-class StateVersions:
-    """The counters of an optimizer's state. A tensor that takes another's place shows too, as its own starts anew."""
-
-    def __init__(self, state: dict[Any, Any]) -> None:
-        self._keys = list(map(id, state))
-        try:
-            entries: list[Any] = list(map(dict.values, state.values()))
-            self._versions = compat.versions(list(itertools.chain.from_iterable(entries)))
-        except (AttributeError, TypeError):  # it keeps more than tensors
-            entries = [
-                [one for one in entry.values() if type(one) is Tensor] if isinstance(entry, dict) else []
-                for entry in state.values()
-            ]
-            self._versions = compat.versions(list(itertools.chain.from_iterable(entries)))
-        self._lengths = list(map(len, entries))
-
-    def edited(self, later: "StateVersions") -> set[int]:
-        """The ids of the parameters whose state differs."""
-        if self._versions == later._versions:
-            return set()
-        before, after = self._by_parameter(), later._by_parameter()
-        return {key for key in before.keys() | after.keys() if before.get(key, []) != after.get(key, [])}
-
-    def _by_parameter(self) -> dict[int, list[int]]:
-        versions = iter(self._versions)
-        return {
-            key: list(itertools.islice(versions, n)) for key, n in zip(self._keys, self._lengths, strict=True)
-        }

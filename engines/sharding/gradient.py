@@ -106,7 +106,7 @@ class ShardedGradient(GatheredOnDemand):
     """
 
     pieces: GradientPieces
-    _is_alias = False
+    is_alias = False
 
     def __new__(cls, like: Tensor, pieces: GradientPieces) -> Self:
         guard_assignments()
@@ -130,14 +130,14 @@ class ShardedGradient(GatheredOnDemand):
 
     def alias(self) -> Tensor:
         alias = ShardedGradient(self, self.pieces)
-        alias._is_alias = True
+        alias.is_alias = True
         return alias
 
     def assign(self, values: Tensor) -> None:
         if isinstance(values, ShardedGradient) and values.pieces is self.pieces:
             return
         values = whole_copy(values)
-        if self._is_alias:
+        if self.is_alias:
             self.pieces = GradientPieces(_held_whole, None, values)
             return
         before, earlier = whole_copy(self), self.pieces

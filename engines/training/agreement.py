@@ -21,10 +21,10 @@ from torch.optim import Optimizer
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules.gradient_hooks import leaves_of
+from shardwise.engines.modules.gradient_hooks import leaves_of, trainable_flags
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding import mirrors
-from shardwise.engines.sharding.checksums import StateVersions, checksum
+from shardwise.engines.sharding.checksums import checksum
 from shardwise.engines.sharding.on_demand import is_gathered_copy
 from shardwise.engines.sharding.shards import Shard, is_composite, is_dtensor, local
 from shardwise.engines.training.binding import Binding
@@ -71,7 +71,7 @@ class _Subject:
 
 
 @dataclasses.dataclass
-class _Report:
+class _Announcement:
     """What a step tells the other ranks. The masks have a bit for each prepared parameter."""
 
     #: One rank's, and another's if any differ.
@@ -85,9 +85,9 @@ class _Report:
     edited_own_state: bool
     left_state_alone: bool
 
-    def merge(self, other: "_Report") -> "_Report":
+    def merge(self, other: "_Announcement") -> "_Announcement":
         others = [one for one in self.settings[1:] + other.settings if one != self.settings[0]]
-        return _Report(
+        return _Announcement(
             self.settings[:1] + others[:1],
             self.edited_on_any | other.edited_on_any,
             self.edited_state or other.edited_state,
@@ -110,9 +110,6 @@ class Agreement:
         self._versions: list[int] = []
         #: The mask of the parameters that other pipeline stages hold.
         self._absent = 0
-        self._state_versions: weakref.WeakKeyDictionary[Optimizer, StateVersions] = (
-            weakref.WeakKeyDictionary()
-        )
         self._loads: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._steps = 0
         self._compared_all_at = -1
@@ -127,16 +124,13 @@ class Agreement:
         if self._is_alone:
             return lambda: None
         edited, optimizer = self._edited(), binding.optimizer
-        before = self._state_versions.get(optimizer)
-        state = set() if before is None else before.edited(StateVersions(stored_state(optimizer)))
-        if (
-            self._loads.get(optimizer, 0) != binding.loads
-        ):  # new tensors' counters may equal the old by chance
+        state = binding.state_edits.since_step(optimizer)
+        if self._loads.get(optimizer, 0) != binding.loads:  # new counters may equal the old by chance
             state = set(map(id, binding.parameters))
-        with compat.without_subclass_overrides():
-            frozen = _mask([at for at, one in enumerate(self._parameters) if not one.requires_grad])
+        trainable = trainable_flags(self._parameters)
+        frozen = 0 if all(trainable) else _mask(at for at, flag in enumerate(trainable) if not flag)
         was_used = getattr(optimizer.state, "was_used", False)
-        report = _Report(
+        report = _Announcement(
             settings=[_settings(binding)],
             edited_on_any=_mask(edited),
             edited_state=bool(state),
@@ -145,14 +139,16 @@ class Agreement:
             edited_own_state=was_used and bool(state),
             left_state_alone=not was_used,
         )
-        merged = self._parallelism.world.lockstep.carry("edits", report, _Report.merge)
+        merged = self._parallelism.world.lockstep.carry("edits", report, _Announcement.merge)
         return lambda: self._check(binding, merged(), edited, state)
 
     def stepped(self, binding: Binding) -> None:
         if not self._is_alone:
             self._steps += 1
             self._versions = self._read_versions()
-            self._state_versions[binding.optimizer] = StateVersions(stored_state(binding.optimizer))
+            steps = binding.state_edits.steps  # after those in which all of it is compared
+            reconsider = steps < FIRST_STEPS or not steps % INTERVAL
+            binding.state_edits.after_step(binding.optimizer, reconsider=reconsider)
             self._loads[binding.optimizer] = binding.loads
 
     def verify(self) -> None:
@@ -196,7 +192,7 @@ class Agreement:
             if leaf is not None and leaf not in held
         ]
 
-    def _check(self, binding: Binding, report: _Report, edited: set[int], state: set[int]) -> None:
+    def _check(self, binding: Binding, report: _Announcement, edited: set[int], state: set[int]) -> None:
         self._judge_waiting()
         if len(report.settings) > 1:
             pairs = itertools.zip_longest(*report.settings, fillvalue="nothing more")

@@ -18,6 +18,7 @@ from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.training.low_bit import is_bitsandbytes
 from shardwise.engines.training.shard_state import SHARD_KEY, loaded_shard, mark, only_a_shard, unmarked
 from shardwise.engines.training.state import full_optimizer_state_dict, local_state
+from shardwise.engines.training.state_edits import StateEdits, make_plain, make_watchable
 from shardwise.engines.training.update import mark_touched_rows, parameters_of, rekey, stored_state
 from shardwise.engines.training.whole_state import WholeState
 
@@ -42,6 +43,8 @@ class Binding:
         #: The parameters as of the last `refresh`.
         self.parameters: list[Any] = []
         self._whole_state: WholeState | None = None
+        self.state_edits = StateEdits()
+        make_watchable(optimizer)
         self._replaced: dict[str, Any] = {}
         own_add = optimizer.add_param_group
 
@@ -84,6 +87,7 @@ class Binding:
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
         """Around the optimizer's own step."""
+        self.state_edits.before_step(self.optimizer)
         return contextlib.nullcontext() if self._whole_state is None else self._whole_state.hidden()
 
     def follow_replacements(self) -> None:
@@ -117,6 +121,8 @@ class Binding:
         self.on_undo.close()
         if self._whole_state is not None:
             self._whole_state.hide()
+        self._whole_state = None
+        make_plain(self.optimizer)
 
     def _show_whole_state(self) -> None:
         """Each stage of a pipeline has all the state of the parameters that it can reach."""
@@ -187,6 +193,7 @@ class Binding:
             return saved.to(cast.device, torch.float32) if is_narrowed else cast
 
         self.loads += 1
+        make_watchable(optimizer)
         while self._loading:
             parameter, saved = self._loading.popitem()
             entry = stored_state(optimizer)[parameter]

@@ -78,7 +78,7 @@ class ShardView:
         gradient_of: Callable[[Tensor], Tensor | None],
         shards: Mapping[int, Shard | None] | None = None,
     ) -> None:
-        """`shards` has what `shard_of` would give just now, by the parameter's id, to save asking."""
+        """`shards` saves asking `shard_of` for those that lie in their parameters, by the parameter's id."""
         self._shards_by_id = shards or {}
         self._optimizer, self._shard_of, self._gradient_of = optimizer, shard_of, gradient_of
         self._undo = contextlib.ExitStack()
@@ -104,14 +104,18 @@ class ShardView:
                 undo.callback(shown.__setitem__, slice(None), parameters)
                 shown.clear()
                 for parameter in parameters:
-                    shard = shards[id(parameter)] if id(parameter) in shards else self._shard_of(parameter)
+                    is_inside = (key := id(parameter)) in shards
+                    shard = shards[key] if is_inside else self._shard_of(parameter)
                     if shard is None or ((gradient := self._gradient_of(parameter)) is None and known):
                         continue
                     if may_be_offloaded and shard.values.is_cpu and not parameter.is_cpu:
                         _move_to_host(optimizer.state.get(parameter, {}))
                         _show_on_host([vars(optimizer), group], undo)
-                    held = parameter.grad if shard.whole else None
-                    shown.append(one := _stand_in(parameter, shard, undo, known=known))
+                    held = parameter.grad if (is_whole := shard.whole) else None
+                    is_itself = is_whole and is_inside
+                    shown.append(
+                        one := parameter if is_itself else _stand_in(parameter, shard, undo, known=known)
+                    )
                     earlier.append((one, held if one is parameter else None))
                     one.grad = gradient
                     if one is not parameter:
