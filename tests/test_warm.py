@@ -24,7 +24,9 @@ raise KeyError("the end")
 """
 
 
-@pytest.mark.parametrize("words", [["-c", PROGRAM], ["-u", "-m", "program"], ["-P", "program.py"]], ids=["c", "m", "P"])
+@pytest.mark.parametrize(
+    "words", [["-c", PROGRAM], ["-u", "-m", "program"], ["-P", "program.py"]], ids=["c", "m", "P"]
+)
 def test_it_sees_and_leaves_what_a_new_interpreter_does(words, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
 

@@ -9,7 +9,7 @@ buffer, the ranks complete the reductions and the tape is run again on the whole
 from shardwise.engines.batch.batches import Batches
 from shardwise.engines.batch.chunks import Chunks, Scale
 from shardwise.engines.batch.labels import Epoch, Share
-from shardwise.engines.batch.microbatches import Part
+from shardwise.engines.batch.microbatches import Microbatch
 from shardwise.engines.batch.watcher import is_watching
 
-__all__ = ["Batches", "Chunks", "Epoch", "Part", "Scale", "Share", "is_watching"]
+__all__ = ["Batches", "Chunks", "Epoch", "Microbatch", "Scale", "Share", "is_watching"]

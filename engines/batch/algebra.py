@@ -8,65 +8,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from shardwise.engines.batch.axes import Operation
+from shardwise.engines.batch.axes import ADDITIONS, DIVISIONS, GUARDS, MULTIPLICATIONS, SCALINGS
 from shardwise.engines.batch.labels import Site
 from shardwise.engines.batch.tape import Call, Node, Reduction, Terms
+from shardwise.engines.sharding.dimensions import names
 
-MULTIPLICATIONS = ("mul", "rmul", "multiply")
-DIVISIONS = ("div", "truediv", "true_divide", "divide")
-CASTS = frozenset(
-    [
-        "to",
-        "float",
-        "double",
-        "half",
-        "bfloat16",
-        "type",
-        "type_as",
-        "cpu",
-        "cuda",
-        "clone",
-        "contiguous",
-        "detach",
-        "data",
-        "view",
-        "reshape",
-        "flatten",
-        "squeeze",
-        "unsqueeze",
-        "expand",
-        "expand_as",
-        "t",
-        "T",
-        "transpose",
-        "permute",
-    ]
-)
-_LINEAR = CASTS | frozenset(
-    [
-        "add",
-        "radd",
-        "sub",
-        "rsub",
-        "subtract",
-        "neg",
-        "negative",
-        "pos",
-        "sum",
-        "mean",
-        "stack",
-        "cat",
-        "getitem",
-        "setitem",
-        "unbind",
-        "copy",
-        "nan_to_num",
-        "masked_fill",
-        "requires_grad",
-    ]
-)
-#: What programs do to a count so as not to divide by zero.
-_GUARDS = ("clamp", "clamp_min", "clip", "maximum", "max")
+_CONVERSIONS = names("to float double half bfloat16 type type_as cpu cuda clone contiguous detach data")
+_REARRANGEMENTS = names("view reshape flatten squeeze unsqueeze expand expand_as t T transpose permute")
+#: They change no value.
+CASTS = _CONVERSIONS | _REARRANGEMENTS
+_SELECTIONS = names("stack cat getitem setitem unbind copy nan_to_num masked_fill where")
+_LINEAR = CASTS | ADDITIONS | _SELECTIONS | names("neg negative pos sum mean requires_grad")
 #: A host divides each loss by the number of its microbatches.
 _HOSTS = ("shardwise.plugins.", "shardwise.cli.", "lightning.", "pytorch_lightning.", "transformers.trainer.")
 _REMEMBERED_READS = 256
@@ -80,11 +32,9 @@ def is_a_count(node: Any) -> bool:
     return is_a_sum(node) and not node.requires_grad and not any(node.terms)
 
 
-def terms_of(
-    operation: Operation, args: Sequence[Any], sources: Sequence[Node], *, has_rows: bool
-) -> Terms | None:
+def terms_of(name: str, args: Sequence[Any], sources: Sequence[Node], *, has_rows: bool) -> Terms | None:
     """Those of an operation's result. `args` are its own, with nodes in place of tensors."""
-    name, varying = operation.name, [source for source in sources if source.terms != ()]
+    varying = [source for source in sources if source.terms != ()]
     if name == "where" and isinstance(args[0], Node):  # as in `where(count > 0, mean, 0)`
         varying = [source for source in varying if source.dtype != torch.bool]
     if any(source.terms is None for source in varying):
@@ -94,22 +44,18 @@ def terms_of(
     first, terms = varying[0], tuple(dict.fromkeys(term for one in varying for term in one.terms or ()))
     if name in DIVISIONS and len(args) > 1 and args[1] in varying:
         others = [one for one in varying if one is not args[1]]
-        is_mean = is_a_count(args[1]) and (
-            not others if has_rows else bool(others) and not any(first.terms or ())
-        )
-        return (args[1],) if is_mean else None
+        divides_sums = not others if has_rows else bool(others) and not any(first.terms or ())
+        return (args[1],) if divides_sums and is_a_count(args[1]) else None
     if has_rows and not all(source.has_rows for source in varying):
         return None
     if name in MULTIPLICATIONS and len(varying) == 2 and any(map(is_a_count, varying)):
-        mean = (
-            next(one for one in varying if not is_a_count(one)) if not all(map(is_a_count, varying)) else None
-        )
+        mean = next((one for one in varying if not is_a_count(one)), None)
         return (None,) if mean is not None and all(mean.terms or ()) else None
-    if name in (*MULTIPLICATIONS, *DIVISIONS, "matmul", "dot"):
+    if name in SCALINGS or name in ("matmul", "dot"):
         return terms if len(varying) == 1 and sources.count(first) == 1 else None
-    if name in _GUARDS:
-        return terms if len(varying) == 1 and is_a_count(first) and name != "max" else None
-    return terms if name in _LINEAR or name == "where" else None
+    if name in GUARDS:
+        return terms if len(varying) == 1 and is_a_count(first) else None
+    return terms if name in _LINEAR else None
 
 
 def base_of(count: Node) -> Node:
@@ -153,15 +99,14 @@ class Numbers:
         """The count that `number` divides by, and whether it is one of this rank's samples. Or the doubt, if any."""
         if self._declared == "sum" or f"{site.module}.".startswith(_HOSTS) or number <= 0:
             return None
-        divides, is_literal = name in DIVISIONS, number in site.code.co_consts and not self._was_read_in(site)
+        divides, is_literal = name in DIVISIONS, self._is_literal(number, site)
         divisor, is_from_a_size = number if divides else 1 / number, self._was_read_in(site)
         is_own = any(math.isclose(divisor, count) for count in own)
         if divides and is_literal:  # which may well be the combined batch's size
             is_own = number == rows
         elif divides:
-            is_own |= number in self.sizes.values() or (
-                is_from_a_size and any(n and not number % n for n in own)
-            )
+            is_a_multiple = is_from_a_size and any(count and not number % count for count in own)
+            is_own |= is_a_multiple or number in self.sizes.values()
         elif (number in site.code.co_consts and number != 1) or not (is_own or self._lines.get(site)):
             self._lines.setdefault(site, False)
         if not self._lines.get(site, True):
@@ -183,8 +128,10 @@ class Numbers:
     def count_before_a_sum(self, number: float, own: frozenset[int], site: Site) -> float | None:
         """For rows that are divided by `number`, of which most are no count at all."""
         is_count = number in own or self._read_as(number) is not None
-        is_literal = number in site.code.co_consts and not self._was_read_in(site)
-        return number if is_count and not is_literal and self._declared != "sum" else None
+        return number if is_count and not self._is_literal(number, site) and self._declared != "sum" else None
+
+    def _is_literal(self, number: float, site: Site) -> bool:
+        return number in site.code.co_consts and not self._was_read_in(site)
 
     def _was_read_in(self, site: Site) -> bool:
         return self.size_read_at is not None and self.size_read_at.key == site.key

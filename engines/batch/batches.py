@@ -15,7 +15,7 @@ from shardwise.engines.batch import batchnorm
 from shardwise.engines.batch.completion import PER_RANK, Replicas, complete, keys_of
 from shardwise.engines.batch.labels import PARTIAL, UNKNOWN, Epoch, Label, Share
 from shardwise.engines.batch.losses import DECIDE_TOGETHER, Form, Loss
-from shardwise.engines.batch.microbatches import Accumulation, Number
+from shardwise.engines.batch.microbatches import Accumulation, Number, is_one, scaled
 from shardwise.engines.batch.noise import Noise
 from shardwise.engines.batch.scopes import Case, Hooks, Scope, entry_points
 from shardwise.engines.batch.state import State
@@ -31,6 +31,7 @@ _WEIGHING = "weighing a loss for backward"
 _COMPLETE_TOGETHER = (
     f"All ranks must take the same statistics of their batches, in the same shapes. {PER_RANK}"
 )
+_METRIC = "a scheduler's metric"
 #: For so many updates, a loop is also watched between a backward and the next forward.
 _WATCHED_THROUGHOUT = 3
 
@@ -69,9 +70,7 @@ class Batches:
         self._hooks: dict[int, Hooks] = {}
         self._has_hooks = replicas.size > 1
         self._is_time_first = False
-        #: While any of these lives, the program is watched: batches still to be run, fillers, and graphs.
-        self._unused: weakref.WeakSet[Share] = weakref.WeakSet()
-        self._fillers: weakref.WeakSet[Share] = weakref.WeakSet()
+        #: While any of these lives, the program is watched.
         self._graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
         #: Under which a node's metadata holds one. Another engine in the process must not take it for its own.
         self._graph_key = object()
@@ -121,13 +120,11 @@ class Batches:
         self._models += [model] * (model not in self._models)
         if self._has_hooks and not self._parallelism.splits_forward:
             for name, module in entry_points(model, ""):
-                if id(module) not in self._hooks:
-                    self._hooks[id(module)] = Hooks(self, module, name or type(module).__name__, is_root=True)
-                self._hooks[id(module)].install()
+                self.hooks_of(module, name or type(module).__name__, is_root=True).install()
 
-    def hooks_of(self, module: nn.Module, name: str) -> Hooks:
+    def hooks_of(self, module: nn.Module, name: str, *, is_root: bool = False) -> Hooks:
         if id(module) not in self._hooks:
-            self._hooks[id(module)] = Hooks(self, module, name, is_root=False)
+            self._hooks[id(module)] = Hooks(self, module, name, is_root=is_root)
         return self._hooks[id(module)]
 
     def release(self, model: nn.Module) -> None:
@@ -162,9 +159,9 @@ class Batches:
         if not tensors:
             self._without_tensors = dict(list(self._without_tensors.items())[-63:]) | {id(batch): share}
         if share.is_filler:
-            self._fillers.add(share)
+            self.state.fillers.add(share)
         if not share.is_for_evaluation:
-            self._unused.add(share)
+            self.state.unused.add(share)
         self.wake()
 
     def axis_of(self, tensor: Tensor, rows: int) -> int:
@@ -184,32 +181,27 @@ class Batches:
     def for_results(self, values: Any) -> Share:
         """The share to which per-sample `values` belong."""
         share, state = self.share_of(values), self.state
-        if (
-            share is None
-            and (focus := state.focus) is not None
-            and focus.is_gathered
-            and not state.is_live(focus)
-        ):
+        if share is None and state.focus and state.focus.is_gathered and state.focus not in state.drawn:
             state.focus = None
         share = self.current if share is None else state.effective(share)
         share.is_gathered = True
-        self._use(share)
+        state.use(share)
         return share
 
     def take(self, batch: Any) -> Share:
         """The share of which `batch` is all or a part, for a caller that is about to train on it."""
         share, state = self.share_of(batch), self.state
         if share is None and state.held is None:
-            share, _ = self._drawn_for(count_samples(batch))
+            share, _ = state.drawn_for(count_samples(batch))
         share = state.effective(share or state.plain)
-        self._use(share)
-        self.note_training(share)
+        state.use(share)
+        share.note_training()
         return share
 
     def using(self, batch: Any, **changes: Any) -> contextlib.AbstractContextManager[None]:
         """Inside, all belongs to the share of `batch`, with these fields changed."""
         share = (None if batch is None else self.share_of(batch)) or self.state.plain
-        self._use(share)
+        self.state.use(share)
         if not changes and len({self.share_of(one) for one in tensors_in(batch)} - {None}) > 1:
             return contextlib.nullcontext()  # of several loaders, whose labels tell them apart
         return self.holding(dataclasses.replace(share, **changes) if changes else share, batch)
@@ -219,18 +211,14 @@ class Batches:
         with self.state.holding(share):
             if batch is not None:
                 self.take_for_rows(batch, is_a_use=False)
-                if self.state.completes and self.state.is_divided and torch.is_grad_enabled():
+                if self.state.must_complete and torch.is_grad_enabled():
                     self.watcher.switch(self.state.scope is None or self.state.scope.is_open)
             yield
 
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
-        outer, self.state.scope = self.state.scope, Scope(self.state.scope, Case(is_closed=True))
-        try:
-            with self.watcher.switched(False):
-                yield
-        finally:
-            self.state.scope = outer
+        with self.state.inside(Scope(self.state.scope, Case(is_closed=True))), self.watcher.switched(False):
+            yield
 
     def label_like(self, result: Tensor, source: Tensor) -> Tensor:
         """For what was computed from `source` unwatched, row by row."""
@@ -241,9 +229,9 @@ class Batches:
     def running(self, batch: Any, *, watch: bool) -> Iterator[None]:
         """Around a forward, its loss and its backward."""
         self.take_for_rows(batch)
-        is_needed = self.state.completes and self.state.is_divided and torch.is_grad_enabled()
+        is_needed = self.state.must_complete and torch.is_grad_enabled()
         try:
-            with self.watcher.switched(watch and (is_needed or bool(self._fillers))):
+            with self.watcher.switched(watch and (is_needed or bool(self.state.fillers))):
                 yield
         finally:
             self.rest()
@@ -255,11 +243,9 @@ class Batches:
             tensors = [one for one in tensors_in(inputs) if one.ndim and not one.is_nested]
             share, fault = self.share_of(tensors), None
             if share is None and tensors and state.held is None:
-                share, fault = self._drawn_for(len(tensors[0]))
-            known = [
-                (one, label.axis) for one in tensors if (label := state.labels.get(one)) and label.axis >= 0
-            ]
-            rows = known[0][0].shape[known[0][1]] if known else len(tensors[0]) if tensors else 0
+                share, fault = state.drawn_for(len(tensors[0]))
+            known = (one.shape[at.axis] for one in tensors if (at := state.labels.get(one)) and at.axis >= 0)
+            rows = next(known, len(tensors[0]) if tensors else 0)
             for tensor in tensors:
                 is_likely = is_root or not self._graphs or tensor.is_floating_point()
                 if state.labels.get(tensor) is None and len(tensor) == rows and is_likely:
@@ -276,40 +262,14 @@ class Batches:
             if share is not state.held:
                 state.focus = share
             if is_a_use:
-                share.is_for_evaluation = not torch.is_grad_enabled() and (
-                    share.is_for_evaluation or not share.is_used
-                )
-                self._use(share)
-
-    def _drawn_for(self, rows: int) -> tuple[Share | None, str | None]:
-        """The batch from which tensors of so many rows were made out of sight, as by NumPy or a tokenizer."""
-        unused = sorted((one for one in self._unused if one.epoch is not None), key=lambda one: one.number)
-        for last in reversed(self.state.drawn):
-            likely = [
-                one
-                for one in [one for one in unused if one.epoch is last.epoch] or [last]
-                if one.rows
-                and not rows % one.rows
-                and not (one.is_for_evaluation and torch.is_grad_enabled())
-            ]
-            is_spent = (
-                likely == [last] and last.is_filler and last.is_used and last.updates < self.state.updates
-            )
-            if is_spent or len({one.is_filler for one in likely}) > 1:
-                return likely[0], (
-                    "A loader has given this rank a filler, which only keeps it in step, and the model got tensors "
-                    "that may be a copy of that or other data. Say which, with `with engine.use_batch(batch):`, or "
-                    "`use_batch(None)` for data of your own."
-                )
-            if likely:
-                return likely[0], None
-        return None, None
+                has_not_trained = share.is_for_evaluation or not share.is_used
+                share.is_for_evaluation = has_not_trained and not torch.is_grad_enabled()
+                state.use(share)
 
     def await_backward(self, outputs: Sequence[Tensor]) -> None:
         graph, graphs = _Graph(), self._graphs
-        for node in (
-            {one.grad_fn for one in outputs if one.grad_fn is not None} if self.state.is_divided else ()
-        ):
+        nodes = {one.grad_fn for one in outputs if one.grad_fn is not None}
+        for node in nodes if self.state.is_divided else ():
             node.metadata[self._graph_key] = graph  # type: ignore[index]
             node.register_prehook(lambda _: graphs.discard(graph))
             graphs.add(graph)
@@ -324,9 +284,7 @@ class Batches:
             self.close_cases()
         has_work_between = self.state.updates < _WATCHED_THROUGHOUT or self.state.works_outside
         if self.state.scope is None:
-            self.watcher.switch(
-                self._is_busy or (has_work_between and self.state.completes and self.state.is_divided)
-            )
+            self.watcher.switch(self._is_busy or (has_work_between and self.state.must_complete))
 
     def stepped(self) -> None:
         self.state.updates += 1
@@ -343,8 +301,9 @@ class Batches:
 
     @property
     def _is_busy(self) -> bool:
-        is_split = self.state.is_divided or any(one.is_a_microbatch for one in self._unused)
-        return is_split and bool(self._fillers or (self.state.completes and (self._unused or self._graphs)))
+        state = self.state
+        is_split = state.is_divided or any(one.is_a_microbatch for one in state.unused)
+        return is_split and bool(state.fillers or (state.completes and (state.unused or self._graphs)))
 
     def weigh(self, loss: Tensor, *, is_plain_backward: bool = False) -> Number:
         """The factor on a loss, whose gradient may also have been redirected. All ranks must call."""
@@ -354,7 +313,7 @@ class Batches:
                 prepare(loss)
             label = self.label_of(loss)
             share = self.current if label is None else state.effective(label.share)
-            self.note_training(share)
+            share.note_training()
             self.begin(share)
             weighed = Loss(
                 loss, label, share, state.replicas, rows=state.rows, is_plain_backward=is_plain_backward
@@ -381,10 +340,8 @@ class Batches:
 
     def _lockstep(self, activity: str, remedy: str) -> Lockstep:
         """That of the ranks which run this rank's layers."""
-        parallelism, world = self._parallelism, self._parallelism.world
-        lockstep = (
-            world.lockstep_of(parallelism.replica_groups()) if parallelism.splits_forward else world.lockstep
-        )
+        world, is_a_stage = self._parallelism.world, self._parallelism.splits_forward
+        lockstep = world.lockstep_of(self._parallelism.replica_groups()) if is_a_stage else world.lockstep
         lockstep.log.remedies[activity.partition(" (")[0]] = remedy
         return lockstep
 
@@ -422,14 +379,10 @@ class Batches:
         node = state.numbers.read.get(value) if isinstance(value, float) else label and label.node
         keys = None if node is None else sorted(keys_of(node.history()).values())
         with self.watcher.switched(False):
-            if lockstep.same("a scheduler's metric", keys) and node is not None:
+            if lockstep.same(_METRIC, keys) and node is not None:
                 return float(complete(node, state.plain, state.replicas).detach())
             own = float(value.detach() if isinstance(value, Tensor) else value)
-            return (
-                own
-                if lockstep.same("a scheduler's metric", own)
-                else lockstep.sum("a scheduler's metric", own)[0] / lockstep.size
-            )
+            return own if lockstep.same(_METRIC, own) else lockstep.sum(_METRIC, own)[0] / lockstep.size
 
     def accumulation(self, size: int) -> Accumulation:
         if size > 1 and not self._has_hooks:
@@ -454,23 +407,11 @@ class Batches:
         while self._accumulations:
             accumulation = self._accumulations.pop()
             with self.watcher.switched(False):
-                factor, earlier, accumulation.earlier = (
-                    accumulation.tell(accumulation.finish),
-                    accumulation.earlier,
-                    {},
-                )
+                factor = accumulation.tell(accumulation.finish)
+                earlier, accumulation.earlier = accumulation.earlier, {}
                 if not is_one(factor):
                     self.gradients.reduce("the last microbatch")
                     self.gradients.rescale(factor, earlier)
-
-    def _use(self, share: Share) -> None:
-        share.is_used = True
-        self._unused.discard(share)
-
-    def note_training(self, share: Share) -> None:
-        share.is_used = True
-        if share.epoch is not None:
-            share.epoch.has_trained, share.epoch.position = True, share.position
 
     def _plain_backward(self, loss: Tensor, run: Callable[[Tensor], Any]) -> Any:
         if compat.in_backward() or not self._is_of_a_model(loss):
@@ -491,14 +432,3 @@ class Batches:
             if self._graph_key in node.metadata or (leaf is not None and self.gradients.are_of(leaf)):
                 return True
         return False
-
-
-def scaled(loss: Tensor, factor: Number) -> Tensor:
-    if not isinstance(factor, Tensor) and factor == 1:
-        return loss
-    return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
-
-
-def is_one(factor: Number) -> bool:
-    """As far as is known without waiting for a device."""
-    return not isinstance(factor, Tensor) and abs(factor - 1) < 3e-7

@@ -10,28 +10,27 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from shardwise.engines.batch.completion import Replicas
 from shardwise.engines.compat.subclasses import never_compiled
-from shardwise.engines.modules.overrides import ForwardOverride
+from shardwise.engines.modules.overrides import SharedForward
+
+#: Gives the replicas, and whether this rank's batch counts.
+Context = Callable[[], tuple[Replicas, bool]]
 
 
 def is_stock(module: nn.Module) -> bool:
     return type(module).forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
 
 
-class Synchronised(ForwardOverride):
-    """`context` gives the replicas, and whether this rank's batch counts. A copy of the model shares it."""
-
-    def __init__(self, module: nn.Module, context: Callable[[], tuple[Replicas, bool]]) -> None:
-        super().__init__(module)
-        self._context: Callable[[], tuple[Replicas, bool]] | None = context
+class Synchronised(SharedForward[Context]):
+    """A deep copy of the model, such as a teacher, keeps it. A pickled one does not."""
 
     def __call__(self, input: Tensor) -> Tensor:
         norm: Any = self.module
-        if self._context is None or not norm.training:
+        if self.context is None or not norm.training:
             return self.__wrapped__(input)
-        return self._synchronised(norm, input, self._context)
+        return self._synchronised(norm, input, self.context)
 
     @never_compiled
-    def _synchronised(self, norm: Any, input: Tensor, context: Callable[[], tuple[Replicas, bool]]) -> Tensor:
+    def _synchronised(self, norm: Any, input: Tensor, context: Context) -> Tensor:
         momentum, running = norm.momentum, (None, None)
         if norm.track_running_stats:
             norm.num_batches_tracked.add_(1)
@@ -43,9 +42,6 @@ class Synchronised(ForwardOverride):
         twin = memo[id(self)] = object.__new__(Synchronised)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_context": None}  # a pickled model is not prepared
 
 
 def over_all_ranks(
@@ -128,9 +124,8 @@ class _BatchNorm(torch.autograd.Function):
             else:
                 scale, count = inverse if weight is None else inverse * weight, count.to(mean.dtype)
                 centred.mul_(_per_channel(-moment / count * inverse.square(), input))
-                centred.add_(gradient).sub_(_per_channel(total / count, input)).mul_(
-                    _per_channel(scale, input)
-                )
+                centred.add_(gradient).sub_(_per_channel(total / count, input))
+                centred.mul_(_per_channel(scale, input))
                 for_input = centred.to(input.dtype)
         return for_input, None, None, for_weight, for_bias, None, None, None, None
 

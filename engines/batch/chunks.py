@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.engines.batch.batches import Batches, is_one, scaled
+from shardwise.engines.batch import microbatches
+from shardwise.engines.batch.batches import Batches
 from shardwise.engines.batch.completion import across_microbatches
 from shardwise.engines.batch.labels import PARTIAL, Label, Share, Site
 from shardwise.engines.batch.losses import Loss
-from shardwise.engines.batch.microbatches import SUM, Accumulation, Number, Part, Tell, in_proportion, where
+from shardwise.engines.batch.microbatches import SUM, Accumulation, Microbatch, Number, Tell
 from shardwise.engines.batch.reductions import Reducing
 from shardwise.engines.batch.scopes import Scope
 from shardwise.engines.batch.tape import Call, Input
@@ -34,7 +35,7 @@ class Scale:
 
     def __call__(self, loss: Tensor) -> Tensor:
         self.batches.watcher.switch(False)  # until backward has run
-        return scaled(loss, self.factor * self.batches.weigh(loss))
+        return microbatches.scaled(loss, self.factor * self.batches.weigh(loss))
 
 
 class Chunks:
@@ -47,7 +48,7 @@ class Chunks:
         self._is_cut = rows is not None and (len(rows) > 1 or state.replicas.size > 1)
         self._accumulation = Accumulation(max(len(rows or ()), 2))
         self._shares = [
-            Share(rows=count, part=Part(self._accumulation, count / sum(rows or ()) if count else 1.0))
+            Share(rows=count, part=Microbatch(self._accumulation, count / sum(rows or ()) if count else 1.0))
             for count in (rows if rows is not None and self._is_cut else ())
         ]
         self._losses: list[tuple[Tensor, Number]] = []
@@ -60,17 +61,16 @@ class Chunks:
         self._has_gradients = False
         self._earlier: dict[Tensor, Tensor] | None = None
         if self._trains:
-            self._batches.note_training(self._share)
+            self._share.note_training()
             self._batches.begin(self._share)
             if self._share.part is not None:
                 self._share.part.accumulation.tell = tell
 
     def begin(self) -> None:
         """Before the first backward. Notes the gradients that are not to be scaled with this call's."""
-        self._has_gradients = (
-            self._is_cut and self._batches.state.completes and self._batches.gradients.exist()
-        )
-        self._earlier = self._batches.gradients.copy() if self._has_gradients and self.may_rescale else None
+        gradients = self._batches.gradients
+        self._has_gradients = self._is_cut and self._batches.state.completes and gradients.exist()
+        self._earlier = gradients.copy() if self._has_gradients and self.may_rescale else None
 
     @contextlib.contextmanager
     def stage(self, number: int, inputs: Any, layers: Sequence[tuple[str, nn.Module]]) -> Iterator[None]:
@@ -78,7 +78,7 @@ class Chunks:
         batches, state = self._batches, self._batches.state
         share = self._shares[number] if self._is_cut else self._share
         with state.holding(share), batches.noise.apart():
-            if not (state.completes and state.is_divided):
+            if not state.must_complete:
                 yield
                 return
             state.rows = share.rows or state.rows
@@ -89,13 +89,10 @@ class Chunks:
             for name, layer in layers:
                 if not isinstance(layer, torch.jit.ScriptModule):
                     batches.hooks_of(layer, name).install()
-            outer, state.scope = state.scope, Scope(None)
-            try:
+            with state.inside(Scope(None)):
                 with batches.watcher.switched(True):
                     yield
                 batches.watcher.complete_buffers()
-            finally:
-                state.scope = outer
 
     def leaving(self, values: Any) -> Any:
         """What a stage sends. The next one takes a single number for a mean over the samples."""
@@ -131,7 +128,7 @@ class Chunks:
             self._losses.append((value, share.part.fraction * share.part.excess))
             self._scales = form.scales
             self._is_dense &= all(map(_is_dense, weighed.terms or ()))
-            return scaled(loss, factor * self._share.factor * self._scale.factor)
+            return microbatches.scaled(loss, factor * self._share.factor * self._scale.factor)
 
     @property
     def loss(self) -> Tensor | None:
@@ -148,10 +145,10 @@ class Chunks:
         if self._is_cut and self._trains and batches.state.completes:
             factor = self._tell(self._factor)
             self.counts_values = isinstance(factor, Tensor)
-            self.may_rescale = self.counts_values or not is_one(factor)
+            self.may_rescale = self.counts_values or not microbatches.is_one(factor)
             if self._has_gradients and self._earlier is None:
                 factor = float(factor)
-            if not is_one(factor):
+            if not microbatches.is_one(factor):
                 batches.gradients.rescale(factor, self._earlier or {})
         batches.state.step += self._is_cut
         batches.state.numbers.forget()
@@ -161,10 +158,9 @@ class Chunks:
         totals = self._accumulation.totals()
         factor = self._accumulation.finish()
         if self._batches.state.replicas.size > 1 or self._share.is_a_microbatch:
-            assumed = self._share.factor
-            factor = factor * where(
-                assumed > 0, self._among_others(totals) / where(assumed > 0, assumed, 1.0), 1.0
-            )
+            assumed, where = self._share.factor, microbatches.where
+            found = self._among_others(totals) / where(assumed > 0, assumed, 1.0)
+            factor = factor * where(assumed > 0, found, 1.0)
         if not self.may_rescale and self._has_gradients and abs(float(factor) - 1) > 1e-5:
             raise ShardwiseError(
                 "The batches' counts have become unequal in a call that adds to earlier gradients, and the "
@@ -185,18 +181,12 @@ class Chunks:
             terms.append(reducing.total(one) if term == SUM else reducing.mean(one, (), reducing.count(own)))
         node = Call(lambda *all: sum(all), terms, terms=tuple(t for one in terms for t in one.terms or ()))
         loss: Any = sum(one.take_alias() for one in inputs)
-        weighed = Loss(
-            loss,
-            Label(share, PARTIAL, node=node) if terms else None,
-            share,
-            state.replicas,
-            is_plain_backward=False,
-        )
+        weighed = Loss(loss, Label(share, PARTIAL, node=node) if terms else None, share, state.replicas)
         factor = weighed.weigh(self._batches.agree(weighed.form._replace(scales=self._scales)))
         if weighed.whole is None:
             return factor
         first, *others = torch.autograd.grad(loss, leaves)
-        if not all(in_proportion([(first, other), (1.0, 1.0)]) for other in others):
+        if not all(microbatches.in_proportion([(first, other), (1.0, 1.0)]) for other in others):
             raise ShardwiseError(across_microbatches("A loss whose terms divide by different counts"))
         return first
 

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from shardwise.engines import compat
 from shardwise.engines.batch.labels import Share
-from shardwise.engines.batch.tape import Call, Input, Node, Reduction
+from shardwise.engines.batch.tape import Call, Input, Node, Reduction, Values, in_graph
 from shardwise.engines.collectives import Collectives
+from shardwise.engines.collectives.adjoint import with_adjoint
 from shardwise.engines.errors import ShardwiseError
 
 PER_RANK = "To train on each rank's own value, as DDP does, set batch_statistics='per_rank'."
@@ -44,23 +45,16 @@ class Replicas:
 
     def sum(self, tensor: Tensor, *, feeds_rows: bool = True) -> Tensor:
         """With its gradient. Unless it `feeds_rows`, all ranks compute the same from it, and backward sends nothing."""
-        return _Sum.apply(tensor, self, feeds_rows)
+        return with_adjoint(
+            tensor,
+            lambda own: self.sum_(own.clone(memory_format=torch.contiguous_format)),
+            self.sum if feeds_rows else lambda gradient: gradient * self.size,
+        )
 
     def in_own_row(self, tensor: Tensor) -> Tensor:
         """Whose sum over the ranks is their tensors, stacked."""
         zeros = torch.zeros_like(tensor)
         return torch.stack([tensor if rank == self.rank else zeros for rank in range(self.size)])
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, replicas: Replicas, feeds_rows: bool) -> Tensor:
-        ctx.replicas, ctx.feeds_rows = replicas, feeds_rows
-        return replicas.sum_(tensor.clone(memory_format=torch.contiguous_format))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.replicas.sum(gradient) if ctx.feeds_rows else gradient * ctx.replicas.size, None, None
 
 
 def keys_of(history: Sequence[Node]) -> dict[Reduction, Key]:
@@ -79,17 +73,18 @@ def size_of(node: Reduction, replicas: Replicas) -> int:
 
 def replay(
     history: Sequence[Node],
-    values: dict[Node, Any],
+    leaves: Mapping[Input, Tensor],
     replicas: Replicas,
     sizes: Mapping[Key, int],
     *,
     feeds_rows: bool,
     adjust: Callable[[Reduction, Tensor, Tensor], Tensor] = lambda node, own, total: total,
-) -> None:
-    """Give every node its value, from those of the inputs. All replicas must call, with the same `sizes`.
+) -> Values:
+    """Every node's value, where `leaves` stand for some inputs. All replicas must call, with the same `sizes`.
 
     There is one collective for each depth. A reduction that this rank's tape lacks gets zeros from it.
     """
+    values: Values = {one: leaves.get(one, one.value) for one in history if isinstance(one, Input)}
     nodes = {key: node for node, key in keys_of(history).items()}
     waves = {depth: list(keys) for depth, keys in itertools.groupby(sorted(sizes), lambda key: key[0])}
     for depth in sorted({0, *waves, *(node.depth for node in history)}):
@@ -106,21 +101,19 @@ def replay(
         if step.requires_grad is False and step.depth and not step.has_rows:
             step.whole = Input(values[step].detach())
             step.whole.is_completed, step.whole.dtype = True, step.dtype
+    return values
 
 
-def _contribution(
-    node: Reduction | None, size: int, values: Mapping[Node, Any], replicas: Replicas
-) -> Tensor:
+def _contribution(node: Reduction | None, size: int, values: Values, replicas: Replicas) -> Tensor:
     if node is None or not isinstance(node.own, Node):
         number = node.own if node is not None and node.counts else 0.0
         return torch.full((size,), number, dtype=torch.float64, device=replicas.device)  # type: ignore[arg-type]
     own = values[node.own].to(replicas.device, torch.float64).reshape(-1)
-    if not node.counts:  # it stays in the graph, since backward may be a collective
-        own = torch.where(torch.zeros_like(own, dtype=torch.bool), own, node.fold[1] if node.fold else 0.0)
+    own = own if node.counts else in_graph(node.fold[1] if node.fold else 0.0, own)
     return replicas.in_own_row(own).view(-1) if node.fold else own
 
 
-def _result(node: Reduction, total: Tensor, values: Mapping[Node, Any]) -> Tensor:
+def _result(node: Reduction, total: Tensor, values: Values) -> Tensor:
     total = node.fold[0](total.view(-1, *node.shape)) if node.fold else total.view(node.shape)
     if not isinstance(node.own, Node):
         return total.float()
@@ -162,13 +155,9 @@ def complete(node: Node, share: Share, replicas: Replicas) -> Tensor:
         raise ShardwiseError(across_microbatches(f"The statistic in {next(iter(keys)).site}"))
     if fault := require_completable(history):
         raise ShardwiseError(fault)
-    values: dict[Node, Any] = {one: one.value for one in history if isinstance(one, Input)}
     with torch.enable_grad():
         sizes = {key: size_of(one, replicas) for one, key in keys.items()}
         if keys and replicas.size > 1 and not compat.in_backward():
-            places = ", ".join(
-                f"{file}, line {line}: {size} values" for (_, (file, line), _), size in sizes.items()
-            )
-            replicas.agree(f"completing a statistic ({places})")
-        replay(history, values, replicas, sizes, feeds_rows=True)
-        return values[node].to(node.dtype)
+            places = (f"{file}, line {line}: {size} values" for (_, (file, line), _), size in sizes.items())
+            replicas.agree(f"completing a statistic ({', '.join(places)})")
+        return replay(history, {}, replicas, sizes, feeds_rows=True)[node].to(node.dtype)

@@ -5,12 +5,13 @@ import itertools
 import sys
 import types
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from shardwise.engines.batch.microbatches import Part
+    from shardwise.engines.batch.microbatches import Microbatch
     from shardwise.engines.batch.scopes import Scope
     from shardwise.engines.batch.tape import Node
 
@@ -56,7 +57,7 @@ class Share:
     index: int | None = None
     updates: int = 0
     #: Its place in a step of several microbatches.
-    part: "Part | None" = None
+    part: "Microbatch | None" = None
     #: Whether `weight` is the program's own word on what the loss is a mean over.
     is_declared: bool = False
     number: int = dataclasses.field(default_factory=clock.__next__)
@@ -77,6 +78,16 @@ class Share:
     @property
     def is_a_microbatch(self) -> bool:
         return self.part is not None and self.part.accumulation.size > 1
+
+    @property
+    def is_average(self) -> bool:
+        """Whether it is known, without the device, to weigh as much as the ranks' mean."""
+        return isinstance(self.weight, float) and self.weight == 1
+
+    def note_training(self) -> None:
+        self.is_used = True
+        if self.epoch is not None:
+            self.epoch.has_trained, self.epoch.position = True, self.position
 
 
 class Site(NamedTuple):
@@ -123,6 +134,19 @@ class Label(NamedTuple):
     divisor: float | None = None
     #: Of one number that could not be seen into: what the program has scaled it by. NaN for a tensor.
     scale: float = 1.0
+
+    @property
+    def awaits_statistics(self) -> bool:
+        """Whether it is of rows that a partial value went into."""
+        return self.node is not None and self.axis != PARTIAL
+
+    def note_use(self) -> None:
+        if self.origin is not None and self.origin.has_ended:
+            self.origin.keep_open()  # the tensor left its module by another way than as a result
+
+
+def first_fault(labels: Iterable[Label]) -> str | None:
+    return next((label.fault for label in labels if label.fault), None)
 
 
 class Labels:

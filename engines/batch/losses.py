@@ -45,9 +45,9 @@ class Form(NamedTuple):
     is_plain: bool
     #: Whether the program weighs the ranks itself, as one does that was written for averaged gradients.
     is_weighed: bool
-    #: The ranks, and their samples.
-    ranks: int
+    #: The samples, and the ranks that have them.
     rows: int
+    ranks: int = 1
     has_unlike_shapes: bool = False
     #: How many losses the rank has passed over since its last backward, and the number of its batch in an epoch.
     place: tuple[int, int | None] = (0, None)
@@ -68,8 +68,8 @@ class Form(NamedTuple):
             self.has_sum or other.has_sum,
             self.is_plain and other.is_plain and self.counts == other.counts,
             self.is_weighed or other.is_weighed or differ(self.scales, other.scales),
-            self.ranks + other.ranks,
             self.rows + other.rows,
+            self.ranks + other.ranks,
             self.has_unlike_shapes or other.has_unlike_shapes or differ(self.sizes, other.sizes),
             other.place if self.place[1] is None else self.place,
         )
@@ -99,9 +99,8 @@ class Loss:
         self._inputs = [node for node in self._history if isinstance(node, Input) and node.requires_grad]
         self.terms = () if self.node is None else self.node.terms if self.node.is_linear else None
         scales = [call.scale for call in self._calls if call.scale is not None]
-        is_told = (
-            is_plain_backward and share.told_weight != 1 and (not self._keys or share.told_weight in scales)
-        )
+        may_be_told = is_plain_backward and share.told_weight != 1
+        is_told = may_be_told and (not self._keys or share.told_weight in scales)
         #: On the loss if it is left as it is.
         self._factor = 1.0 if is_told else share.factor
         self.form = self._form(None if label is None else label.fault, is_told or share.is_declared)
@@ -115,9 +114,8 @@ class Loss:
             one.redirect(None)
         if form.fault is not None:
             raise ShardwiseError(form.fault)
-        if not form.sizes or (
-            form.is_linear and (form.is_weighed or (form.has_unlike_shapes and not form.has_sum))
-        ):
+        stays_as_it_is = form.is_weighed or (form.has_unlike_shapes and not form.has_sum)
+        if not form.sizes or (form.is_linear and stays_as_it_is):
             if not form.sizes and not form.is_weighed:
                 self._factor *= self._by_rows(self._share, form)
             return self._factor if part is None else self._factor * part.weigh({})
@@ -131,18 +129,12 @@ class Loss:
             return self._replay(form)
         if part is None:
             return 1.0
-        return part.fraction * part.weigh(
-            {key: count * self._replicas.size / part.fraction for key, count in form.counts.items()}
-        )
+        totals = {key: count * self._replicas.size / part.fraction for key, count in form.counts.items()}
+        return part.fraction * part.weigh(totals)
 
     def _by_rows(self, share: Share, form: Form) -> float:
         """The weight of a mean that cannot be seen into, over data whose samples no loader or host has counted."""
-        is_uncounted = (
-            share.epoch is None
-            and share.part is None
-            and isinstance(share.weight, float)
-            and share.weight == 1
-        )
+        is_uncounted = share.epoch is None and share.part is None and share.is_average
         return self._rows * form.ranks / form.rows if is_uncounted and form.rows else 1.0
 
     def _counts(self) -> list[tuple[Node, Key]]:
@@ -161,41 +153,37 @@ class Loss:
             if call.scale is not None and call.site is not None:
                 scales[call.site.key, seen[call.site.key]] = call.scale
                 seen[call.site.key] += 1
-        has_sum = None in (self.terms or ())
         is_plain = (
             self.terms is not None
             and len(counts) == len(self.terms)
             and not any(call.probe or call.has_rows or call.is_completed for call in self._calls)
-            and isinstance(share.weight, float)
-            and share.weight == 1
+            and share.is_average
         )
         if node is not None and not (is_weighed and self.terms is not None):
-            fault = (
-                fault or node.doubt or completion.require_completable(self._history) or self._unreachable()
-            )
+            fault = fault or node.doubt or self._unreachable()
         sizes = {key: completion.size_of(one, self._replicas) for one, key in self._keys.items()}
         return Form(
-            sizes,
-            frozenset(sizes),
-            counts,
-            scales,
-            fault,
-            self.terms is not None,
-            has_sum,
-            is_plain,
-            is_weighed,
-            1,
-            self._rows,
+            sizes=sizes,
+            shared=frozenset(sizes),
+            counts=counts,
+            scales=scales,
+            fault=fault,
+            is_linear=self.terms is not None,
+            has_sum=None in (self.terms or ()),
+            is_plain=is_plain,
+            is_weighed=is_weighed,
+            rows=self._rows,
         )
 
     def _unreachable(self) -> str | None:
         assert self.node is not None
+        if fault := completion.require_completable(self._history):
+            return fault
         site = next((one.site for one in self._history if not one.is_linear and one.depth and one.site), None)
         if self.terms is None and self._share.is_a_microbatch:
             return completion.across_microbatches(f"What the loss computes in {site}")
-        if self.node.has_rows or any(
-            one.edge is None for one in self._inputs if self._is_differentiated(one)
-        ):
+        is_cut_off = any(one.edge is None for one in self._inputs if self._is_differentiated(one))
+        if self.node.has_rows or is_cut_off:
             return (
                 f"A statistic of the batch ({site}) is applied in place to a view, or reaches backward in a loss that "
                 f"is no single number. Make the operation out of place, and reduce the loss. {PER_RANK}"
@@ -213,13 +201,11 @@ class Loss:
                 total = own * size / share.weight
             return total if part is None or node.fold else total / part.fraction
 
-        values: dict[Node, Any] = {one: one.value for one in self._history if isinstance(one, Input)}
         leaves = {one: _leaf(one.value) for one in self._inputs if one.edge is not None}
         feeds_rows = not form.is_linear and any(call.has_rows and call.depth for call in self._calls)
         with torch.enable_grad():
-            values.update(leaves.items())
-            completion.replay(
-                self._history, values, self._replicas, form.sizes, feeds_rows=feeds_rows, adjust=adjust
+            values = completion.replay(
+                self._history, leaves, self._replicas, form.sizes, feeds_rows=feeds_rows, adjust=adjust
             )
         weight: Any = 1.0
         if part is not None:
@@ -230,12 +216,10 @@ class Loss:
             return self._factor * weight
         weight = weight if part is None else weight * part.fraction
         total = values[self.node].sum()
-        with (
-            compat.without_subclass_overrides()
-        ):  # as autograd has them: of a sliced sequence, this rank's slice
+        with compat.without_subclass_overrides():  # as autograd has them: of a sequence, this rank's slice
             gradients = torch.autograd.grad(total, list(leaves.values()), allow_unused=True)
         probes = [
-            values[call.probe] for call in self._calls if call.probe and self._keys[call.probe] in form.shared
+            values[one.probe] for one in self._calls if one.probe and self._keys[one.probe] in form.shared
         ]
         is_weighed = torch.stack(probes).any() if probes and form.is_linear else None
         seed: list[Tensor] = []
@@ -268,9 +252,8 @@ def _replacing(
         gradient = torch.where(factor > 0, gradient * factor, 0.0)  # a microbatch without targets has NaN
 
     def replace(given: Tensor) -> Tensor | None:
-        new = (
-            torch.zeros_like(given) if gradient is None else (gradient * seed[0].reshape(())).to(given.dtype)
-        )
+        new = torch.zeros_like(given) if gradient is None else gradient * seed[0].reshape(())
+        new = new.to(given.dtype)
         return new if is_weighed is None else torch.where(is_weighed, given * as_it_is, new).to(given.dtype)
 
     return replace

@@ -23,8 +23,8 @@ Tell = Callable[[Callable[[], Number]], Number]
 
 
 @dataclasses.dataclass(eq=False)
-class Part:
-    """One microbatch. `fraction` is its share of the step's samples, on all ranks together."""
+class Microbatch:
+    """`fraction` is its share of the step's samples, on all ranks together."""
 
     accumulation: "Accumulation"
     fraction: Any
@@ -47,16 +47,14 @@ class Accumulation:
         #: The term whose count weighs the microbatches, and its first count that is not zero.
         self._term: Any = None
         self._reference: Number = 0.0
-        self._parts: list[Part] = []
-        self._counts: dict[Any, list[tuple[Part, Number]]] = collections.defaultdict(list)
+        self._parts: list[Microbatch] = []
+        self._counts: dict[Any, list[tuple[Microbatch, Number]]] = collections.defaultdict(list)
 
-    def weigh(self, part: Part, counts: Mapping[Any, Number]) -> Number:
+    def weigh(self, part: Microbatch, counts: Mapping[Any, Number]) -> Number:
         if part not in self._parts:
             if not self._parts:
-                scalars = (
-                    term for term, count in counts.items() if math.prod(getattr(count, "shape", ())) == 1
-                )
-                self._term, self._reference = next(scalars, None), 0.0
+                scalars = [term for term, n in counts.items() if not isinstance(n, Tensor) or n.numel() == 1]
+                self._term, self._reference = next(iter(scalars), None), 0.0
             part.excess = 1.0
             if self.size > 1 and self._term in counts:
                 count = counts[self._term]
@@ -106,10 +104,17 @@ def _line(term: Any, counts: Mapping[Any, Any]) -> str:
 
 
 def where(condition: Any, then: Any, otherwise: Any) -> Any:
-    return (
-        torch.where(condition, then, otherwise)
-        if isinstance(condition, Tensor)
-        else then
-        if condition
-        else otherwise
-    )
+    if isinstance(condition, Tensor):
+        return torch.where(condition, then, otherwise)
+    return then if condition else otherwise
+
+
+def scaled(loss: Tensor, factor: Number) -> Tensor:
+    if not isinstance(factor, Tensor) and factor == 1:
+        return loss
+    return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+
+
+def is_one(factor: Number) -> bool:
+    """As far as is known without waiting for a device."""
+    return not isinstance(factor, Tensor) and abs(factor - 1) < 3e-7

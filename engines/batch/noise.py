@@ -16,38 +16,21 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.batch.axes import Operation, names
+from shardwise.engines.batch.axes import Watched
 from shardwise.engines.batch.state import State
 from shardwise.engines.ranks import randomness
+from shardwise.engines.sharding.dimensions import names
 
 if TYPE_CHECKING:
     from shardwise.engines.batch.scopes import Scope
 
 _DROPOUTS = names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout rrelu")
-RANDOM = _DROPOUTS | frozenset(
-    [
-        "rand",
-        "randn",
-        "randint",
-        "randperm",
-        "rand_like",
-        "randn_like",
-        "randint_like",
-        "normal",
-        "uniform",
-        "bernoulli",
-        "multinomial",
-        "poisson",
-        "exponential",
-        "random",
-        "cauchy",
-        "geometric",
-        "log_normal",
-        "gumbel_softmax",
-        "standard_gamma",
-        "sample_dirichlet",
-    ]
+_DRAWS = names("rand randn randint randperm rand_like randn_like randint_like random gumbel_softmax")
+_DISTRIBUTIONS = names(
+    """normal uniform bernoulli multinomial poisson exponential cauchy geometric log_normal standard_gamma
+    sample_dirichlet"""
 )
+RANDOM = _DROPOUTS | _DRAWS | _DISTRIBUTIONS
 _MARK = 0x5AD0 << 48
 _REMEMBERED_DRAWS = 1024
 
@@ -63,23 +46,18 @@ class Noise:
         #: By the state of the rank's stream, that from which a draw for the whole batch was made there.
         self._draws: collections.OrderedDict[bytes, randomness.RandomState] = collections.OrderedDict()
 
-    def is_for_rows(self, operation: Operation, state: State) -> bool | None:
+    def is_for_rows(self, operation: Watched, state: State) -> bool | None:
         """None for a draw that may stay on the stream that is running."""
         first = operation.args[0] if operation.args else None
         if any(operation.axis(one) is not None for one in operation.tensors):
-            is_off = operation.name in _DROPOUTS and not (
-                operation.kwargs.get("training", True) and operation.kwargs.get("p", 1)
-            )
-            return None if is_off else True
-        if operation.name in _DROPOUTS and not isinstance(first, nn.Parameter):
+            drops = operation.kwargs.get("training", True) and operation.kwargs.get("p", 1)
+            return None if operation.stem in _DROPOUTS and not drops else True
+        if operation.stem in _DROPOUTS and not isinstance(first, nn.Parameter):
             return None
         if isinstance(first, Tensor):
             is_fresh = operation.writes or not first.requires_grad
-            size: Any = (
-                first.shape
-                if is_fresh and "like" not in operation.name and not state.is_model_state(first)
-                else ()
-            )
+            is_sized = is_fresh and "like" not in operation.stem and not state.is_model_state(first)
+            size: Any = first.shape if is_sized else ()
         else:
             sizes = [one for one in operation.args if isinstance(one, tuple | list)]
             size = operation.kwargs.get("size") or (sizes[0] if sizes else operation.args)
@@ -104,9 +82,7 @@ class Noise:
         try:
             yield
         finally:
-            has_drawn = _digest(self._capture()) != self._untouched or (
-                others is not None and _position() != before
-            )
+            has_drawn = _digest(self._capture()) != self._untouched or (before and _position() != before)
             randomness.restore(self._global, self._device)
             self._global = None
             if others is not None:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.engines.batch.axes import DIM_POSITIONS, Operation
+from shardwise.engines.batch.axes import Watched
 from shardwise.engines.batch.labels import BINS, UNKNOWN, Site
-from shardwise.engines.batch.tape import Call, Node, Reduction
+from shardwise.engines.batch.tape import Call, Node, Reduction, in_graph
+from shardwise.engines.sharding.dimensions import DIM_POSITIONS, dims_of
 
 _SUMS = ("sum", "nansum", "count_nonzero")
 _SPREADS = ("var", "std", "var_mean", "std_mean")
@@ -30,6 +31,7 @@ _NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
 _NEED_ALL_ROWS = {"softmax": (1, 1), "log_softmax": (1, 1), "softmin": (1, 1), "topk": (2, -1)}
 _NEED_ALL_ROWS |= {"normalize": (2, 1), "cov": (9, -1), "corrcoef": (9, -1)}
 _BY_CLASS = ("cross_entropy", "nll_loss", "linear_cross_entropy")
+_NAMED_LOSSES = (*_BY_CLASS, "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits")
 #: Losses that have one term for each vector along the last dimension.
 _BY_VECTOR = ("cosine_embedding", "triplet_margin", "multi_margin", "multilabel")
 
@@ -63,92 +65,84 @@ def _undivided(mean: Tensor, count: Any) -> Tensor:
     """The mean over nothing is NaN."""
     if isinstance(count, Tensor):
         return torch.where(count > 0, mean.double() * count, 0.0)
-    return (
-        mean.double() * count if count else torch.where(torch.zeros_like(mean, dtype=torch.bool), mean, 0.0)
-    )
+    return mean.double() * count if count else in_graph(0.0, mean)
 
 
-def reduces_rows(operation: Operation) -> bool:
+def reduces_rows(operation: Watched) -> bool:
     """Whether the samples of its first tensor are gone from the result, or were compared on the way."""
-    name, (tensor, axis) = operation.name, operation.source
+    name, (tensor, axis) = operation.stem, operation.source
     if axis < 0 and axis not in (UNKNOWN, BINS):
         return False
     if is_loss(operation):
         return _loss_reduction(operation) != "none"
     if name in _NEED_ALL_ROWS:
         position, default = _NEED_ALL_ROWS[name]
-        dim = operation.argument(position, "dim")
-        return (
-            axis >= 0 and (default if dim is None else dim) % tensor.ndim == axis and tensor.shape[axis] > 1
-        )
+        dim = default if (given := operation.argument(position, "dim")) is None else given
+        return axis >= 0 and dim % tensor.ndim == axis and tensor.shape[axis] > 1
     if name not in DIM_POSITIONS or (len(operation.tensors) > 1 and name in ("max", "min")):
         return False
     if tensor is not operation.tensors[0]:
         return False
-    has_default = name in ("mode", "kthvalue") and operation.argument(DIM_POSITIONS[name], "dim") is None
-    dims = [tensor.ndim - 1] if has_default else operation.dims(tensor, DIM_POSITIONS[name])
+    dims = dims_of(operation, tensor.ndim, DIM_POSITIONS[name], -1 if name in ("mode", "kthvalue") else None)
     return axis in dims or len(dims) == tensor.ndim
 
 
-def is_loss(operation: Operation) -> bool:
-    return "reduction" in operation.kwargs and ("loss" in operation.name or operation.name in _NAMED_LOSSES)
+def is_loss(operation: Watched) -> bool:
+    return "reduction" in operation.kwargs and ("loss" in operation.stem or operation.stem in _NAMED_LOSSES)
 
 
-_NAMED_LOSSES = (*_BY_CLASS, "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits")
-
-
-def _loss_reduction(operation: Operation) -> str:
+def _loss_reduction(operation: Watched) -> str:
     averages, reduces = (operation.kwargs.get(name) for name in ("size_average", "reduce"))
     if averages is None and reduces is None:
         return operation.kwargs["reduction"]
     return "none" if reduces is False else "sum" if averages is False else "mean"
 
 
-def is_the_same_for_copies(operation: Operation) -> bool:
+def is_the_same_for_copies(operation: Watched) -> bool:
     """Whether, of a tensor that is the same on all ranks, the completed result would be each rank's."""
-    return operation.name in ("mean", *_SPREADS, "max", "min", "amax", "amin", "aminmax")
+    return operation.stem in ("mean", *_SPREADS, "max", "min", "amax", "amin", "aminmax")
 
 
-def is_control(operation: Operation) -> bool:
+def is_control(operation: Watched) -> bool:
     """Its result decides on a branch or a size, which is each rank's own affair."""
     is_whole_number = not (operation.source[0].is_floating_point() or operation.source[0].is_complex())
-    return operation.name in ("any", "all") or (operation.name in _FOLDS and is_whole_number)
+    return operation.stem in ("any", "all") or (operation.stem in _FOLDS and is_whole_number)
 
 
-def needs_its_input(operation: Operation) -> bool:
-    return operation.name in _SPREADS
+def needs_its_input(operation: Watched) -> bool:
+    return operation.stem in _SPREADS
 
 
 def whole_of(
-    operation: Operation,
+    operation: Watched,
     index: int,
     result: Tensor,
-    own: Callable[[], Node],
+    own: Node,
     node_of: Callable[[Tensor], Node],
     reducing: Reducing,
 ) -> Node | None:
-    """The node of the result at `index`, or None if it cannot be completed. `own` gives this rank's."""
-    name, (tensor, _) = operation.name, operation.source
+    """The node of the result at `index`, or None if it cannot be completed. `own` is this rank's."""
+    name, (tensor, _) = operation.stem, operation.source
     label = operation.labels[id(tensor)]
     kind = _loss_reduction(operation) if is_loss(operation) else name
     if kind in _SUMS:
         if label.divisor is not None:
-            return reducing.mean(own(), result.shape, reducing.count(label.divisor))
-        total = reducing.total(mine := own(), result.shape)
-        total.terms = mine.terms or total.terms
+            return reducing.mean(own, result.shape, reducing.count(label.divisor))
+        total = reducing.total(own, result.shape)
+        total.terms = own.terms or total.terms
         total.own_counts = own_counts(tensor, label.axis, operation.rows)
         return total
     if kind in ("mean", "batchmean", "nanmean"):
         count = _count(operation, result, node_of)
         is_dense = not (label.is_selection or name == "nanmean")
         shape = result.shape if name == "nanmean" else ()
-        return reducing.mean(own(), result.shape, reducing.count(count, is_dense=is_dense, shape=shape))
+        return reducing.mean(own, result.shape, reducing.count(count, is_dense=is_dense, shape=shape))
     if name in _SPREADS:
         return _spread(operation, index, result, node_of(tensor), reducing)
     folds = _FOLDS.get(name, [])
     if name in _NORMS and (order := _order(operation)) is not None:
         folds = [(functools.partial(torch.linalg.vector_norm, ord=order, dim=0), 0.0)]
-    return reducing.total(own(), result.shape, fold=folds[index]) if index < len(folds) else None
+    return reducing.total(own, result.shape, fold=folds[index]) if index < len(folds) else None
 
 
 def own_counts(tensor: Tensor, axis: int, rows: int) -> frozenset[int]:
@@ -159,24 +153,24 @@ def own_counts(tensor: Tensor, axis: int, rows: int) -> frozenset[int]:
     return frozenset([rows, tensor.numel(), *(samples * math.prod(one) for one in subsets)])
 
 
-def _order(operation: Operation) -> float | None:
+def _order(operation: Watched) -> float | None:
     """That of a norm which takes all elements alike."""
     order = operation.argument(1, "p", "ord")
     if order in (None, "fro"):
         return 2.0
-    is_matrix = operation.name == "linalg_norm" and len(operation.dims(operation.tensors[0], 2)) > 1
+    is_matrix = operation.stem == "linalg_norm" and len(dims_of(operation, operation.tensors[0].ndim, 2)) > 1
     return None if is_matrix or isinstance(order, str) or order <= 0 else order
 
 
-def _count(operation: Operation, result: Tensor, node_of: Callable[[Tensor], Node]) -> Node | float:
+def _count(operation: Watched, result: Tensor, node_of: Callable[[Tensor], Node]) -> Node | float:
     """What a mean has divided by."""
-    name, tensor, options = operation.name, operation.tensors[0], operation.kwargs
+    name, tensor, options = operation.stem, operation.tensors[0], operation.kwargs
 
     def of(function: Callable[..., Any], *tensors: Any) -> Node:
         return Call(function, [node_of(one.detach()) if isinstance(one, Tensor) else one for one in tensors])
 
     if name == "nanmean":
-        dims, shape = operation.dims(tensor), result.shape
+        dims, shape = dims_of(operation, tensor.ndim), result.shape
         return of(lambda values: (~values.isnan()).sum(dims).view(shape), tensor)
     if name in _BY_CLASS:
         target = operation.argument(2 if name == "linear_cross_entropy" else 1, "target")
@@ -193,10 +187,9 @@ def _count(operation: Operation, result: Tensor, node_of: Callable[[Tensor], Nod
     if is_loss(operation):
         return max(one.numel() for one in operation.tensors[:2])
     if (node := operation.labels[id(tensor)].node) is not None:  # a statistic may have chosen its rows
-        return Call(
-            lambda rows: rows.new_full((), rows.numel() / result.numel(), dtype=torch.float64), [node]
-        )
-    return math.prod(tensor.shape[dim] for dim in operation.dims(tensor))
+        each = result.numel()
+        return Call(lambda rows: rows.new_full((), rows.numel() / each, dtype=torch.float64), [node])
+    return math.prod(tensor.shape[dim] for dim in dims_of(operation, tensor.ndim))
 
 
 def targets_weight(target: Tensor, weights: Tensor | None, ignored: int) -> Tensor:
@@ -204,9 +197,9 @@ def targets_weight(target: Tensor, weights: Tensor | None, ignored: int) -> Tens
     return counted.sum() if weights is None else (weights[(target * counted).long()] * counted).sum()
 
 
-def _spread(operation: Operation, index: int, result: Tensor, rows: Node, reducing: Reducing) -> Node:
+def _spread(operation: Watched, index: int, result: Tensor, rows: Node, reducing: Reducing) -> Node:
     """From each rank's own mean and variance, in fp64, since sums of squares lose the variance's digits."""
-    dims, shape, name = operation.dims(operation.tensors[0]), result.shape, operation.name
+    dims, shape, name = dims_of(operation, operation.tensors[0].ndim), result.shape, operation.stem
     unbiased = next((one for one in operation.args[1:3] if isinstance(one, bool)), True)
     correction = operation.kwargs.get("correction")
     correction = int(operation.kwargs.get("unbiased", unbiased)) if correction is None else correction

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
-from shardwise.engines.batch.labels import PARTIAL, UNKNOWN, Label, Site
+from shardwise.engines.batch.labels import PARTIAL, UNKNOWN, Label, Labels, Site, first_fault
 from shardwise.engines.batch.reductions import Reducing, targets_weight
 from shardwise.engines.batch.tape import Input, Node, Reduction
 from shardwise.engines.compat.fsdp import next_node_number
@@ -57,9 +57,8 @@ class Scope:
     ) -> None:
         self.parent, self.case, self.hooks = parent, case, hooks
         self.missed_in: str | None = parent.missed_in if parent is not None else None
-        self.is_open = (
-            case is None or not case.is_closed or (self.missed_in is not None and hooks is not None)
-        )
+        has_missed = self.missed_in is not None and hooks is not None
+        self.is_open = case is None or not case.is_closed or has_missed
         self.has_ended = False
         #: How many reductions over rows it has run, or infinity once it has done more than that.
         self.reductions = 0.0
@@ -85,10 +84,9 @@ class Scope:
     @property
     def would_run_again_as_now(self) -> bool:
         """Not so inside a checkpoint of a plain function, whose second run nothing watches."""
-        is_ours = self.hooks is None or any(
-            isinstance(one, Recomputed) for one in overrides_of(self.hooks.module)
-        )
-        return is_ours or compat.saved_tensor_hook() is self._saver
+        if self.hooks is None or compat.saved_tensor_hook() is self._saver:
+            return True
+        return any(isinstance(one, Recomputed) for one in overrides_of(self.hooks.module))
 
 
 class Hooks:
@@ -151,9 +149,8 @@ class Hooks:
             raise
         scope.undo.callback(batches.watcher.switch, was_on)
         self._calls[-1] = state.scope = scope
-        batches.watcher.switch(
-            scope.is_open or bool(scope.case and scope.case.mean and scope.case.mean[1] == "targets")
-        )
+        mean = scope.case.mean if scope.case else None
+        batches.watcher.switch(scope.is_open or (mean is not None and mean[1] == "targets"))
         return args, kwargs
 
     def unwind(self) -> None:
@@ -175,25 +172,18 @@ class Hooks:
             batches.take_for_rows(tensors, is_root=self.is_root or compat.in_backward())
         labels = [label for one in tensors if (label := state.labels.get(one)) is not None]
         labels.sort(key=lambda label: label.axis == PARTIAL)
-        if any(label.node is not None and label.axis != PARTIAL for label in labels):
+        if any(label.awaits_statistics for label in labels):
             args, kwargs = map_leaves(_completing(batches), (args, kwargs))
-        share = state.effective(
-            max((one.share for one in labels), key=lambda one: one.number, default=state.assumed)
-        )
+        newest = max((one.share for one in labels), key=lambda one: one.number, default=state.assumed)
+        share = state.effective(newest)
         is_divided = state.replicas.size > 1 or share.is_a_microbatch
         is_watched = state.completes and is_divided and (self.module.training or torch.is_grad_enabled())
-        case = (
-            self._case(args, kwargs, (bool(labels), share.is_a_microbatch))
-            if is_watched
-            else Case(is_closed=True)
-        )
+        batch = bool(labels), share.is_a_microbatch
+        case = self._case(args, kwargs, batch) if is_watched else Case(is_closed=True)
         scope = Scope(parent, case, self)
-        if labels:
-            fault = next((label.fault for label in labels if label.fault), None)
-            scope.label = Label(share, labels[0].axis, parent, None, fault)
+        scope.label = Label(share, labels[0].axis, parent, fault=first_fault(labels)) if labels else None
         for label in labels:
-            if label.origin is not None and label.origin.has_ended:
-                label.origin.keep_open()
+            label.note_use()
             if label.node is not None and label.axis == PARTIAL and label.node.depth and is_watched:
                 scope.keep_open()
                 scope.is_open = True
@@ -264,49 +254,48 @@ class Hooks:
         assert case is not None
         tensors, graph = tensors_in(output), next_node_number() - scope.first_node
         if scope.is_open:
-            found = [labels.get(tensor) for tensor in tensors]
-            if any(label is not None and label.node is not None and label.axis != PARTIAL for label in found):
+            if any(label.awaits_statistics for label in map(labels.get, tensors) if label is not None):
                 tensors = tensors_in(output := map_leaves(_completing(batches), output))
-                found = [labels.get(tensor) for tensor in tensors]
-            if scope.parent is None:
-                batches.watcher.complete_buffers()
-            for tensor, label in zip(tensors, found, strict=True):
-                if label is not None:
-                    if label.fault and not (scope.label and scope.label.fault):
-                        scope.keep_open()
-                    if label.origin is not None and label.origin is not scope and label.origin.has_ended:
-                        label.origin.keep_open()
-                    labels.set(tensor, label._replace(origin=scope.parent))
-            case.axes, case.has_changed = [None if label is None else label.axis for label in found], False
-            case.is_interleaved = any(label is not None and label.is_interleaved for label in found)
-            if scope.reductions == 1 and is_compiled(self.module):
-                _close_around_a_mean(case, found)
+            self._learn(batches, scope, case, tensors)
         else:
-            if (
-                not is_compiled(self.module)
-                and case.graphs
-                and graph not in case.graphs
-                and output is not None
-            ):
+            is_new = bool(case.graphs) and graph not in case.graphs
+            if is_new and output is not None and not is_compiled(self.module):
                 case.is_closed, case.has_changed = False, True
             if scope.label is not None:
-                is_known = len(case.axes) == len(tensors)
-                axes = case.axes if is_known else [UNKNOWN if case.axes else scope.label.axis] * len(tensors)
-                for tensor, axis in zip(tensors, axes, strict=True):
-                    if axis is not None:
-                        is_dim = axis != PARTIAL and axis < tensor.ndim
-                        labels.set(
-                            tensor,
-                            scope.label._replace(
-                                axis=axis if is_dim else UNKNOWN, is_interleaved=case.is_interleaved
-                            ),
-                        )
-            if case.mean is not None and scope.label is not None:
-                output = _with_mean(batches, scope, output, tensors[case.mean[0]])
+                _label_as_before(labels, case, scope.label, tensors)
+                if case.mean is not None:
+                    output = _with_mean(batches, scope, output, tensors[case.mean[0]])
         case.graphs.add(graph)
         if scope.parent is None and not compat.in_backward():
             batches.await_backward(tensors)
         return output
+
+    def _learn(self, batches: "Batches", scope: Scope, case: Case, results: list[Tensor]) -> None:
+        """From an open call, what closed ones will need."""
+        labels = batches.state.labels
+        found = list(map(labels.get, results))
+        if scope.parent is None:
+            batches.watcher.complete_buffers()
+        for tensor, label in zip(results, found, strict=True):
+            if label is not None:
+                if label.fault and not (scope.label and scope.label.fault):
+                    scope.keep_open()
+                label.note_use()
+                labels.set(tensor, label._replace(origin=scope.parent))
+        case.axes, case.has_changed = [None if label is None else label.axis for label in found], False
+        case.is_interleaved = any(label is not None and label.is_interleaved for label in found)
+        if scope.reductions == 1 and is_compiled(self.module):
+            _close_around_a_mean(case, found)
+
+
+def _label_as_before(labels: Labels, case: Case, given: Label, results: list[Tensor]) -> None:
+    """The results of a closed call, whose arguments had the label `given`."""
+    is_known = len(case.axes) == len(results)
+    axes = case.axes if is_known else [UNKNOWN if case.axes else given.axis] * len(results)
+    for tensor, axis in zip(results, axes, strict=True):
+        if axis is not None:
+            axis = axis if axis != PARTIAL and axis < tensor.ndim else UNKNOWN
+            labels.set(tensor, given._replace(axis=axis, is_interleaved=case.is_interleaved))
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -315,9 +304,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 def _close_around_a_mean(case: Case, found: list[Label | None]) -> None:
     """Compiled code runs uncompiled while it is open, which the usual loss inside a model is not worth."""
-    nodes = [
-        (at, label.node) for at, label in enumerate(found) if label is not None and label.node is not None
-    ]
+    nodes = [(at, label.node) for at, label in enumerate(found) if label and label.node]
     if len(nodes) != 1 or not (node := nodes[0][1]).is_linear or node.doubt or len(node.terms or ()) != 1:
         return
     count: Any = node.terms and node.terms[0]
@@ -333,9 +320,8 @@ def _with_mean(batches: "Batches", scope: Scope, output: Any, loss: Tensor) -> A
     assert scope.label is not None
     state, own = batches.state, Input(loss)
     reducing = Reducing(Site.here(), state.step, not scope.label.share.is_filler, None)
-    node = reducing.mean(
-        own, loss.shape, reducing.count(Input(scope.counts[-1]) if scope.counts else scope.elements)
-    )
+    count = reducing.count(Input(scope.counts[-1]) if scope.counts else scope.elements)
+    node = reducing.mean(own, loss.shape, count)
     node.dtype, node.requires_grad, alias = loss.dtype, loss.requires_grad, own.take_alias()
     state.labels.set(alias, scope.label._replace(axis=PARTIAL, node=node))
     return map_leaves(lambda leaf: alias if leaf is loss else leaf, output)
@@ -360,14 +346,11 @@ def _is_custom(module: nn.Module) -> bool:
 
 def _completing(batches: "Batches") -> Callable[[Any], Any]:
     """For rows that a statistic went into."""
-    done: dict[int, Tensor] = {}
+    done: dict[int, Any] = {}
 
     def complete(leaf: Any) -> Any:
-        label = batches.state.labels.get(leaf) if isinstance(leaf, Tensor) else None
-        if label is None or label.axis == PARTIAL:
-            return leaf
         if id(leaf) not in done:
-            done[id(leaf)] = batches.watcher.whole(leaf)
+            done[id(leaf)] = batches.whole(leaf)
         return done[id(leaf)]
 
     return complete

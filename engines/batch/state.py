@@ -5,12 +5,14 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 
 from shardwise.engines import compat
 from shardwise.engines.batch.algebra import Numbers
 from shardwise.engines.batch.completion import Replicas
-from shardwise.engines.batch.labels import Labels, Share, clock
+from shardwise.engines.batch.labels import Labels, Share, Site, clock
+from shardwise.engines.batch.reductions import Reducing
 from shardwise.engines.options import Options
 
 if TYPE_CHECKING:
@@ -43,6 +45,9 @@ class State:
         #: The batch that was last drawn or run, and the last one of each open loader, oldest first.
         self.focus: Share | None = None
         self.drawn: list[Share] = []
+        #: While any of these lives, the program is watched: batches still to be run, and fillers.
+        self.unused: weakref.WeakSet[Share] = weakref.WeakSet()
+        self.fillers: weakref.WeakSet[Share] = weakref.WeakSet()
         #: Stands for data that no loader gave, and for whichever batch is current.
         self.plain, self.assumed = Share(), Share(number=-1)
         #: Whether the program draws noise or takes statistics outside its models.
@@ -71,8 +76,11 @@ class State:
         return self.replicas.size > 1 or self.current.is_a_microbatch
 
     @property
-    def missed_in(self) -> str | None:
-        return None if self.scope is None else self.scope.missed_in
+    def must_complete(self) -> bool:
+        return self.completes and self.is_divided
+
+    def reducing(self, share: Share, site: Site) -> Reducing:
+        return Reducing(site, self.step, not share.is_filler, self.scope.missed_in if self.scope else None)
 
     def effective(self, share: Share) -> Share:
         """A loader that is read while a batch is held, as for a validation among microbatches, has its own."""
@@ -84,8 +92,35 @@ class State:
             return share
         return self._held[0]
 
-    def is_live(self, share: Share) -> bool:
-        return share in self.drawn
+    def use(self, share: Share) -> None:
+        share.is_used = True
+        self.unused.discard(share)
+
+    def drawn_for(self, rows: int) -> tuple[Share | None, str | None]:
+        """The batch from which tensors of so many rows were made out of sight, as by NumPy or a tokenizer."""
+        unused = sorted(self.unused, key=lambda one: one.number)
+        for last in reversed(self.drawn):
+            waiting = [one for one in unused if one.epoch is not None and one.epoch is last.epoch] or [last]
+            fitting = [one for one in waiting if one.rows and not rows % one.rows]
+            likely = [one for one in fitting if not (one.is_for_evaluation and torch.is_grad_enabled())]
+            is_spent = likely == [last] and last.is_filler and last.is_used and last.updates < self.updates
+            if is_spent or len({one.is_filler for one in likely}) > 1:
+                return likely[0], (
+                    "A loader has given this rank a filler, which only keeps it in step, and the model got tensors "
+                    "that may be a copy of that or other data. Say which, with `with engine.use_batch(batch):`, or "
+                    "`use_batch(None)` for data of your own."
+                )
+            if likely:
+                return likely[0], None
+        return None, None
+
+    @contextlib.contextmanager
+    def inside(self, scope: "Scope") -> Iterator[None]:
+        outer, self.scope = self.scope, scope
+        try:
+            yield
+        finally:
+            self.scope = outer
 
     @contextlib.contextmanager
     def holding(self, share: Share) -> Iterator[None]:

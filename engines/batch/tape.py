@@ -12,6 +12,7 @@ from shardwise.engines.batch.labels import Share, Site, clock
 
 #: What each term of a value is divided by, if the value is linear in sums over rows. None stands for a plain sum.
 Terms = tuple["Node | None", ...]
+Values = dict["Node", Any]
 
 _COPIED_UP_TO = 2**14
 
@@ -106,17 +107,14 @@ class Call(Node):
         self.terms, self.output, self.writes = terms, output, writes
         self.is_completed = any(source.is_completed for source in sources)
         self.records = torch.is_grad_enabled()
-        self.autocast = [
-            (kind, torch.get_autocast_dtype(kind))
-            for kind in ("cpu", "cuda")
-            if torch.is_autocast_enabled(kind)
-        ]
+        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        self.autocast = [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
         #: The Python number by which it scales a partial value.
         self.scale: float | None = None
         #: Tells whether the ranks differ in a tensor by which it does so.
         self.probe: Reduction | None = None
 
-    def run(self, values: Mapping[Node, Any]) -> Any:
+    def run(self, values: Values) -> Any:
         def value_of(node: Node) -> Any:
             value = values[node]
             return value.to(node.dtype) if self._keeps_dtypes and isinstance(value, Tensor) else value
@@ -169,6 +167,11 @@ class Reduction(Node):
         self.own_counts: frozenset[int] = frozenset()
         #: The module in which an earlier step may have computed it unseen.
         self.missed_in: str | None = None
+
+
+def in_graph(value: float, tensor: Tensor) -> Tensor:
+    """`value` for each element, even for a NaN. Backward still reaches `tensor`, since that may be a collective."""
+    return torch.where(torch.zeros_like(tensor, dtype=torch.bool), tensor, value)
 
 
 def substitute(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:

@@ -22,6 +22,7 @@ BatchNorm = _BatchNorm
 
 tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 tree_map: Callable[..., Any] = _pytree.tree_map
+tree_map_only: Callable[..., Any] = _pytree.tree_map_only
 tree_flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 tree_unflatten: Callable[[Any, Any], Any] = _pytree.tree_unflatten
 

@@ -16,8 +16,7 @@ Hooks = dict[int, Callable[..., Any]]
 
 #: The number that this thread's next autograd node will get. Backward runs the highest ready node first.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
-#: Whether a `torch.func` transform is running, and the context in which it sees nothing.
-in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+#: Inside, a running `torch.func` transform sees nothing.
 outside_transforms: Callable[[], Any] = torch._C._DisableFuncTorch
 
 

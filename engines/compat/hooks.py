@@ -1,9 +1,7 @@
 """Hooks, for code that runs a module's forward in pieces, or puts one tensor in the place of another."""
 
 import operator
-import sys
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -64,17 +62,3 @@ def run_forward_hooks(module: nn.Module, args: Any, kwargs: Any, output: Any) ->
         if (result := hook(module, tuple(args), *keywords, output)) is not None:
             output = result
     return output
-
-
-def running_checkpoints() -> Iterator[tuple[Any, str, tuple[Any, ...]]]:
-    """For each of torch's checkpoints in forward: an object, its attribute that recomputes, and the arguments.
-
-    That function is given them last.
-    """
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
-            given = frame.f_locals
-            if frame.f_code.co_name == "forward" and "run_function" in given:
-                yield given["ctx"], "run_function", given["args"]
-            elif getattr(given.get("gen"), "gi_frame", None) is not None:
-                yield given["gen"].gi_frame.f_locals["new_frame"], "recompute_fn", given["args"]

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from shardwise.engines.batch.axes import Operation
 from shardwise.engines.compat import saved_tensor_hooks
 from shardwise.engines.context_parallel.cuts import Cut
 from shardwise.engines.context_parallel.sliced import Sliced, own, piece, sliced, whole
+from shardwise.engines.sharding.proxy import Operation
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
@@ -100,9 +100,7 @@ def _gathered(*tensors: Tensor) -> Iterator[list[Tensor]]:
 class _Kept:
     """A slice, saved through the program's own hooks, which is gathered once for all views of it in a backward."""
 
-    def __init__(
-        self, tensor: Sliced, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]
-    ) -> None:
+    def __init__(self, tensor: Sliced, pack: Callable[..., Any], unpack: Callable[..., Tensor]) -> None:
         self._cut, self._pack, self._unpack = tensor.cut, pack, unpack
         self._slice: Any = own(tensor).detach()
         self._whole: Tensor | None = None
@@ -115,9 +113,8 @@ class _Kept:
         return functools.partial(self._restore, tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _restore(self, *geometry: Any) -> Tensor:
-        gathered = (
-            self._cut.gather(self._unpack(self._slice).detach()) if self._whole is None else self._whole
-        )
+        if (gathered := self._whole) is None:
+            gathered = self._cut.gather(self._unpack(self._slice).detach())
         self._restored += 1
         self._whole = gathered if self._restored % self._views else None
         return gathered.as_strided(*geometry)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.engines import compat
 from shardwise.engines.collectives import Collectives
+from shardwise.engines.collectives.adjoint import with_adjoint
 from shardwise.engines.ranks import randomness
 
 
@@ -25,23 +25,30 @@ class Group:
         self.constants = WeakIdKeyDictionary()
 
     def sum(self, tensor: Tensor) -> Tensor:
-        return _Sum.apply(tensor, self)
+        return with_adjoint(tensor, self._sum, self.sum)
 
     def with_mean_gradient(self, tensor: Tensor) -> Tensor:
         """For a whole tensor whose gradient the program may read: each rank has only a term of that."""
-        return _MeanGradient.apply(tensor, self) if tensor.requires_grad else tensor
+        if not tensor.requires_grad:
+            return tensor
+        return with_adjoint(tensor, lambda one: one.view_as(one), lambda term: self.sum(term / self.size))
 
     @contextlib.contextmanager
     def own_noise(self) -> Iterator[None]:
         """Inside, each rank draws other numbers. Afterwards their generators are alike again."""
         seed = int(torch.randint(2**31, (), device="cpu")) + self.rank
         with randomness.replaying(randomness.capture(self.device, only_torch=True), self.device):
-            is_cuda = self.device.type == "cuda"
-            generator = (
-                torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
-            )
+            on_gpu, index = self.device.type == "cuda", self.device.index
+            generator = torch.cuda.default_generators[index] if on_gpu else torch.default_generator
             generator.manual_seed(seed)
             yield
+
+    def _sum(self, tensor: Tensor) -> Tensor:
+        with torch.inference_mode(False):
+            total = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        self.meet()
+        self.ranks.sum_(total.copy_(tensor))
+        return total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,16 +121,43 @@ class Cut:
 
     def gather(self, own: Tensor) -> Tensor:
         """All ranks of the group must call."""
-        return _Gather.apply(own, self)
+        return with_adjoint(own, self._gather, self.sum_and_take)
 
     def sum_and_take(self, whole: Tensor) -> Tensor:
         """The backward of `gather`."""
-        return _SumAndTake.apply(whole, self)
+        return with_adjoint(whole, self._sum_and_take, self.gather)
 
     def copy_own(self, whole: Tensor) -> Tensor:
         dim, apart = self.dim + 1, whole.unflatten(self.dim, (self.outer, self.length, self.inner))
         parts = [apart.narrow(dim, chunk.start, len(chunk)) for chunk in self.chunks()]
         return torch.cat(parts, dim).flatten(dim - 1, dim + 1)
+
+    def _gather(self, own: Tensor) -> Tensor:
+        group, counts = self.group, self.counts
+        rows, shape = self._by_position(own, counts[group.rank]), self.resized(own.shape, self.whole_size)
+        with torch.inference_mode(False):  # so that writes to them are allowed in any thread, and counted
+            whole = torch.empty(shape, dtype=own.dtype, device=own.device)
+            flat = torch.empty(self.length, *rows.shape[1:], dtype=own.dtype, device=own.device)
+        if flat.numel():
+            flat.split(counts)[group.rank].copy_(rows)
+            wire = flat.view(-1) if flat.is_floating_point() else flat.view(-1).view(torch.uint8)
+            group.meet()
+            group.ranks.start_all_gather(wire, [count * len(wire) // self.length for count in counts])()
+            chunks = self._in_rank_order(whole)
+            for chunk, values in zip(chunks, flat.split(list(map(len, chunks))), strict=True):
+                chunk.copy_(values)
+        return whole
+
+    def _sum_and_take(self, whole: Tensor) -> Tensor:
+        group, counts = self.group, self.counts
+        own = whole.new_empty(self.resized(whole.shape, self.own_size))
+        if whole.numel():
+            flat = torch.cat(self._in_rank_order(whole)).contiguous()
+            mean, sizes = flat.split(counts)[group.rank], [count * flat[0].numel() for count in counts]
+            group.meet()
+            group.ranks.start_reduce_scatter(mean.view(-1), flat.view(-1), sizes)()
+            self._by_position(own, len(mean)).copy_(mean.mul_(group.size))
+        return own
 
     def _by_position(self, tensor: Tensor, positions: int) -> Tensor:
         """With the shape (positions, before, after). It is a view of a contiguous tensor."""
@@ -133,70 +167,3 @@ class Cut:
     def _in_rank_order(self, whole: Tensor) -> list[Tensor]:
         rows = self._by_position(whole, self.length)
         return [rows[one.start : one.stop] for rank in range(self.group.size) for one in self.chunks(rank)]
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, own: Tensor, cut: Cut) -> Tensor:
-        ctx.cut, group, counts = cut, cut.group, cut.counts
-        rows, shape = cut._by_position(own, counts[group.rank]), cut.resized(own.shape, cut.whole_size)
-        with torch.inference_mode(False):  # so that writes to them are allowed in any thread, and counted
-            whole = torch.empty(shape, dtype=own.dtype, device=own.device)
-            flat = torch.empty(cut.length, *rows.shape[1:], dtype=own.dtype, device=own.device)
-        if flat.numel():
-            flat.split(counts)[group.rank].copy_(rows)
-            wire = flat.view(-1) if flat.is_floating_point() else flat.view(-1).view(torch.uint8)
-            group.meet()
-            group.ranks.start_all_gather(wire, [count * len(wire) // cut.length for count in counts])()
-            chunks = cut._in_rank_order(whole)
-            for chunk, values in zip(chunks, flat.split(list(map(len, chunks))), strict=True):
-                chunk.copy_(values)
-        return whole
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.cut.sum_and_take(gradient), None
-
-
-class _SumAndTake(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, cut: Cut) -> Tensor:
-        ctx.cut, group, counts = cut, cut.group, cut.counts
-        own = whole.new_empty(cut.resized(whole.shape, cut.own_size))
-        if whole.numel():
-            flat = torch.cat(cut._in_rank_order(whole)).contiguous()
-            mean, sizes = flat.split(counts)[group.rank], [count * flat[0].numel() for count in counts]
-            group.meet()
-            group.ranks.start_reduce_scatter(mean.view(-1), flat.view(-1), sizes)()
-            cut._by_position(own, len(mean)).copy_(mean.mul_(group.size))
-        return own
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Gather.apply(gradient, ctx.cut), None
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        with torch.inference_mode(False):
-            total = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        group.meet()
-        group.ranks.sum_(total.copy_(tensor))
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.sum(gradient), None
-
-
-class _MeanGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.sum(gradient / ctx.group.size), None

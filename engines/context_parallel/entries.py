@@ -21,7 +21,7 @@ from shardwise.engines.expert_parallel.plan import find_experts
 from shardwise.engines.modules.activation_checkpoint import checkpoint_plainly
 from shardwise.engines.modules.batches import map_leaves, tensors_in
 from shardwise.engines.modules.blocks import has_forward
-from shardwise.engines.modules.overrides import ForwardOverride, overrides_of
+from shardwise.engines.modules.overrides import SharedForward, overrides_of
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.ranks import randomness
 from shardwise.engines.ranks.grid import Grid
@@ -29,8 +29,9 @@ from shardwise.engines.ranks.grid import Grid
 Sliced.rule = rules.apply
 
 #: What transformers calls the arguments that have the positions in their second dimension.
-_SEQUENCES = ("input_ids", "inputs_embeds")
+_SEQUENCES = frozenset(["input_ids", "inputs_embeds"])
 _CUTTING = "cutting a sequence"
+_REMEDY = "All ranks of a context group must run each forward, also to evaluate."
 _CHECKPOINT = "_gradient_checkpointing_func"
 #: Reading a batch makes the host wait for a GPU, and a loader that is wrong is wrong from the start.
 _BATCHES_READ_ON_A_GPU = 3
@@ -65,12 +66,10 @@ class ContextParallel:
         """All ranks must call."""
         self._agree(None)
         pretrained = [module for module in model.modules() if _is_a(module, "PreTrainedModel")]
-        takers = {
-            one for one in pretrained if set(_SEQUENCES) & set(inspect.signature(one.forward).parameters)
-        }
+        takers = {one for one in pretrained if _SEQUENCES & inspect.signature(one.forward).parameters.keys()}
         for module in dict.fromkeys([model] * has_forward(model) + pretrained):
-            if not any(isinstance(one, _Entry) for one in overrides_of(module)):
-                _Entry(module, self, cuts=not takers.intersection(module.modules()) - {module})
+            if not any(isinstance(one, _ModelEntry) for one in overrides_of(module)):
+                _ModelEntry(module, self, cuts=not takers.intersection(module.modules()) - {module})
         for layer in find_experts(model):
             if layer.fused is not None and (self._spreads_experts or _is_of_transformers(type(layer.fused))):
                 _FusedExperts(layer.module, self)
@@ -123,9 +122,7 @@ class ContextParallel:
         read = [one for one in tensors if is_read and not (one.is_floating_point() and one.grad_fn)]
         state = randomness.capture(group.device)
         marks = [tuple(one.shape) for one in tensors], fingerprint(read), fingerprint(state)
-        lockstep.log.remedies[_CUTTING] = (
-            "All ranks of a context group must run each forward, also to evaluate."
-        )
+        lockstep.log.remedies[_CUTTING] = _REMEDY
         told = lockstep.gather(_CUTTING, marks)
         if other := next((at for at, one in enumerate(told) if one[:2] != told[0][:2]), None):
             raise ShardwiseError(
@@ -137,31 +134,14 @@ class ContextParallel:
             randomness.restore(lockstep.broadcast(_CUTTING, state), group.device)
 
 
-class _Override(ForwardOverride):
-    def __init__(self, module: nn.Module, context: ContextParallel) -> None:
-        super().__init__(module)
-        self._context: ContextParallel | None = context
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._context is None:
-            return self.__wrapped__(*args, **kwargs)
-        return self.run(self._context, args, kwargs)
-
-    def run(self, context: ContextParallel, args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_context": None}  # a copy of the model is not prepared
-
-
-class _Entry(_Override):
+class _ModelEntry(SharedForward[ContextParallel]):
     """On the prepared model and each transformers model in it. The innermost of those `cuts`."""
 
     def __init__(self, module: nn.Module, context: ContextParallel, *, cuts: bool) -> None:
         names = list(inspect.signature(module.forward).parameters)
         super().__init__(module, context)
         self._cuts = cuts
-        self._keys = [key for name in _SEQUENCES if name in names for key in (name, names.index(name))]
+        self._keys = [key for at, name in enumerate(names) if name in _SEQUENCES for key in (name, at)]
 
     def _sequences(self, given: dict[Any, Any]) -> list[Any]:
         """The keys of the arguments to cut. A wrong choice would cost memory, and not the result."""
@@ -195,27 +175,24 @@ class _Entry(_Override):
         return output if trains else context.joined(output, _WHOLE_RESULT_BYTES)
 
 
-class _FusedExperts(_Override):
-    """They take each token with its choice of experts and their weights, so they can be given the slices."""
-
-    def run(self, context: ContextParallel, args: Any, kwargs: Any) -> Any:
-        tokens, *others = tensors_in((args, kwargs))
-        if not isinstance(tokens, Sliced):
-            args, kwargs = context.joined((args, kwargs))
-            return self.__wrapped__(*args, **kwargs)
-        cut = tokens.cut
-        if cut.dim or not all(cut.counts) or any(len(one) != len(tokens) for one in others):
-            return self.run(context, *context.joined((args, kwargs)))
-        args, kwargs = context.converted((args, kwargs), lambda one: piece(one, cut))
-        return context.converted(self.__wrapped__(*args, **kwargs), lambda one: sliced(one.view_as(one), cut))
-
-
-class _ListedExperts(_Override):
+class _ListedExperts(SharedForward[ContextParallel]):
     """Their block's own loop may compare tokens, as for a capacity, and expert parallelism needs plain tensors."""
 
     def run(self, context: ContextParallel, args: Any, kwargs: Any) -> Any:
         args, kwargs = context.joined((args, kwargs))
         return self.__wrapped__(*args, **kwargs)
+
+
+class _FusedExperts(_ListedExperts):
+    """They take each token with its choice of experts and their weights, so they can be given the slices."""
+
+    def run(self, context: ContextParallel, args: Any, kwargs: Any) -> Any:
+        tokens, *others = tensors_in((args, kwargs))
+        cut = tokens.cut if isinstance(tokens, Sliced) else None
+        if cut is None or cut.dim or not all(cut.counts) or any(len(one) != len(tokens) for one in others):
+            return super().run(context, args, kwargs)
+        args, kwargs = context.converted((args, kwargs), lambda one: piece(one, cut))
+        return context.converted(self.__wrapped__(*args, **kwargs), lambda one: sliced(one.view_as(one), cut))
 
 
 @contextlib.contextmanager

@@ -6,9 +6,7 @@ rule costs memory and never the result.
 
 import contextlib
 import dataclasses
-import functools
 import math
-import string
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,11 +15,13 @@ import torch
 from torch import Tensor
 
 from shardwise.engines import compat
-from shardwise.engines.batch.axes import DIM_POSITIONS, Operation, names
 from shardwise.engines.batch.reductions import targets_weight
 from shardwise.engines.context_parallel.attention import attend
 from shardwise.engines.context_parallel.cuts import Cut
 from shardwise.engines.context_parallel.sliced import Sliced, on_slices, own, piece, sliced, summed, whole
+from shardwise.engines.sharding import dimensions
+from shardwise.engines.sharding.dimensions import DIM_POSITIONS, names
+from shardwise.engines.sharding.proxy import Operation, is_pointwise
 
 Rule = Callable[[Operation], Any]
 
@@ -38,7 +38,7 @@ _ALONG: dict[str, tuple[int, int | None]] = {
     **{name: (position, None) for name, position in DIM_POSITIONS.items()},
     **dict.fromkeys(names("softmax log_softmax cumsum cumprod logcumsumexp select narrow"), (1, None)),
     **dict.fromkeys(names("sort argsort glu"), (1, -1)),
-    **dict.fromkeys(names("chunk split split_with_sizes tensor_split"), (2, 0)),
+    **dict.fromkeys(dimensions.SPLITS, (2, 0)),
     **dict.fromkeys(names("kthvalue topk"), (2, -1)),
     **{"unbind": (1, 0), "normalize": (2, 1), "repeat_interleave": (2, None)},
 }
@@ -48,22 +48,13 @@ def apply(operation: Operation) -> Any:
     if str(operation.function) == "bitsandbytes.gemm_4bit.default":  # QLoRA's linear layer
         return _over_last(operation)
     module = getattr(operation.function, "__module__", None) or "torch"
-    is_torchs = module.partition(".")[0] == "torch" and not module.startswith(
-        ("torch._ops", "torch.distributed")
-    )
-    if not is_torchs or operation.kwargs.get("out") is not None:
+    if module.partition(".")[0] != "torch" or module.startswith(("torch._ops", "torch.distributed")):
         return NotImplemented
-    rule = _RULES.get(operation.name) or (_pointwise if _is_pointwise(operation.name) else None)
-    is_covered = rule is not None and (rule in (_pointwise, _assigned) or not operation.writes)
-    return rule(operation) if rule and is_covered else NotImplemented
-
-
-@functools.cache
-def _is_pointwise(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, one) for one in getattr(packet, "overloads", list)()]
-    is_tagged = any(torch.Tag.pointwise in one.tags for one in overloads)
-    return name in _POINTWISE or (is_tagged and name != "equal")  # which gives one answer for all elements
+    if operation.kwargs.get("out") is not None:
+        return NotImplemented
+    if (rule := _RULES.get(name := operation.stem)) is None:
+        return _pointwise(operation) if name in _POINTWISE or is_pointwise(name) else NotImplemented
+    return NotImplemented if operation.writes and rule is not _assigned else rule(operation)
 
 
 def _first(operation: Operation) -> Any:
@@ -73,28 +64,24 @@ def _first(operation: Operation) -> Any:
 
 
 def _largest(tensors: Sequence[Tensor]) -> Any:
-    return max(
-        (one for one in tensors if isinstance(one, Sliced)), key=lambda one: (one.numel(), one.itemsize)
-    )
+    slices = [one for one in tensors if isinstance(one, Sliced)]
+    return max(slices, key=lambda one: (one.numel(), one.itemsize))
 
 
 def _results(result: Any, cut: Cut, dim: Callable[[Tensor], int]) -> Any:
-    return compat.tree_map(
-        lambda one: sliced(one, cut.at(dim(one))) if isinstance(one, Tensor) else one, result
-    )
+    return compat.tree_map_only(Tensor, lambda one: sliced(one, cut.at(dim(one))), result)
 
 
 def _pointwise(operation: Operation) -> Any:
     """Tensors are aligned at their ends."""
     lead = _first(operation) if operation.writes else _largest(operation.tensors)
-    if lead is None or (operation.name == "where" and len(operation.args) + len(operation.kwargs) == 1):
+    if lead is None or (operation.stem == "where" and len(operation.args) + len(operation.kwargs) == 1):
         return NotImplemented
     cut, back = lead.cut, lead.ndim - lead.cut.dim
     dims = [one.ndim - back if one.ndim >= back else None for one in operation.tensors]
-    draws = (
-        operation.name in _RANDOM and operation.kwargs.get("training", True) and operation.kwargs.get("p", 1)
-    )
-    if draws and operation.kwargs.get("generator") is not None:
+    options = operation.kwargs
+    draws = operation.stem in _RANDOM and options.get("training", True) and options.get("p", 1)
+    if draws and options.get("generator") is not None:
         return NotImplemented
     with cut.group.own_noise() if draws else contextlib.nullcontext():
         result = on_slices(operation, cut, dims)
@@ -104,23 +91,19 @@ def _pointwise(operation: Operation) -> Any:
 def _converted(operation: Operation) -> Any:
     """Other tensors only lend their dtype and device."""
     result, tensor = operation.map(own).run(), _first(operation)
-    if tensor is None or operation.name.startswith("new_"):
+    if tensor is None or operation.stem.startswith("new_"):
         return result
     return sliced(result, tensor.cut) if result.device == tensor.device else NotImplemented
 
 
 def _along(operation: Operation) -> Any:
     """Along other dimensions than the positions'."""
-    name, tensor = operation.name, _first(operation)
+    name, tensor = operation.stem, _first(operation)
     if name in ("max", "min") and len(operation.tensors) == 2:
         return _pointwise(operation)
     if tensor is None or len(operation.tensors) > 1 or "quantile" in name:
         return NotImplemented
-    cut, (position, default) = tensor.cut, _ALONG[name]
-    given = operation.argument(position, "dim", "axis", default=default)
-    given = [given] if type(given) is int else given
-    is_given = isinstance(given, list | tuple) and given
-    dims = [dim % tensor.ndim for dim in given] if is_given else list(range(tensor.ndim))
+    cut, dims = tensor.cut, dimensions.dims_of(operation, tensor.ndim, *_ALONG[name])
     if cut.dim in dims:
         return _summed(operation, tensor, dims) if name in ("sum", "mean") else NotImplemented
     shift = sum(dim < cut.dim for dim in dims)
@@ -131,20 +114,17 @@ def _summed(operation: Operation, tensor: Sliced, dims: list[int]) -> Any:
     dtype = operation.kwargs.get("dtype") or tensor.dtype
     if not dtype.is_floating_point:
         return NotImplemented
-    keeps, wide = (
-        bool(operation.argument(2, "keepdim", "keepdims")),
-        torch.promote_types(dtype, torch.float32),
-    )
-    total = summed(tensor, dims, keeps, wide)
-    if operation.name == "mean":
+    keeps = bool(operation.argument(2, "keepdim", "keepdims"))
+    total = summed(tensor, dims, keeps, torch.promote_types(dtype, torch.float32))
+    if operation.stem == "mean":
         total = total / math.prod(tensor.shape[dim] for dim in dims)
-    is_widened = operation.name == "sum" and tensor.is_cuda and torch.is_autocast_enabled("cuda")
+    is_widened = operation.stem == "sum" and tensor.is_cuda and torch.is_autocast_enabled("cuda")
     return total if is_widened and "dtype" not in operation.kwargs else total.to(dtype)
 
 
 def _over_last(operation: Operation) -> Any:
     """Works on the last dimensions of its first tensor, or adds one. Its other tensors are weights."""
-    name, tensor = operation.name, _first(operation)
+    name, tensor = operation.stem, _first(operation)
     if tensor is None or operation.kwargs.get("max_norm") or operation.kwargs.get("scale_grad_by_freq"):
         return NotImplemented
     touched = int(name in ("linear", "gemm_4bit", "view_as_complex"))
@@ -165,10 +145,9 @@ def _over_last(operation: Operation) -> Any:
 
 def _shape_of(operation: Operation, tensor: Tensor) -> torch.Size:
     """That of the whole result."""
-    if operation.name.endswith("_as"):
+    if operation.stem.endswith("_as"):
         return operation.argument(1, "other").shape
-    probe = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    return operation.function(probe, *operation.args[1:], **operation.kwargs).shape
+    return dimensions.shape_after(operation, tensor.shape)
 
 
 def _reshaped(operation: Operation) -> Any:
@@ -198,22 +177,21 @@ def _expanded(operation: Operation) -> Any:
 
 def _like(operation: Operation) -> Any:
     """A whole tensor takes the shape of a sliced one."""
-    if not operation.name.endswith("_as"):
+    if not operation.stem.endswith("_as"):
         return NotImplemented
-    return getattr(operation.args[0], operation.name[:-3])(operation.argument(1, "other").shape)
+    return getattr(operation.args[0], operation.stem[:-3])(operation.argument(1, "other").shape)
 
 
 def _reordered(operation: Operation) -> Any:
     if (tensor := _first(operation)) is None:
         return NotImplemented
-    probe = torch.empty(tensor.cut.resized([1] * tensor.ndim, 2), device="meta")
-    dim = operation.function(probe, *operation.args[1:], **operation.kwargs).shape.index(2)
+    dim = dimensions.reordered(operation, tensor.ndim, tensor.cut.dim)
     return sliced(operation.map(own).run(), tensor.cut.at(dim))
 
 
 def _joined(operation: Operation) -> Any:
     """A key-value cache starts from a tensor without positions."""
-    lead, stacks = _largest(operation.tensors), operation.name == "stack"
+    lead, stacks = _largest(operation.tensors), operation.stem == "stack"
     cut, dim = lead.cut, operation.argument(1, "dim", "axis", default=0) % (lead.ndim + stacks)
     dims = [cut.dim if one.ndim == lead.ndim and one.shape[cut.dim] else None for one in operation.tensors]
     if not stacks and dim == cut.dim and len(dims) - dims.count(None) > 1:
@@ -247,7 +225,7 @@ def _assigned(operation: Operation) -> Any:
     is_a_view = all(one is ... or type(one) is slice for one in (index if type(index) is tuple else [index]))
     if not (isinstance(tensor, Sliced) and is_a_view and getattr(value, "ndim", 0) <= tensor.ndim):
         return NotImplemented
-    if (view := _indexed(Operation(Tensor.__getitem__, (tensor, index), {}, 0))) is NotImplemented:
+    if (view := _indexed(Operation(Tensor.__getitem__, (tensor, index)))) is NotImplemented:
         return NotImplemented
     view.copy_(value) if isinstance(value, Tensor) else view.fill_(value)
     return None
@@ -281,7 +259,7 @@ def _indexed(operation: Operation) -> Any:
 def _picked(operation: Operation) -> Any:
     """`gather` and `scatter`, where all tensors have all the positions."""
     lead, tensors = _largest(operation.tensors), operation.tensors
-    position = 2 if operation.name == "take_along_dim" else 1
+    position = 2 if operation.stem == "take_along_dim" else 1
     cut, dim = lead.cut, operation.argument(position, "dim")
     if dim is None or dim % lead.ndim == cut.dim:
         return NotImplemented
@@ -305,32 +283,25 @@ def _product(operation: Operation) -> Any:
     *added, left, right = (one.ndim for one in operation.tensors)
     if min(left, right) < 2 or len(operation.args) < len(operation.tensors):
         return NotImplemented
-    stack = string.ascii_uppercase[: max(left, right) - 2]
-    terms = [(stack + "ij")[len(stack) + 2 - ndim :] for ndim in added]
-    return _contracted(operation, [*terms, (stack + "ik")[-left:], (stack + "kj")[-right:]], stack + "ij")
+    factors, output = dimensions.matmul_subscripts(left, right)
+    return _contracted(operation, [*(output[len(output) - ndim :] for ndim in added), *factors], output)
 
 
 def _einsum(operation: Operation) -> Any:
-    if not isinstance(equation := operation.args[0], str) or "->" not in equation:
+    if not isinstance(operation.args[0], str):
         return NotImplemented
-    inputs, output = equation.replace(" ", "").split("->")
-    terms = [
-        term.replace("...", string.digits[10 - (one.ndim - len(term) + 3) :])
-        for one, term in zip(operation.tensors, inputs.split(","), strict=True)
-    ]
-    rest = "".join(digit for digit in string.digits if any(digit in term for term in terms))
-    return _contracted(operation, terms, output.replace("...", rest))
+    return _contracted(operation, *dimensions.einsum_subscripts(operation))
 
 
 def _loss(operation: Operation) -> Any:
     """Each rank computes the losses of its positions."""
-    options, name = operation.kwargs, operation.name
+    options, name = operation.kwargs, operation.stem
     if len(operation.args) != 2 or "reduction" not in options or _first(operation) is None:
         return NotImplemented
     if options.get("size_average") is not None or options.get("reduce") is not None:
         return NotImplemented
     (input, target), reduction, weight = operation.args, options["reduction"], options.get("weight")
-    each = Operation(operation.function, operation.args, options | {"reduction": "none"}, 0)
+    each = Operation(operation.function, operation.args, options | {"reduction": "none"})
     if name not in ("cross_entropy", "nll_loss"):
         if weight is not None or input.shape != target.shape:
             return NotImplemented
@@ -342,9 +313,8 @@ def _loss(operation: Operation) -> Any:
         if target.shape[cut.dim + (target.ndim == input.ndim and cut.dim > 0)] != cut.whole_size:
             return NotImplemented
         targets = piece(target, input.cut if target.ndim == input.ndim else cut)
-        losses = sliced(
-            operation.function(own(input), targets, **each.kwargs | {"weight": whole(weight)}), cut
-        )
+        own_losses = operation.function(own(input), targets, **each.kwargs | {"weight": whole(weight)})
+        losses = sliced(own_losses, cut)
     if reduction not in ("sum", "mean", "batchmean"):
         return losses if reduction == "none" else NotImplemented
     total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
@@ -363,22 +333,19 @@ def _opened(operation: Operation) -> Any:
     return body(*operation.args, **operation.kwargs)
 
 
-def _each(rule: Rule, text: str) -> dict[str, Rule]:
-    return dict.fromkeys(names(text), rule)
-
-
+_ON_LAST = names("linear embedding layer_norm rms_norm one_hot pad view_as_real view_as_complex")
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(_ALONG, _along),
-    **_each(_converted, "to type_as cuda new_zeros new_ones new_full"),
-    **_each(_over_last, "linear embedding layer_norm rms_norm one_hot pad view_as_real view_as_complex"),
-    **_each(_reshaped, "view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze"),
-    **_each(_expanded, "expand expand_as broadcast_to"),
-    **_each(_reordered, "permute transpose swapaxes swapdims movedim moveaxis t T mT"),
-    **_each(_joined, "cat concat concatenate stack"),
-    **_each(_picked, "gather take_along_dim scatter scatter_add"),
-    **_each(_product, "matmul mm bmm addmm baddbmm"),
-    **_each(_loss, "cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss huber_loss"),
-    **_each(_loss, "binary_cross_entropy binary_cross_entropy_with_logits"),
+    **dict.fromkeys(_ON_LAST, _over_last),
+    **dict.fromkeys(dimensions.RESHAPES | {"unsqueeze"}, _reshaped),
+    **dict.fromkeys(dimensions.REORDERS, _reordered),
+    **dict.fromkeys(dimensions.JOINS, _joined),
+    **dict.fromkeys(dimensions.PRODUCTS, _product),
+    **dict.fromkeys(names("to type_as cuda new_zeros new_ones new_full"), _converted),
+    **dict.fromkeys(names("expand expand_as broadcast_to"), _expanded),
+    **dict.fromkeys(names("gather take_along_dim scatter scatter_add"), _picked),
+    **dict.fromkeys(names("cross_entropy nll_loss kl_div mse_loss l1_loss smooth_l1_loss huber_loss"), _loss),
+    **dict.fromkeys(names("binary_cross_entropy binary_cross_entropy_with_logits"), _loss),
     "getitem": _indexed,
     "setitem": _assigned,
     "repeat": _repeated,

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from shardwise.engines import compat
-from shardwise.engines.batch.axes import Operation, tensors_among
 from shardwise.engines.batch.labels import Site
-from shardwise.engines.compat.hooks import running_checkpoints
+from shardwise.engines.compat.frames import is_autograd_asking, running_checkpoints
 from shardwise.engines.context_parallel import functions
 from shardwise.engines.context_parallel.cuts import Cut
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.sharding import proxy
+from shardwise.engines.sharding.dimensions import SIZES
+from shardwise.engines.sharding.proxy import Operation, Proxy, tensors_among
 
 #: Gathering a tensor of this size is worth a warning.
 _LARGE_BYTES = 32 * 2**20
@@ -28,16 +28,16 @@ _views: weakref.WeakKeyDictionary[Any, list[tuple[weakref.ref[Tensor], Tensor, i
 _views = weakref.WeakKeyDictionary()
 
 
-class Sliced(proxy.Proxy):
+class Sliced(Proxy):
     """Autograd and the memory know only this rank's positions. Python sees the whole shape."""
 
     cut: Cut
     #: Computes an operation from the slices, or returns `NotImplemented`.
     rule: ClassVar[Callable[[Operation], Any]]
 
-    def shortcut(self, operation: proxy.Operation) -> Any:
+    def shortcut(self, operation: Operation) -> Any:
         name = operation.name
-        if name in ("shape", "size", "__len__", "numel", "nelement") and not functions.is_autograd_asking():
+        if name in SIZES and not is_autograd_asking():
             shape = self.cut.resized(self.shape, self.cut.whole_size)
             if name in ("numel", "nelement"):
                 return math.prod(shape)
@@ -47,12 +47,11 @@ class Sliced(proxy.Proxy):
             chunks = " and ".join(f"{one.start}:{one.stop}" for one in self.cut.chunks())
             return f"Sliced(positions {chunks} of {self.cut.length} in dim {self.cut.dim}, {own(self)})"
         if name == "data_ptr" and self.is_cuda and (call := functions.running()) is not None:
-            raise call.refusal("hands a slice of a sequence to a kernel")
+            raise functions.refusal(call.name, "hands a slice of a sequence to a kernel")
         return NotImplemented
 
     @classmethod
-    def compute(cls, called: proxy.Operation) -> Any:
-        operation = Operation(called.function, called.args, called.kwargs, 0)
+    def compute(cls, operation: Operation) -> Any:
         slices = [one for one in operation.tensors if isinstance(one, Sliced)]
         if compat.saved_tensor_hook():
             _recompute_on_slices()
@@ -62,10 +61,14 @@ class Sliced(proxy.Proxy):
         # Autograd gives a function's backward, and a reentrant checkpoint, the gradients of this rank's positions.
         if compat.in_backward() and (operation.name == "backward" or (call is not None and not call.args)):
             with torch.enable_grad():  # so that they keep their places in the graph
-                called = called.map(own)
-            return called.run()
-        if operation.function is torch.autograd.grad or operation.name == "data=":
-            return _without_rule(operation)
+                operation = operation.map(own)
+            return operation.run()
+        if operation.name == "data=":
+            raise _not_whole("Assigning a sliced sequence's data")
+        if operation.function is torch.autograd.grad:
+            if any(isinstance(one, Sliced) for one in tensors_among(operation.argument(1, "inputs"))):
+                raise _not_whole("A gradient with respect to a sliced sequence")
+            return on_whole_tensors(operation)
         if _views:
             _refuse_stale_views(slices, operation)
         try:
@@ -134,10 +137,9 @@ def sliced(tensor: Any, cut: Cut) -> Any:
 
 def whole(value: Any) -> Any:
     """All ranks of the group must call, for a `Sliced`."""
-    if not isinstance(value, Sliced):
-        return value
-    _refuse_mixing_inside_function()
-    return value.cut.gather(own(value))
+    if isinstance(value, Sliced):
+        _refuse_mixing_inside_function()
+    return _gather(value)
 
 
 def summed(tensor: Sliced, dims: list[int], keepdim: bool, dtype: torch.dtype) -> Tensor:
@@ -177,15 +179,13 @@ def on_whole_tensors(operation: Operation) -> Any:
     written = set(map(id, operation.written))
     counters = {key: _version_counter(one) for key, one in copies.items()}
     result = operation.map(lambda value: copies.get(id(value), value)).run()
-    storages = [
-        one.untyped_storage() for one in tensors_among([result]) if type(one) is Tensor and not one.is_sparse
-    ]
+    dense = [one for one in tensors_among(result) if type(one) is Tensor and not one.is_sparse]
     for key, copy in copies.items():
         tensor, (counter, version) = slices[key], counters[key]
         if copy.nbytes >= _LARGE_BYTES and copy.requires_grad:
             site = Site.here()
             warnings.warn_explicit(
-                f"'{operation.name}' is not known to treat each position by itself, so context_parallel gathers "
+                f"'{operation.stem}' is not known to treat each position by itself, so context_parallel gathers "
                 "the whole sequence for it on every rank. The result is right, and saves no memory here.",
                 UserWarning,
                 site.code.co_filename,
@@ -195,7 +195,7 @@ def on_whole_tensors(operation: Operation) -> Any:
         if key in written or compat.version(counter) != version:
             own(tensor).copy_(tensor.cut.take(copy))
             result = tensor if result is copy else result
-        elif any(storage is copy.untyped_storage() for storage in storages):
+        elif any(one.untyped_storage() is copy.untyped_storage() for one in dense):
             view = weakref.ref(copy), counter, version, Site.here()
             _views.setdefault(tensor.untyped_storage(), []).append(view)
     return result
@@ -220,35 +220,25 @@ def _refuse_stale_views(slices: list[Sliced], operation: Operation) -> None:
                 )
 
 
-def _without_rule(operation: Operation) -> Any:
-    """These name a tensor's place in the graph or in memory, which a gathered copy does not have."""
-    is_grad = operation.function is torch.autograd.grad
-    if not is_grad or any(
-        isinstance(one, Sliced) for one in tensors_among([operation.argument(1, "inputs")])
-    ):
-        what = (
-            "A gradient with respect to a sliced sequence"
-            if is_grad
-            else "Assigning a sliced sequence's data"
-        )
-        raise ShardwiseError(
-            f"{what} ({Site.here()}) would cover one rank's positions under context_parallel. Use the tensor "
-            "that was given to the model or to split_sequence, which is whole."
-        )
-    return on_whole_tensors(operation)
+def _not_whole(what: str) -> ShardwiseError:
+    """For what names a tensor's place in the graph or in memory, which a gathered copy does not have."""
+    return ShardwiseError(
+        f"{what} ({Site.here()}) would cover one rank's positions under context_parallel. Use the tensor "
+        "that was given to the model or to split_sequence, which is whole."
+    )
 
 
 def _gather(value: Any) -> Any:
     return value.cut.gather(own(value)) if isinstance(value, Sliced) else value
 
 
-def _in_whole_call(call: functions.Call, operation: Operation) -> Any:
+def _in_whole_call(call: functions.FunctionCall, operation: Operation) -> Any:
     if any(isinstance(one, Sliced) for one in operation.written):
-        raise call.refusal("mixes the positions of a sequence and changes it in place")
+        raise functions.refusal(call.name, "mixes the positions of a sequence and changes it in place")
     return operation.map(lambda value: call.gathered(value, _gather)).run()
 
 
 def _refuse_mixing_inside_function() -> None:
     """Its backward would mix the gradients of this rank's positions alone."""
     if (call := functions.running()) is not None and call.is_differentiated:
-        raise call.refusal("mixes the positions of a sequence")
+        raise functions.refusal(call.name, "mixes the positions of a sequence")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from shardwise.engines.batch import Batches, Part, Share
+from shardwise.engines.batch import Batches, Microbatch, Share
 from shardwise.engines.modules.batches import aliased, count_samples, to_device
 from shardwise.engines.parallelism import Parallelism
 
@@ -62,7 +62,7 @@ def accumulate(
     accumulation = batches.accumulation(rounds)
     for index, origin in enumerate(shares):
         batch = drawn[index] if index < len(drawn) else aliased(drawn[-1])
-        part = Part(accumulation, fractions[index])
+        part = Microbatch(accumulation, fractions[index])
         share = Share(
             weights[index], origin.is_filler, origin.rows, part=part, is_declared=weight is not None
         )

@@ -59,9 +59,8 @@ class Experts:
         for buffer in buffers:
             layout = buffer.layout
             rests_as_used = layout.weight.dtype == layout.compute_dtype and layout.weight.device == "compute"
-            kind = (
-                _Resident if not buffer.numel or (len(buffer.sizes) == 1 and rests_as_used) else UnitWeights
-            )
+            is_resident = not buffer.numel or (len(buffer.sizes) == 1 and rests_as_used)
+            kind = _Resident if is_resident else UnitWeights
             weights.append(kind(buffer, [shards[one] for one in buffer.layouts]))
         return ExpertUnit(layer, weights, list(shards.values()), self), shards
 
@@ -152,11 +151,8 @@ class ExpertShard(RowShard):
     ) -> None:
         self.exchange, group = experts.exchange, experts.exchange.ranks
         run = layer.elements(original, group.rank, group.size)
-        self._run, self._full_shape, self._full_strides = (
-            slice(run.start, run.stop),
-            original.shape,
-            original.stride(),
-        )
+        self._run = slice(run.start, run.stop)
+        self._boxes = functools.partial(flat_boxes, shape=original.shape, strides=original.stride())
         is_stacked = layer.parameters[original] is None
         self._seen_shape = (-1, *original.shape[1:]) if is_stacked else original.shape if run else (0,)
         own = self.own_slice(original.detach()).requires_grad_(original.requires_grad)
@@ -168,10 +164,7 @@ class ExpertShard(RowShard):
     def hold(self, padded: Tensor) -> None:
         super().hold(padded)
         if self.own is not None:
-            start = self._run.start + self.rows.start
-            boxes = functools.partial(
-                flat_boxes, shape=self._full_shape, strides=self._full_strides, start=start
-            )
+            boxes = functools.partial(self._boxes, start=self._run.start + self.rows.start)
             self.own = Shard(self.values, self.own.primary, boxes)
 
     @override
@@ -236,9 +229,7 @@ class _Resident(UnitWeights):
     @override
     def start_gather(self, *, keep: bool = True) -> Finish:
         for shard in self.shards:
-            if (
-                shard.length and shard.memory.data_ptr() != shard.padded.data_ptr()
-            ):  # assigned or thawed since
+            if shard.length and shard.memory.data_ptr() != shard.padded.data_ptr():  # assigned or thawed
                 with compat.outside_inference_mode():
                     shard.memory = self._as_used(shard)
                     shard.whole.data = shard.as_seen(shard.memory.data)

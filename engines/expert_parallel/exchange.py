@@ -1,14 +1,16 @@
-"""Moves rows between the ranks of an expert group, and their gradients back."""
+"""What the two kinds of experts share: moving rows within an expert group, and their gradients back."""
 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.expert_parallel.plan import ExpertLayer
+from shardwise.engines.modules.overrides import SharedForward, overrides_of
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.sharding.shards import as_bytes
 
@@ -89,6 +91,39 @@ class Exchange:
         return results
 
 
+class Spread(Protocol):
+    """A layer whose weights have been divided."""
+
+    layer: ExpertLayer
+    exchange: Exchange
+
+    @property
+    def is_entered(self) -> bool:
+        """Whether this rank's experts can compute."""
+
+    @property
+    def leaves(self) -> Sequence[Tensor]:
+        """For each of the layer's parameters, the part that this rank computes with. It may be empty."""
+
+    def showing(self, own: bool) -> contextlib.AbstractContextManager[None]:
+        """Inside, the modules hold those parts, or else parameters that gather on demand."""
+
+
+class ExpertForward(SharedForward[Spread]):
+    """An `innermost` one lies inside recomputation, and so runs again with it."""
+
+    def __init__(self, module: nn.Module, spread: Spread, *, innermost: bool) -> None:
+        outer = list(overrides_of(module)) if innermost else []
+        super().__init__(module, spread)
+        if outer:
+            vars(module)["forward"], self.replaced, outer[-1].replaced = outer[0], outer[-1].replaced, self
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_entered = self.context is not None and self.context.is_entered
+        return (super().__call__ if is_entered else self.__wrapped__)(*args, **kwargs)
+
+
 def transposed(counts: Counts) -> Counts:
     """Those of the way back."""
     return list(zip(*counts, strict=True))
@@ -101,9 +136,7 @@ class _Send(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         ctx.trip = exchange, layer, transposed(counts)
         results, ctx.needs = exchange.move(layer, counts, tensors), [one.requires_grad for one in tensors]
-        ctx.mark_non_differentiable(
-            *(one for one, needs in zip(results, ctx.needs, strict=True) if not needs)
-        )
+        ctx.mark_non_differentiable(*(results[at] for at, needs in enumerate(ctx.needs) if not needs))
         return *results, None if link is None else link.clone()
 
     @staticmethod

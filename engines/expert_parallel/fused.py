@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.expert_parallel.exchange import transposed
-from shardwise.engines.expert_parallel.forward import ExpertForward, Spread
+from shardwise.engines.expert_parallel.exchange import ExpertForward, Spread, transposed
 from shardwise.engines.expert_parallel.plan import adapters_around
 
 _PROBED_TOKENS = 8
@@ -33,15 +33,17 @@ class FusedForward(ExpertForward):
 
     def run(self, spread: Spread, args: Any, kwargs: Any) -> Any:
         parallelism = spread.exchange.parallelism
-        _, hidden, index, weights = self._signature.bind(None, *args, **kwargs).arguments.values()
+        hidden, index, weights, forward = self._arguments(args, kwargs)
         with parallelism.unwatched():
-            if index.is_floating_point() and not weights.is_floating_point():
-                output = self._route(
-                    spread, hidden, weights, index, lambda x, i, w: self.__wrapped__(x, w, i)
-                )
-            else:
-                output = self._route(spread, hidden, index, weights, self.__wrapped__)
+            output = self._route(spread, hidden, index, weights, forward)
         return parallelism.label_like(output, hidden)
+
+    def _arguments(self, args: Any, kwargs: Any) -> tuple[Tensor, Tensor, Tensor, Any]:
+        """The tokens, their experts and their weights, and a forward that takes them in this order."""
+        _, hidden, index, weights = self._signature.bind(None, *args, **kwargs).arguments.values()
+        if index.is_floating_point() and not weights.is_floating_point():
+            return hidden, weights, index, lambda x, i, w: self.__wrapped__(x, w, i)
+        return hidden, index, weights, self.__wrapped__
 
     def _route(self, spread: Spread, hidden: Tensor, index: Tensor, weights: Tensor, forward: Any) -> Tensor:
         exchange, name = spread.exchange, spread.layer.name
@@ -110,13 +112,7 @@ class FusedForward(ExpertForward):
     @torch.no_grad()
     def _require_a_sum(self, spread: Spread, forward: Any, hidden: Tensor, weights: Tensor) -> None:
         """A module that normalises over a token's experts, or knows their number, cannot take them one by one."""
-        hidden, weights = (
-            torch.arange(_PROBED_TOKENS * one.shape[1], device=one.device)
-            .cos()
-            .view(_PROBED_TOKENS, -1)
-            .to(one)
-            for one in (hidden, weights)
-        )
+        hidden, weights = _trial_rows(hidden), _trial_rows(weights)
         index, weights = (weights * 100).long() % len(self._own), weights.abs()
         text = (
             f"'{spread.layer.name}' does not return the sum of its experts' weighted results for any number of "
@@ -127,14 +123,13 @@ class FusedForward(ExpertForward):
             with _evaluating(spread.layer.module):
                 total = forward(hidden, index, weights)
                 columns = zip(index.T.contiguous(), weights.T.contiguous(), strict=True)
-                terms = torch.stack(
-                    [forward(hidden, one[:, None], weight[:, None]) for one, weight in columns]
-                )
+                terms = [forward(hidden, one[:, None], weight[:, None]) for one, weight in columns]
+                wide = torch.stack(terms).float()
         except (IndexError, RuntimeError) as error:
             raise ShardwiseError(text) from error
         torch.clear_autocast_cache()  # of casts that have no gradient
         is_narrow = total.itemsize < 4 or torch.is_autocast_enabled(total.device.type)
-        if (total - terms.float().sum(0)).norm() > (0.05 if is_narrow else 0.005) * terms.float().norm():
+        if (total - wide.sum(0)).norm() > (0.05 if is_narrow else 0.005) * wide.norm():
             raise ShardwiseError(text)
         self._is_trusted = True
 
@@ -144,11 +139,13 @@ def add_up(terms: Tensor, rows: Tensor, count: int) -> Tensor:
     return wide.new_zeros(count, *terms.shape[1:]).index_add_(0, rows, wide).to(terms.dtype)
 
 
+def _trial_rows(like: Tensor) -> Tensor:
+    numbers = torch.arange(_PROBED_TOKENS * like.shape[1], device=like.device)
+    return numbers.cos().view(_PROBED_TOKENS, -1).to(like)
+
+
 def _rows_of(method: Callable[..., Any], own: slice, *args: Any, **kwargs: Any) -> Any:
-    result = method(*args, **kwargs)
-    if isinstance(result, Tensor):
-        return result[own]
-    return tuple(one[own] if isinstance(one, Tensor) else one for one in result)
+    return compat.tree_map_only(Tensor, lambda one: one[own], method(*args, **kwargs))
 
 
 @contextlib.contextmanager

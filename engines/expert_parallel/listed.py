@@ -21,8 +21,7 @@ from torch import Tensor, nn
 from shardwise.engines import compat
 from shardwise.engines.compat import fsdp as internals
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.expert_parallel.exchange import transposed
-from shardwise.engines.expert_parallel.forward import ExpertForward, Spread
+from shardwise.engines.expert_parallel.exchange import ExpertForward, Spread, transposed
 from shardwise.engines.modules.batches import map_leaves, tensors_in
 from shardwise.engines.ranks import randomness
 
@@ -35,8 +34,12 @@ class _Rows:
     dtype: torch.dtype
     requires_grad: bool
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Rows":
+        return cls(tensor.shape[1:], tensor.dtype, tensor.requires_grad and torch.is_grad_enabled())
 
-class _Call(NamedTuple):
+
+class _Request(NamedTuple):
     """Ranks whose calls are equal share a turn."""
 
     expert: int
@@ -74,15 +77,14 @@ class _ListedForward(ExpertForward):
     def require_independent_rows(self, spread: Spread, arguments: Any) -> None:
         """A rank's tokens meet only those of its group, so a result must not change with the row beside it."""
 
-        def beside(value: Any, changed: slice) -> Any:
-            if isinstance(value, Tensor):
-                value = value[[0, 0]]
-                value[changed] = value[changed] * 0.5 + 0.25 if value.is_floating_point() else value[changed]
+        def beside(changed: slice, value: Tensor) -> Tensor:
+            value = value[[0, 0]]
+            value[changed] = value[changed] * 0.5 + 0.25 if value.is_floating_point() else value[changed]
             return value
 
         device, results = spread.exchange.ranks.device, []
         for changed in (slice(0), slice(1, 2), slice(1)):
-            args, kwargs = compat.tree_map(functools.partial(beside, changed=changed), arguments)
+            args, kwargs = compat.tree_map_only(Tensor, functools.partial(beside, changed), arguments)
             with randomness.replaying(randomness.capture(device), device):
                 results.append(tensors_in(self.__wrapped__(*args, **kwargs)))
         for same, first, second in zip(*results, strict=True):
@@ -121,17 +123,17 @@ class _Turns:
     def call(self, expert: int, arguments: Any) -> Any:
         given = [one for one in compat.tree_leaves(arguments) if isinstance(one, Tensor)]
         is_one_token = bool(given) and given[0].ndim == 1 and given[0].is_floating_point()
-        arguments = compat.tree_map(lambda one: _at(one, None), arguments) if is_one_token else arguments
+        arguments = _at(arguments, None) if is_one_token else arguments
         rows = 1 if is_one_token else len(given[0]) if given and given[0].ndim else -1
         form, tensors = self._outline(arguments, rows, "takes")
         kind = self._device.type
         autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        wanted = _Call(expert, form, torch.is_grad_enabled(), autocast)
+        wanted = _Request(expert, form, torch.is_grad_enabled(), autocast)
         self._has_called = True
         while True:
             served, result = self._turn(wanted, tensors)
             if served == wanted:
-                result = compat.tree_map(lambda one: _at(one, 0), result) if is_one_token else result
+                result = _at(result, 0) if is_one_token else result
                 for one in tensors_in(result):
                     self._exchange.parallelism.label_like(one, given[0])
                 return result
@@ -159,7 +161,7 @@ class _Turns:
         new = {id(one): label_like(alias, one) for one, alias in zip(tied, aliases, strict=True)}
         return map_leaves(lambda leaf: new.get(id(leaf), leaf), output)
 
-    def _turn(self, wanted: _Call | None, tensors: list[Tensor]) -> tuple[_Call | None, Any]:
+    def _turn(self, wanted: _Request | None, tensors: list[Tensor]) -> tuple[_Request | None, Any]:
         exchange, name, ranks = self._exchange, self._name, self._exchange.ranks
         told = exchange.tell(name, "calling an expert", (wanted, len(tensors[0]) if tensors else 0))
         call = min((one for one, _ in told if one is not None), key=lambda one: one.expert, default=None)
@@ -183,20 +185,17 @@ class _Turns:
 
     def _send(self, counts: Any, form: Any, tensors: list[Tensor] | None) -> Any:
         """What arrives, in that form. Without `tensors` this rank sends no rows."""
-        leaves, structure = compat.tree_flatten(form)
         tensors = tensors or [
             torch.empty(0, *one.shape, dtype=one.dtype, device=self._device, requires_grad=one.requires_grad)
-            for one in leaves
+            for one in compat.tree_leaves(form)
             if isinstance(one, _Rows)
         ]
         *arrived, link = self._exchange.send(self._name, counts, tensors, self._link)
         self._link = link if link.requires_grad else self._link
-        return compat.tree_unflatten(
-            [arrived.pop(0) if isinstance(one, _Rows) else one for one in leaves], structure
-        )
+        return compat.tree_map_only(_Rows, lambda _: arrived.pop(0), form)
 
     def _outline(self, value: Any, rows: int, verb: str) -> tuple[Any, list[Tensor]]:
-        leaves, structure = compat.tree_flatten(value)
+        leaves = compat.tree_leaves(value)
         tensors = [one for one in leaves if isinstance(one, Tensor)]
         is_plain = all(isinstance(one, Tensor | int | float | str | None) for one in leaves)
         if not (is_plain and tensors and all(one.shape[:1] == (rows,) for one in tensors)):
@@ -204,12 +203,7 @@ class _Turns:
                 f"An expert of '{self._name}' {verb} something else than tensors with a row for each token, which "
                 "is all that can travel to another rank. Compute the rest in its block, or remove expert_parallel."
             )
-        records = torch.is_grad_enabled()
-        leaves = [
-            _Rows(one.shape[1:], one.dtype, one.requires_grad and records) if isinstance(one, Tensor) else one
-            for one in leaves
-        ]
-        return compat.tree_unflatten(leaves, structure), tensors
+        return compat.tree_map_only(Tensor, _Rows.of, value), tensors
 
     def _reached(self, outputs: list[Tensor]) -> set[int]:
         """The places of the sources to which this rank's graph leads from `outputs`."""
@@ -256,4 +250,4 @@ class _Tie(torch.autograd.Function):
 
 
 def _at(value: Any, index: int | None) -> Any:
-    return value[index] if isinstance(value, Tensor) else value
+    return compat.tree_map_only(Tensor, lambda one: one[index], value)

@@ -114,17 +114,14 @@ def _fault(layer: ExpertLayer, uses: collections.Counter[Tensor]) -> str | None:
             return "another layer shares their weights"
     for module in layer.inner:
         if isinstance(module, compat.BatchNorm) or _saves_buffers(module):
-            return (
-                f"their {type(module).__name__} keeps buffers or statistics, which only one rank would update"
-            )
+            kind = type(module).__name__
+            return f"their {kind} keeps buffers or statistics, which only one rank would update"
     for module in layer.fused.modules() if layer.fused is not None else ():
         tables = vars(module), compat.own_buffers(module), compat.own_parameters(module)
         entries: Any = itertools.chain(module.named_children(), *(table.items() for table in tables))
         for name, one in entries:
-            is_a_list = isinstance(one, list | tuple | nn.ModuleList) or (
-                isinstance(one, Tensor) and one.ndim
-            )
-            if is_a_list and len(one) == layer.count and not (isinstance(one, Tensor) and one in uses):
+            is_a_table = isinstance(one, Tensor) and one.ndim and one not in uses
+            if (is_a_table or isinstance(one, list | tuple | nn.ModuleList)) and len(one) == layer.count:
                 return f"their '{name}' has an entry for each expert, and is no weight that could be split"
     for adapter in adapters_around(layer.module) if layer.fused is not None else ():
         if not adapters.is_instance(adapter, "peft.tuners.lora.layer", "ParamWrapper"):
@@ -139,8 +136,7 @@ def _saves_buffers(module: nn.Module) -> bool:
 def _find(module: nn.Module, name: str, block: tuple[str, nn.Module] | None) -> Iterator[ExpertLayer]:
     """`block` is the nearest module above that has a forward."""
     word, shown = name.rpartition(".")[2].lower(), compat.plain_key(name) or type(module).__name__
-    base = next(reversed(adapters_around(module)), None)
-    base = module if base is None else base.base_layer
+    base = around[-1].base_layer if (around := adapters_around(module)) else module
     if "shared" not in word and (count := _count_fused(base, word)):
         yield ExpertLayer(shown, module, count, fused=base)
         return

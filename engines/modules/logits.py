@@ -110,11 +110,8 @@ class Logits(Proxy):
     def stand_in(self, effect: Effect) -> Tensor:
         if effect <= Effect.LOCATES:
             return self
-        if (
-            "successor" not in vars(self)
-            and self.requires_grad
-            and not any(one.requires_grad for one in self.factors)
-        ):
+        is_cut_off = self.requires_grad and not any(one.requires_grad for one in self.factors)
+        if is_cut_off and "successor" not in vars(self):
             raise ShardwiseError(
                 "An autograd function, such as a reentrant checkpoint, has returned logits that chunked_loss "
                 "defers, and no gradient could pass through them. Use use_reentrant=False, or remove the option."

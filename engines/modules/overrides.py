@@ -1,9 +1,11 @@
 """Replaces a module's forward without a wrapper module, so that its keys and its class stay as they are."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torch import nn
+
+Context = TypeVar("Context")
 
 
 class ForwardOverride:
@@ -23,6 +25,25 @@ class ForwardOverride:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+
+class SharedForward(ForwardOverride, Generic[Context]):
+    """One that needs other ranks, which `context` reaches. A copy of the model is whole, and runs without it."""
+
+    def __init__(self, module: nn.Module, context: Context) -> None:
+        super().__init__(module)
+        self.context: Context | None = context
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.context is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self.run(self.context, args, kwargs)
+
+    def run(self, context: Context, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module, "replaced": self.replaced, "context": None}
 
 
 def overrides_of(module: nn.Module) -> Iterator[ForwardOverride]:

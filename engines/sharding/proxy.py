@@ -56,6 +56,7 @@ _EFFECTS = {
 }
 _ACCESSORS: dict[str, Callable[..., Any]] = {"__get__": getattr, "__set__": setattr, "__delete__": delattr}
 _CONVERSIONS = frozenset(["to", "cpu", "cuda", "float", "double", "half", "bfloat16", "contiguous"])
+_NUMBERS = frozenset([int, float])
 _SCALINGS = frozenset(["mul_", "div_", "__imul__", "__itruediv__"])
 
 
@@ -96,7 +97,7 @@ class Operation:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return _tensors_in(*self.args, *self.kwargs.values())
+        return tensors_among(*self.args, *self.kwargs.values())
 
     @property
     def uses_values(self) -> bool:
@@ -106,9 +107,9 @@ class Operation:
     def written(self) -> list[Tensor]:
         """The tensors that it is known to change. A kernel may write to others without a trace."""
         if self.kwargs.get("out") is not None:
-            return _tensors_in(self.kwargs["out"])
-        if self.effect is Effect.WRITES or self.is_collective:
-            return _tensors_in(self.args[0]) if self.args else self.tensors[:1]
+            return tensors_among(self.kwargs["out"])
+        if self.writes or self.is_collective:
+            return tensors_among(self.args[0]) if self.args else self.tensors[:1]
         return []
 
     @property
@@ -128,7 +129,7 @@ class Operation:
     def writes_each_element(self) -> bool:
         """Whether it changes each element of its first argument by those at the same place in the others."""
         name = self.name.removeprefix("_foreach_")
-        return self.effect is Effect.WRITES and (name in ("fill_", "copy_", "zero_") or is_pointwise(name))
+        return self.writes and (name in ("fill_", "copy_", "zero_") or is_pointwise(name))
 
     @property
     def converts_nothing(self) -> bool:
@@ -231,13 +232,16 @@ def redirect(tensor: Tensor, find: Callable[[], Tensor]) -> None:
     tensor.__class__, vars(tensor)["_find"] = Proxy, find
 
 
-def _tensors_in(*values: Any) -> list[Tensor]:
+def tensors_among(*values: Any) -> list[Tensor]:
+    """Also inside lists and dicts. torch's own walk takes microseconds for each value."""
     tensors = []
     for value in values:
         if isinstance(value, Tensor):
             tensors.append(value)
-        elif not isinstance(value, int | float | None):  # looking into a value takes microseconds
-            tensors += [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor)]
+        elif isinstance(value, list | tuple) and not set(map(type, value)) <= _NUMBERS:
+            tensors += tensors_among(*value)
+        elif isinstance(value, dict):
+            tensors += tensors_among(*value.values())
     return tensors
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardwise.engines import compat
 from shardwise.engines.data.fingerprints import fingerprint
 from shardwise.engines.modules.blocks import repeated_blocks
-from shardwise.engines.modules.overrides import ForwardOverride
+from shardwise.engines.modules.overrides import ForwardOverride, overrides_of
 from shardwise.engines.modules.replaced import replace
 from shardwise.engines.options import Checked, Options, option
 from shardwise.engines.parallelism import Parallelism
@@ -165,7 +165,4 @@ def _is_copied(tensor: Any) -> bool:
 
 
 def _is_split(module: nn.Module) -> bool:
-    override = vars(module).get("forward")
-    while isinstance(override, ForwardOverride) and not isinstance(override, _SplitForward):
-        override = override.replaced
-    return isinstance(override, _SplitForward)
+    return any(isinstance(one, _SplitForward) for one in overrides_of(module))

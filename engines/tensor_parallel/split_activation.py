@@ -11,7 +11,7 @@ from torch.nn import functional
 from shardwise.engines import compat
 from shardwise.engines.collectives.watchdog import is_about_a_peer
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.sharding.proxy import Effect, Operation, Proxy
+from shardwise.engines.sharding.proxy import Operation, Proxy
 from shardwise.engines.tensor_parallel.plan import Style
 
 #: Functions with one of these in their name draw random numbers, which DTensor would draw alike for each part.
@@ -30,9 +30,8 @@ class SplitTensor(Proxy, DTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """As a stock DTensor for the moment, because torch 2.9 cannot take views of a subclass."""
-        ours: list[Any] = [
-            (leaf, type(leaf)) for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)
-        ]
+        leaves = compat.tree_leaves((args, kwargs))
+        ours: list[Any] = [(leaf, type(leaf)) for leaf in leaves if isinstance(leaf, SplitTensor)]
         for tensor, _ in ours:
             tensor.__class__ = DTensor
         try:
@@ -68,9 +67,8 @@ class SplitActivation(SplitTensor):
 
 
 def settled(value: Any) -> Any:
-    if not isinstance(value, DTensor) or (
-        isinstance(value, SplitTensor) and not isinstance(value, SplitActivation)
-    ):
+    is_a_parameter = isinstance(value, SplitTensor) and not isinstance(value, SplitActivation)
+    if is_a_parameter or not isinstance(value, DTensor):
         return value
     if not value.placements[0].is_shard():
         return joined(value)
@@ -98,9 +96,9 @@ def run_layer(layer: Any, style: Style, forward: Any, args: tuple[Any, ...], kwa
         with compat.without_subclass_overrides():
             _require_unchanged_views(value)
             placement = Shard(value.ndim - 1) if by_feature else Replicate()
-            spread = _lifted(value, weight.device_mesh).redistribute(placements=[placement])
-        spread.__class__ = SplitActivation
-        return spread
+            placed = spread(value, weight.device_mesh, [placement])
+        placed.__class__ = SplitActivation
+        return placed
 
     output = forward(*map(place, args), **{key: place(value) for key, value in kwargs.items()})
     return joined(output) if style != "colwise" and isinstance(output, DTensor) else output
@@ -109,7 +107,7 @@ def run_layer(layer: Any, style: Style, forward: Any, args: tuple[Any, ...], kwa
 def _call(operation: Operation, mesh: Any) -> Any:
     func, name, args, kwargs = operation.function, operation.name, operation.args, operation.kwargs
     if func is functional.scaled_dot_product_attention:
-        drops = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+        drops = operation.argument(4, "dropout_p")
         return _attend(operation) if _split_by_head(*args[:3]) and not drops else _on_whole(operation)
     if func is functional.dropout:
         return _drop(*args, **kwargs)
@@ -133,14 +131,19 @@ def _lifted(value: Any, mesh: Any) -> Any:
     return DTensor.from_local(value, mesh, [Replicate()], run_check=False) if is_plain else value
 
 
+def spread(value: Tensor, mesh: Any, placements: Any) -> Any:
+    """A plain tensor must be the same on all ranks of the group, and costs no traffic."""
+    return _lifted(value, mesh).redistribute(placements=placements)
+
+
 def _on_whole(operation: Operation) -> Any:
     gathered = operation.map(lambda one: joined(one) if isinstance(one, DTensor) else one)
     target = operation.args[0] if operation.args else None
-    if not isinstance(target, DTensor) or operation.effect is not Effect.WRITES:
+    if not isinstance(target, DTensor) or not operation.writes:
         return gathered.run()
     whole = gathered.args[0].clone()
     result = operation.function(whole, *gathered.args[1:], **gathered.kwargs)
-    target.copy_(_lifted(whole, target.device_mesh).redistribute(placements=target.placements))
+    target.copy_(spread(whole, target.device_mesh, target.placements))
     return None if result is None else target
 
 
@@ -149,7 +152,7 @@ def _drop(input: Any, p: float = 0.5, training: bool = True, inplace: bool = Fal
     if not (p and training):
         return input
     mask = functional.dropout(torch.ones(input.shape, dtype=input.dtype, device=input.device), p)
-    mask = _lifted(mask, input.device_mesh).redistribute(placements=input.placements)
+    mask = spread(mask, input.device_mesh, input.placements)
     return settled(input.mul_(mask) if inplace else input * mask)
 
 
@@ -178,7 +181,7 @@ def _attend(operation: Operation) -> Any:
     def own_heads(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        value = value if isinstance(value, DTensor) else DTensor.from_local(value, mesh, [Replicate()])
+        value = _lifted(value, mesh)
         if value.ndim < 3 or value.shape[-3] == 1:  # a mask for all heads, whose gradient is a sum over them
             return value.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
         return value.redistribute(placements=[Shard(value.ndim - 3)]).to_local()

@@ -23,7 +23,7 @@ from shardwise.engines.sharding.on_demand import (
     whole_copy,
 )
 from shardwise.engines.sharding.proxy import Operation
-from shardwise.engines.tensor_parallel.split_activation import SplitActivation, SplitTensor
+from shardwise.engines.tensor_parallel.split_activation import SplitActivation, SplitTensor, spread
 
 
 class SplitParameter(SplitTensor, ShardedWeight):
@@ -39,7 +39,7 @@ class SplitParameter(SplitTensor, ShardedWeight):
     def of(cls, whole: nn.Parameter, mesh: Any, placement: Placement, lockstep: Lockstep) -> Tensor:
         """`whole` must be the same on all ranks of the group."""
         guard_assignments()
-        part = _spread(whole.detach(), mesh, [placement])
+        part = spread(whole.detach(), mesh, [placement])
         parameter = cls._adopt(nn.Parameter(part, whole.requires_grad), lockstep)
         table = hooks.gradient_hooks(whole) or {}
         table.update({key: functools.partial(_on_whole_gradient, hook=hook) for key, hook in table.items()})
@@ -57,7 +57,7 @@ class SplitParameter(SplitTensor, ShardedWeight):
         if name == "grad":
             return None if self.grad is None else self._adopt(self.grad, self._lockstep)
         if name == "grad=" and value is not None and not isinstance(value, DTensor):
-            return operation.function(self, _spread(value.detach(), self.device_mesh, self.placements))
+            return operation.function(self, spread(value.detach(), self.device_mesh, self.placements))
         if name == "register_hook" and value is not None and not is_the_engines(value):
             return self.register_hook(functools.partial(_on_whole_gradient, hook=value))
         if operation.rescales and not isinstance(value, Tensor):
@@ -71,7 +71,7 @@ class SplitParameter(SplitTensor, ShardedWeight):
             return SplitActivation.compute(operation)
         if operation.function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
             with compat.without_subclass_overrides():
-                return compat.tree_map(_whole, operation.run())
+                return compat.tree_map_only(DTensor, DTensor.full_tensor, operation.run())
         return call_on_whole(operation)
 
     def alias(self) -> Tensor:
@@ -87,7 +87,7 @@ class SplitParameter(SplitTensor, ShardedWeight):
         torch.autograd.graph.increment_version(self)
 
     def _write(self, whole: Tensor) -> None:
-        own = compat.local_tensor(_spread(whole.detach(), self.device_mesh, self.placements))
+        own = compat.local_tensor(spread(whole.detach(), self.device_mesh, self.placements))
         compat.local_tensor(self).data.copy_(own)
 
     @classmethod
@@ -96,19 +96,10 @@ class SplitParameter(SplitTensor, ShardedWeight):
         return tensor
 
 
-def _spread(whole: Tensor, mesh: Any, placements: Any) -> Tensor:
-    """Without any traffic."""
-    return DTensor.from_local(whole, mesh, [Replicate()], run_check=False).redistribute(placements=placements)
-
-
-def _whole(value: Any) -> Any:
-    return value.full_tensor() if isinstance(value, DTensor) else value
-
-
 def _on_whole_gradient(gradient: Any, *, hook: Callable[[Tensor], Tensor | None]) -> Tensor | None:
     if not isinstance(gradient, DTensor):  # under fsdp, and after release
         return hook(gradient)
     whole = gradient.full_tensor().clone()
     result = hook(whole)
     placements = [one if one.is_shard() else Replicate() for one in gradient.placements]
-    return _spread(whole if result is None else result, gradient.device_mesh, placements)
+    return spread(whole if result is None else result, gradient.device_mesh, placements)

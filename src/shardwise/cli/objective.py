@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardwise.cli.recipe import Loss, Recipe
 from shardwise.cli.samples import is_pair
 from shardwise.engines import compat
+from shardwise.engines.batch.microbatches import scaled
 from shardwise.engines.data.counting import loss_denominator
 from shardwise.engines.errors import ConfigError
 
@@ -152,7 +153,7 @@ def _target_key(batch: Any) -> str | None:
 
 
 class WeightedLoss:
-    """`loss` times `factor`. The loss's attributes show through, as a pipeline weighs its chunks by them."""
+    """`loss` times `factor`. The engine cannot weigh the microbatches that a host accumulates by itself."""
 
     def __init__(self, loss: Loss) -> None:
         self._loss, self.factor = loss, 1.0
@@ -161,16 +162,7 @@ class WeightedLoss:
         loss = self._loss(output, targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ConfigError("loss: it must return one number as a tensor, the mean over the batch.")
-        return (
-            loss
-            if self.factor == 1
-            else loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.factor
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("ignore_index", "weight", "reduction"):
-            raise AttributeError(name)
-        return getattr(self._loss, name)
+        return scaled(loss, self.factor)
 
 
 def _own_loss(output: Any, targets: Any) -> Tensor:

@@ -19,6 +19,7 @@ else:
 #: `_target_`, a dotted path, and the keyword arguments to call it with.
 Target = Block
 _EMPTY = inspect.Parameter.empty
+_TAKE_TEXT = ("str", "Literal", "Any", "Path", "PathLike")
 
 
 def checked_target(key: str, block: Any) -> Target:
@@ -55,13 +56,7 @@ def as_annotated(key: str, value: Any, parameter: inspect.Parameter | None) -> A
     annotation, default = (parameter.annotation, parameter.default) if parameter else (_EMPTY, _EMPTY)
     if annotation is not _EMPTY:
         kinds = set(re.findall(r"\w+", str(annotation)))
-        is_number = bool(kinds & {"int", "float"}) and not kinds & {
-            "str",
-            "Literal",
-            "Any",
-            "Path",
-            "PathLike",
-        }
+        is_number = bool(kinds & {"int", "float"}) and kinds.isdisjoint(_TAKE_TEXT)
     elif default is not _EMPTY and default is not None:
         first = default[0] if isinstance(default, tuple | list) and default else default
         is_number = type(first) in (int, float)

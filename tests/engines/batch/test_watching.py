@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy
 import pytest
 import torch
 from hypothesis import given, settings
@@ -14,6 +15,7 @@ import shardwise
 from shardwise.engines import compat
 from shardwise.engines.batch import axes, is_watching
 from shardwise.engines.batch.labels import Label, Share
+from shardwise.engines.sharding.proxy import tensors_among
 from tests.engines.batch.programs import LINEAR, network, own_batches, state_of, train
 from tests.engines.conformance.harness import Block
 
@@ -106,6 +108,7 @@ STEPS = [
     lambda x: x.unflatten(-1, (1, -1)),
     lambda x: x.repeat(2, *[1] * x.ndim),
     lambda x: x if x.shape[0] == 7 else x.sum(0),
+    lambda x: x if x.shape[-1] == 7 else x.sum(numpy.int64(-1)),
     lambda x: x if x.shape[-1] == 7 else x[..., 0],
     lambda x: x if x.shape[0] == 7 else x[torch.tensor([0, 0])],
     lambda x: x if x.shape[-1] == 7 else x @ torch.ones(x.shape[-1], 2),
@@ -120,10 +123,10 @@ STEPS = [
 def test_the_samples_are_followed_through_any_rearrangement(steps):
     class Following(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            operation = axes.Operation(func, args, kwargs or {}, 7)
+            operation = axes.Watched(func, args, kwargs or {}, 7)
             operation.labels = {id(one): labels[id(one)][0] for one in operation.tensors if id(one) in labels}
             result = operation.run()
-            for one in axes.tensors_among([result]) if operation.labels else ():
+            for one in tensors_among(result) if operation.labels else ():
                 labels[id(one)] = Label(Share(), axes.follow(operation, one)), one
             return result
 

@@ -14,6 +14,7 @@ def test_tree_functions_see_into_containers():
     leaves, structure = compat.tree_flatten({"a": (1, [2])})
     assert leaves == compat.tree_leaves({"a": (1, [2])}) == [1, 2]
     assert compat.tree_unflatten([2, 4], structure) == compat.tree_map(lambda x: 2 * x, {"a": (1, [2])})
+    assert compat.tree_map_only(int, str, [1, 2.0]) == ["1", 2.0]
 
 
 def test_foreach_kernels():

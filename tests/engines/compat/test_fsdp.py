@@ -69,7 +69,7 @@ def test_a_backward_says_whether_it_reaches_all_leaves():
 
 def test_a_transform_can_be_left():
     def inside(x):
-        assert internals.in_transform()
+        assert compat.in_transform()
         with internals.outside_transforms():
             outer.add_(1)  # which a transform forbids
         return x
@@ -77,7 +77,7 @@ def test_a_transform_can_be_left():
     outer = torch.zeros(1)
     torch.func.grad(inside)(torch.ones(()))
     assert outer == 1
-    assert not internals.in_transform()
+    assert not compat.in_transform()
 
 
 def test_forward_hooks_are_listed():

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import pickle
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,6 +69,8 @@ KEEP_THE_SLICE = {
     "time first": lambda x: (x.transpose(0, 1).flatten(0, 1) + 1).unflatten(0, (-1, len(x))).movedim(0, 1),
     "normalised": lambda x: F.normalize(F.layer_norm(x, [4]), dim=2).softmax(-1).cumsum(0),
     "reduced": lambda x: x.sum(0) + x.max(-1).values[..., None] + x.mean((0, 2), keepdim=True) + x.max(-x),
+    "dim from NumPy": lambda x: x + x.sum(numpy.int64(2))[..., None],
+    "implicit einsum": lambda x: torch.einsum("...i,ij", x, like(x, 4, 4)).mH.mT,
     "joined": lambda x: torch.stack(torch.cat([x.chunk(2, -1)[1], like(x)[..., :2]], -1).unbind(0)),
     "expanded": lambda x: x[None, ..., 1:3, None].expand(3, -1, -1, -1, 2)[1].flatten(-2),
     "padded": lambda x: F.pad(x[..., 1:], (0, 1, 0, 0)),
