@@ -1,3 +1,6 @@
+import collections
+import copy
+import pickle
 import warnings
 
 import pytest
@@ -9,6 +12,7 @@ from torch import nn
 import shardwise
 from shardwise.engines.sharding.checksums import checksum
 from shardwise.engines.training import agreement
+from shardwise.engines.training.update import stored_state
 from tests.engines.conformance.harness import Net, refused, sgd
 
 SETTLED = range(agreement.FIRST_STEPS + 1)
@@ -230,3 +234,62 @@ def test_one_ranks_edit_of_state_that_no_other_holds_is_refused(on):
         steps(run, model, optimizer, [9])
 
     assert_refused(on("sharded_ddp"), script, "Only some ranks have edited their optimizer state")
+
+
+def _reloaded(optimizer, parameter):
+    optimizer.load_state_dict(optimizer.state_dict())
+    return optimizer.state[parameter]["momentum_buffer"]
+
+
+WAYS_TO_STATE = {
+    "entry": lambda optimizer, parameter: optimizer.state[parameter],
+    "tensor": lambda optimizer, parameter: optimizer.state[parameter]["momentum_buffer"],
+    "view": lambda optimizer, parameter: optimizer.state.get(parameter)["momentum_buffer"][:2],
+    "copied dict": lambda optimizer, parameter: dict(optimizer.state)[parameter],
+    "state_dict": lambda optimizer, _: list(optimizer.state_dict()["state"].values())[-1],
+    "reloaded": _reloaded,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_STATE)
+@pytest.mark.parametrize("kept_for", [0, 2, agreement.INTERVAL + 1])
+def test_state_that_one_rank_edits_through_a_kept_reference_is_refused(on, way, kept_for):
+    def script(run):
+        model, optimizer = run.prepared(nn.Linear(7, 5))
+        steps(run, model, optimizer, SETTLED)
+        kept = WAYS_TO_STATE[way](optimizer, model.bias)
+        steps(run, model, optimizer, [0] * kept_for)
+        if way == "reloaded" and not kept_for:
+            steps(run, model, optimizer, [0])
+        if run.engine.rank == 0:
+            (kept["momentum_buffer"] if isinstance(kept, dict) else kept).zero_()
+        with refused(shardwise.ShardwiseError, "optimizer state for 'bias'"):
+            steps(run, model, optimizer, [9])
+
+    on("ddp").run(script)
+
+
+def test_state_that_one_rank_replaces_whole_is_refused(on):
+    def script(run):
+        model, optimizer = run.prepared()
+        steps(run, model, optimizer, SETTLED)
+        if run.engine.rank == 0:
+            optimizer.state = collections.defaultdict(dict)
+        steps(run, model, optimizer, [9])
+
+    assert_refused(on("ddp"), script, "optimizer state")
+
+
+@pytest.mark.parametrize("name", ["ddp", "sharded_ddp"])
+def test_watched_state_is_copied_pickled_and_released_as_torchs_own(on, name):
+    def script(run):
+        model, optimizer = run.prepared()
+        steps(run, model, optimizer, SETTLED)
+        state = stored_state(optimizer)
+        copies = [copy.copy(state), copy.deepcopy(state), pickle.loads(pickle.dumps(state))]
+        assert [len(one) for one in copies] == [len(state)] * 3
+        del state
+        run.engine.release(model)
+        assert {type(one) for one in [*copies[1:], optimizer.state]} == {collections.defaultdict}
+
+    on(name).run(script)

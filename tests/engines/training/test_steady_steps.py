@@ -1,0 +1,69 @@
+"""What a step in which nothing unusual happens leaves out, and that it still ends on the right weights."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.engines.conformance.harness import ENGINES, mse
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_the_engine_is_not_called_for_each_gradient(on, name):
+    def script(run):
+        layers = [nn.Linear(7, 5), *(nn.Linear(5, 5) for _ in range(40))]
+        model, optimizer = run.prepared(nn.Sequential(nn.Sequential(*layers)))
+        run.train(model, optimizer, range(5))
+        loss, calls = run.loss(model, 5), []
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+        try:
+            run.engine.backward(loss)
+        finally:
+            sys.setprofile(None)
+        return calls.count("_on_gradient")
+
+    one_unit = {"min_num_params": 10**6} if name == "fsdp" else {}
+    assert max(on(name, **one_unit).run(script, bucket_mb=1)) <= 2
+
+
+class Twice(nn.Module):
+    """A reentrant checkpoint makes the gradients of `shared` arrive twice, before any of `stem`."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.shared = nn.Linear(7, 5), nn.Linear(5, 5)
+
+    def forward(self, x, twice):
+        x = self.stem(x)
+        for _ in range(2):
+            x = torch.tanh(checkpoint(self.shared, x, use_reentrant=True) if twice else self.shared(x))
+        return x
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_gradients_that_arrive_twice_do_not_stand_for_those_that_are_still_to_come(on, name):
+    def script(run):
+        model, optimizer = run.prepared(Twice())
+        for seed, twice in enumerate([False, False, False, True, True, False, True]):
+            x, y = run.batch(seed)
+            run.engine.backward(mse(model(x, twice), y))
+            run.step(optimizer)
+        return run.weights(model)
+
+    on(name).assert_parity(script)
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_a_gradient_that_is_kept_is_not_used_again_for_a_later_step(on, name):
+    def script(run):
+        model, optimizer = run.prepared()
+        run.train(model, optimizer, range(4))
+        run.backward(model, 4)
+        kept = [model.head.weight.grad, model.blocks[0].up.weight.grad.detach()]
+        run.step(optimizer)
+        run.train(model, optimizer, range(5, 7))
+        return [one.clone() for one in kept]
+
+    on(name).assert_parity(script)
