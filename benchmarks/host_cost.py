@@ -23,7 +23,8 @@ from torch.nn import functional
 import shardwise
 from benchmarks.run import table, target_table
 from shardwise.engines.collectives.native import NativeCollectives
-from shardwise.engines.data_parallel import buckets, layout
+from shardwise.engines.data_parallel import layout
+from shardwise.engines.data_parallel.sharded_buckets import SegmentBucket
 from shardwise.engines.modules import masters
 from shardwise.engines.ranks import world
 
@@ -112,7 +113,7 @@ def deciding_as_on_gpus():
         mock.patch.object(
             masters, "flat_elements", lambda total, on_gpu: flat(total * SCALE**2, on_gpu=True) // SCALE**2
         ),
-        mock.patch.object(buckets.SegmentBucket, "_as_flat", lambda *_: None),  # noqa: PT008  a mock's calls would count
+        mock.patch.object(SegmentBucket, "_as_flat", lambda *_: None),  # noqa: PT008  a mock's calls would count
     ):
         yield
 

@@ -35,7 +35,7 @@ def test_it_sees_and_leaves_what_a_new_interpreter_does(words, tmp_path):
         done = subprocess.run([sys.executable, *words, "x"], capture_output=True, text=True, **how)
         return json.loads(done.stdout) | {"end": (done.returncode, done.stderr.splitlines()[-1])}
 
-    cold = outcome(preexec_fn=int)
+    cold = outcome(preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))  # as in a terminal
     assert not cold["is_warm"]
     assert outcome() == cold | {"is_warm": True}
 

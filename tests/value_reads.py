@@ -98,8 +98,8 @@ class ValueReads(TorchDispatchMode):
 
 def _passes_on(code):
     """The watcher runs the program's own read, and looks at the loss while the host waits anyway."""
-    callers = ("_Mode.__torch_function__", "Watcher.handle", "Watcher._note_decision")
-    return code.co_filename.endswith("watcher.py") and code.co_qualname.startswith(callers)
+    callers = ("_Mode.__torch_function__", "Watcher.handle", "Watcher._note_decision", "Operation.run")
+    return code.co_filename.endswith(("watcher.py", "proxy.py")) and code.co_qualname.startswith(callers)
 
 
 def _storage(tensor):

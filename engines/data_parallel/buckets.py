@@ -70,10 +70,12 @@ class Route:
     _lent: collections.deque[tuple[Tensor | None, Finish]] = dataclasses.field(
         default_factory=collections.deque
     )
+    _spare: Tensor | None = None
 
     def borrow(self, numel: int, dtype: torch.dtype, finish: Finish) -> Tensor:
         """A flat tensor that is the caller's until `finish` is called. One is filled while the last one travels."""
-        needed, buffer = numel * dtype.itemsize, self._take_back()
+        self._take_back()
+        needed, buffer, self._spare = numel * dtype.itemsize, self._spare, None
         if buffer is None or buffer.numel() < needed:
             del buffer  # before its successor is allocated
             buffer = torch.empty(needed, dtype=torch.uint8, device=self.ranks.device)
@@ -82,14 +84,14 @@ class Route:
 
     def await_turn(self, finish: Finish) -> None:
         """As `borrow`, for a bucket that needs no buffer. The number in transit bounds their memory."""
-        self._lent.append((self._take_back(), finish))
+        self._take_back()
+        self._lent.append((None, finish))
 
-    def _take_back(self) -> Tensor | None:
-        if len(self._lent) < self.ranks.buffers_in_flight:
-            return None
-        buffer, finish = self._lent.popleft()
-        finish()
-        return buffer
+    def _take_back(self) -> None:
+        if len(self._lent) >= self.ranks.buffers_in_flight:
+            buffer, finish = self._lent.popleft()
+            finish()
+            self._spare = self._spare if buffer is None else buffer
 
 
 class Bucket:

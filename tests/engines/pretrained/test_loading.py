@@ -176,7 +176,7 @@ def test_a_new_head_needs_strict_false_which_names_both_sides(ranks, tmp_path):
                 engine.load(tmp_path, model=model)
             with warnings.catch_warnings(record=True, action="always") as caught:
                 engine.load(tmp_path, model=model, strict=False)
-            assert all(one.filename == __file__ for one in caught)
+            assert all(one.filename == sys._getframe().f_code.co_filename for one in caught)
             return engine.full_state_dict(model), [str(one.message) for one in caught]
 
     (state, [message]), (_, silent) = ranks(2).run(job, "fsdp")
