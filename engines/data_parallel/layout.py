@@ -40,7 +40,7 @@ Axes = tuple[Literal["shard", "tensor", "expert"], ...]
 _ALIGNMENT_BYTES = 64
 _SMALLEST_BUCKET = 2**20
 #: From this size on, packing a gradient costs a CPU more than a collective of its own.
-_UNPACKED_BYTES = 2 * 2**20
+_UNPACKED_BYTES = 2**20
 #: The same for a unit's parameter, which is also copied out.
 ALONE_FROM_BYTES = 512 * 2**10
 #: On a GPU a fused copy is always quicker, but for an embedding its buffer would take gigabytes.
@@ -389,12 +389,13 @@ def _fill_buckets(layouts: dict[Tensor, Layout], scheme: Scheme) -> list[list[Te
     filling: dict[Hashable, tuple[list[Tensor], int]] = {}
     for parameter, layout in layouts.items():
         size = aligned(layout.shape.numel(), layout.dtype) * layout.dtype.itemsize
-        if size >= capacity / 2 or (unpacks and layout.owner is None and size >= _UNPACKED_BYTES):
+        room = min(capacity, 2 * _UNPACKED_BYTES) if unpacks and layout.owner is None else capacity
+        if size >= room / 2:
             groups.append([parameter])
             continue
         key = layout.dtype, parameter.requires_grad, layout.owner is None
         group, held = filling.get(key, ([], 0))
-        if held + size > capacity:
+        if held + size > room:
             group, held = [], 0
         if not group:
             groups.append(group)

@@ -120,7 +120,7 @@ class FullyShardedOptions(WrapOptions, OffloadOptions, ReplicatedOptions):
     shard_size: int | None = option(
         None, "Ranks in a group under hybrid sharding. The ranks of one node if null.", above=0
     )
-    forward_prefetch: bool = option(False, "Gather the next unit before this one runs forward.")
+    forward_prefetch: bool = option(False, "Gather one more unit ahead in forward.")
     backward_prefetch: bool = option(True, "Gather the next unit before this one runs backward.")
     gradient_divide_factor: float | None = option(
         None, "Divide the sum of the ranks' gradients by this. Their number if null.", above=0

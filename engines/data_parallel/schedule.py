@@ -85,10 +85,9 @@ class Schedule:
         self._after_forward, self._keeps = after_forward, options.sharding == "grad_op"
         any_order = options.find_unused_parameters and parallelism.data_size > 1
         self.order = AnyOrder(lockstep, self) if any_order else SameOrder(lockstep)
-        # A GPU's collective queues behind the work before it, so it overlaps only with what comes after.
-        self._ahead = options.forward_prefetch + (parallelism.device.type != "cpu")
         # A transport that keeps this thread busy gains nothing from an early start, and would hold two units.
         self._overlaps = route.ranks.buffers_in_flight > 1
+        self._ahead = options.forward_prefetch + (self._overlaps or parallelism.device.type != "cpu")
         self._prefetches = options.backward_prefetch and self._overlaps
         self._ticks, self._indices = itertools.count(), itertools.count(1)
         #: The calls in forward, each with torch's frame for it, and the exception that was being handled.

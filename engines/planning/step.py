@@ -297,7 +297,7 @@ class _UnitsReplay:
     def forward(self, unit: nn.Module) -> None:
         self._enter(unit)
         later = self._order[self._order.index(unit) + 1 :]
-        for following in later[: self._options.forward_prefetch + self._step.scheme.on_gpu]:
+        for following in later[: self._options.forward_prefetch + (self._step.in_flight > 1)]:
             self._fetch(following)
 
     def forward_end(self, unit: nn.Module) -> None:

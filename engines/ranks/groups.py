@@ -3,8 +3,10 @@
 import contextlib
 import datetime
 import functools
+import os
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -55,7 +57,10 @@ class Groups:
         # Connecting waits for the slowest rank's imports, which a short timeout is not meant to bound.
         patient = max(self._timeout, datetime.timedelta(seconds=60))
         gloo = backend == "gloo"
-        with self._interface.chosen(default_store(), size, patient) if gloo else contextlib.nullcontext():
+        with contextlib.ExitStack() as settings:
+            if gloo:
+                settings.enter_context(self._interface.chosen(default_store(), size, patient))
+                settings.enter_context(_starting_patient_threads())
             made = [dist.new_group(list(ranks), patient, backend) for ranks in partition or [range(size)]]
         if (ours := next((group for group in made if isinstance(group, dist.ProcessGroup)), None)) is None:
             return None
@@ -130,6 +135,20 @@ class Groups:
 
     def _store(self) -> dist.Store:
         return dist.PrefixStore(f"shardwise/{self._name}", default_store())
+
+
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads that this one starts inside preempt no other when they wake.
+
+    With no core to spare, gloo's would interrupt the sender that woke it, and spin on the lock which that holds.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _unless_gone(end: Callable[[dist.ProcessGroup], None], group: dist.ProcessGroup) -> None:
