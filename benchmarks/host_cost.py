@@ -25,7 +25,7 @@ from benchmarks.run import table, target_table
 from shardwise.engines.collectives.native import NativeCollectives
 from shardwise.engines.data_parallel import layout
 from shardwise.engines.data_parallel.sharded_buckets import SegmentBucket
-from shardwise.engines.modules import masters
+from shardwise.engines.modules import master_gradients
 from shardwise.engines.ranks import world
 
 SCALE = 128
@@ -102,7 +102,7 @@ def torchs(name, model, tokens):
 @contextlib.contextmanager
 def deciding_as_on_gpus():
     """NCCL's collectives, which gloo carries here, and none of the shortcuts that only a CPU has."""
-    scheme, largest, flat = layout.Scheme.of, layout.largest_bucket, masters.flat_elements
+    scheme, largest, flat = layout.Scheme.of, layout.largest_bucket, master_gradients.flat_elements
     with (
         mock.patch.object(world, "connect", lambda *arguments, **_: NativeCollectives(*arguments)),
         mock.patch.object(
@@ -111,7 +111,9 @@ def deciding_as_on_gpus():
         mock.patch.object(layout, "largest_bucket", lambda scheme: largest(scheme) // SCALE**2),
         mock.patch.multiple(layout, **{name: getattr(layout, name) // SCALE**2 for name in THRESHOLDS}),
         mock.patch.object(
-            masters, "flat_elements", lambda total, on_gpu: flat(total * SCALE**2, on_gpu=True) // SCALE**2
+            master_gradients,
+            "flat_elements",
+            lambda total, on_gpu: flat(total * SCALE**2, on_gpu=True) // SCALE**2,
         ),
         mock.patch.object(SegmentBucket, "_as_flat", lambda *_: None),  # noqa: PT008  a mock's calls would count
     ):

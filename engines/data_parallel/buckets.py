@@ -15,7 +15,7 @@ from shardwise.engines import compat
 from shardwise.engines.collectives import Collectives, Finish
 from shardwise.engines.collectives.base import finished
 from shardwise.engines.data_parallel.layout import FlatBuffer, Layout
-from shardwise.engines.modules.masters import MasterGradients
+from shardwise.engines.modules.master_gradients import MasterGradients
 from shardwise.engines.sharding.gradient import ShardedGradient
 from shardwise.engines.sharding.shards import is_dtensor, local
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.engines.collectives import Collectives
-from shardwise.engines.modules.masters import MasterGradients
+from shardwise.engines.modules.master_gradients import MasterGradients
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.precision import widened
 from shardwise.engines.ranks.grid import Grid
