@@ -7,13 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ShardwiseError
+from shardwise.engines.modules.gradient_hooks import nodes_of
 from shardwise.engines.parallelism import Parallelism, stored_gradient
 from shardwise.engines.precision import LossScaler
 from shardwise.engines.sharding.gradient import ShardedGradient, held_by
-from shardwise.engines.sharding.on_demand import expire_views
+from shardwise.engines.sharding.on_demand import expire_views, is_gathered_copy
 from shardwise.engines.training.prepared import Prepared
 
 
@@ -25,6 +28,21 @@ class OwnedGradients:
         #: The loss scale of the last backward.
         self.scale = 1.0
         self._is_scaled = self._are_unreduced = False
+        #: The leaves of the coming backward that are not prepared, such as inputs, and those of all so far.
+        self._others: list[Tensor] = []
+        self._seen = WeakIdKeyDictionary()
+        #: Whether a backward may have reached leaves that its graph does not show, as in a reentrant checkpoint.
+        self._may_hide = parallelism.splits_forward
+
+    def note_leaves(self, loss: Tensor) -> None:
+        """Before its backward."""
+        if self._scaler is None or self._is_scaled or self._parallelism.splits_forward:
+            return
+        nodes, prepared = list(nodes_of(loss)), set(map(id, self._prepared.parameters))
+        self._may_hide |= any(isinstance(node, BackwardCFunction) for node in nodes)
+        leaves = (node.variable for node in nodes if hasattr(node, "variable"))
+        self._others = [one for one in leaves if id(one) not in prepared and not is_gathered_copy(one)]
+        self._seen.update(dict.fromkeys(self._others))
 
     @contextlib.contextmanager
     def scaled(self, *, is_backward: bool) -> Iterator[None]:
@@ -34,7 +52,8 @@ class OwnedGradients:
             return
         parallelism = self._parallelism
         self.scale = self._scaler.scale if is_backward else self.scale
-        self._multiply(self._prepared.parameters, self.scale)
+        others, self._others = self._others if is_backward else [], []
+        self._multiply([*self._prepared.parameters, *others], self.scale)
         self._is_scaled = True
         try:
             yield
@@ -43,7 +62,7 @@ class OwnedGradients:
                 parallelism.sync and parallelism.reduces_in_backward
             )
             self._is_scaled, self._are_unreduced = False, is_backward and not is_final
-            self._multiply(self._prepared.parameters, 1 / self.scale)
+            self._multiply([*self._prepared.parameters, *others], 1 / self.scale)
 
     @property
     def running_scale(self) -> float:
@@ -51,10 +70,11 @@ class OwnedGradients:
         return self.scale if self._is_scaled else 1.0
 
     def unscale_adopted(self, parameters: Sequence[Tensor]) -> None:
-        """The engine did not know of them when its last backward ended."""
+        """Those that no graph has shown still have the scale of the last backward, if that could hide them."""
         if self._scaler is not None and not self._is_scaled:
             self._are_unreduced = not self._parallelism.masters.gradients.alone
-            self._multiply(parameters, 1 / self.scale)
+            hidden = [one for one in parameters if self._may_hide and one not in self._seen]
+            self._multiply(hidden, 1 / self.scale)
 
     def overflowed(self, parameters: Sequence[Tensor]) -> bool:
         """Whether fp16 has left inf or NaN on any rank. This waits for the device."""

@@ -137,6 +137,7 @@ class Script:
         self.seen, self.handles, self.batches = [], [], Batches(run, data)
         self.loss = lambda output, y: LOSSES[loss](output.float(), y)
         self.saved = self.saved_position = self.shadow = self.kept = self.teacher = None
+        self.keeps_a_gradient = False
 
     def train(self):
         self.backward("forward_backward")
@@ -391,7 +392,9 @@ class Script:
         if how == "pickle":
             self.teacher = pickle.loads(pickle.dumps(self.model[0]))
         elif how == "gradient":
+            self.engine.unscale(self.optimizer)
             self.kept = None if parameter.grad is None else parameter.grad.view(-1)
+            self.keeps_a_gradient = True
         elif how != "deepcopy":
             self.kept = parameter.data if how == "data" else parameter.detach()[1:]
         elif not prune.is_pruned(self.model):  # torch cannot copy that
@@ -403,6 +406,8 @@ class Script:
             with self.engine.autocast():
                 self.seen.append(self.teacher(self.run.batch(0, rank=0)[0]).float())
         if self.kept is not None:
+            if self.keeps_a_gradient:  # which is one rank's own until it is reduced
+                self.engine.unscale(self.optimizer)
             self.seen.append(self.kept.tolist())
             self.kept.mul_(0.5)
 

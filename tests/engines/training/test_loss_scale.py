@@ -5,8 +5,9 @@ import contextlib
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from tests.engines.conformance.harness import assert_close, on_rank, reference
+from tests.engines.conformance.harness import assert_close, mse, on_rank, reference
 
 FP16 = {"precision": "fp16", "scaler": {"init_scale": 256.0}}
 
@@ -40,6 +41,47 @@ def test_edits_of_gradients_give_the_plain_result(cluster, deferred, masters):
         return weights
 
     cluster.assert_parity(script, 2e-3, master_weights=masters, **FP16)
+
+
+@pytest.mark.parametrize(
+    "backwards",
+    [["plain"], ["plain", "engine"], ["engine", "plain"], ["engine", "engine"], ["hidden"]],
+    ids=str,
+)
+@pytest.mark.parametrize(("name", "size"), [("single", 1), ("ddp", 2), ("fsdp", 2)])
+def test_an_unprepared_parameter_has_its_true_gradient_after_any_backward(on, name, size, backwards):
+    def script(run):
+        model, optimizer = run.prepared()
+        run.train(model, optimizer, [0])
+        factor = nn.Parameter(torch.ones(()))
+        for seed, how in enumerate(backwards):
+            x, y = run.batch(seed)
+            with run.engine.autocast():
+                output = model(x).float()
+            loss = mse(
+                checkpoint(factor.mul, output, use_reentrant=True) if how == "hidden" else output * factor, y
+            )
+            loss.backward() if how == "plain" else run.engine.backward(loss)
+        run.engine.step(torch.optim.SGD([factor], 0.1))
+        return factor.detach()
+
+    on(name, size).assert_parity(script, 2e-3, **FP16)
+
+
+@pytest.mark.parametrize("name", ["single", "fsdp"])
+def test_inputs_and_a_graph_that_is_cut_in_two_get_true_gradients(on, name):
+    def script(run):
+        model, optimizer = run.prepared()
+        x, y = run.batch(0)
+        with run.engine.autocast():
+            output = model(x.requires_grad_())
+        cut = output.detach().float().requires_grad_()
+        run.engine.backward((cut - y).square().mean())
+        run.engine.backward((output * cut.grad).sum())
+        run.step(optimizer)
+        return cut.grad, x.grad, run.weights(model)
+
+    on(name, 1).assert_parity(script, 2e-3, **FP16)
 
 
 def test_a_parameter_that_the_engine_first_meets_at_its_step_loses_the_scale_too(cluster):
