@@ -90,7 +90,7 @@ class Options(Checked):
         "auto", "auto lets ranks on one node use local sockets, and CPU ranks shared memory."
     )
     bucket_mb: float | None = option(
-        None, "MiB of gradients in one collective. If null, about 1/20 of the model, within 1 to 25.", above=0
+        None, "MiB of gradients in one collective. If null, 1 or more, and up to 1/20 of the model.", above=0
     )
     reduce_dtype: DtypeName | None = option(
         None, "The dtype in which gradients travel. Each parameter's own if null."

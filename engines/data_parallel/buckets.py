@@ -201,6 +201,8 @@ class WholeBucket(Bucket):
         self._carries: list[bool] = []
         #: How many tensors were on the buffer when the last reduction ended.
         self._users = 0
+        #: Whether there have been more since, which `_users` may have come to include.
+        self._has_aliases = False
 
     @override
     def defer(self, slot: Slot) -> None:
@@ -226,11 +228,12 @@ class WholeBucket(Bucket):
 
     def _leave_what_is_kept(self, slots: Sequence[Slot]) -> None:
         """A gradient that the user has kept past `zero_grad`, or an alias of one, must not be overwritten."""
-        has_aliases = self._flat is not None and compat.tensors_on(self._flat.untyped_storage()) > self._users
-        if has_aliases and all(
+        if self._flat is not None:
+            self._has_aliases |= compat.tensors_on(self._flat.untyped_storage()) > self._users
+        if self._has_aliases and all(
             one.attached is None or one.attached is not one.parameter.grad for one in self.slots
         ):
-            self._flat = None
+            self._flat, self._has_aliases = None, False
             for slot in self.slots:
                 slot.attached = None
         for slot in slots:

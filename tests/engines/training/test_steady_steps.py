@@ -1,6 +1,8 @@
 """What a step in which nothing unusual happens leaves out, and that it still ends on the right weights."""
 
+import contextlib
 import sys
+import weakref
 
 import pytest
 import torch
@@ -55,15 +57,37 @@ def test_gradients_that_arrive_twice_do_not_stand_for_those_that_are_still_to_co
     on(name).assert_parity(script)
 
 
+@pytest.mark.parametrize("more_backwards", [0, 2])
 @pytest.mark.parametrize("name", ENGINES)
-def test_a_gradient_that_is_kept_is_not_used_again_for_a_later_step(on, name):
+def test_a_gradient_that_is_kept_is_not_used_again_for_a_later_step(on, name, more_backwards):
     def script(run):
         model, optimizer = run.prepared()
         run.train(model, optimizer, range(4))
         run.backward(model, 4)
-        kept = [model.head.weight.grad, model.blocks[0].up.weight.grad.detach()]
+        kept = [
+            model.head.weight.grad,
+            model.blocks[0].up.weight.grad.detach(),
+            model.stem.bias.grad.view(-1),
+        ]
+        for seed in range(more_backwards):
+            run.backward(model, seed)
         run.step(optimizer)
         run.train(model, optimizer, range(5, 7))
         return [one.clone() for one in kept]
 
     on(name).assert_parity(script)
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+def test_gradients_that_nobody_keeps_stay_in_their_memory(on, deferred):
+    def script(run):
+        (model, optimizer), storages = run.prepared(), []
+        for seed in range(5):
+            with run.engine.no_sync() if deferred else contextlib.nullcontext():
+                run.backward(model, seed)
+            run.backward(model, seed)
+            storages.append(weakref.ref(model.head.weight.grad.untyped_storage()))
+            run.step(optimizer)
+        return storages[2]() is storages[4]() is not None
+
+    assert all(on("ddp").run(script))
