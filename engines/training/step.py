@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise.engines import compat
 from shardwise.engines.batch import Batches
+from shardwise.engines.compat.profiler import unobserved
 from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.parallelism import Parallelism, stored_gradient
 from shardwise.engines.precision import Precision
@@ -264,7 +265,8 @@ class _Closure(TorchFunctionMode):
         self._watch.close()
         stepper, binding, parallelism = self._stepper, self._binding, self._stepper._parallelism
         view = ShardView.of(binding.optimizer)
-        (is_late,) = parallelism.world.lockstep.any("a step's closure", [self._has_computed])
+        with unobserved():  # or a watch on the optimizer would take the message for its work
+            (is_late,) = parallelism.world.lockstep.any("a step's closure", [self._has_computed])
         self._has_computed = True
         if is_late and view is not None and view.is_partial:
             raise ShardwiseError(

@@ -14,6 +14,7 @@ from shardwise.engines.data.fingerprints import fingerprint
 from shardwise.engines.ranks import randomness
 from shardwise.engines.training.probe import needs_all_tensors, treats_elements_alike
 from tests.engines.conformance.harness import Cluster, Net
+from tests.engines.conformance.operations import Momentum
 from tests.engines.conformance.test_habits import Lookahead
 from tests.engines.training.optimizers import Extragradient, Lamb, Polyak
 
@@ -166,6 +167,17 @@ def test_what_no_trial_could_foresee_is_refused_when_it_comes_and_can_be_declare
     cluster = Cluster(ranks(2), "sharded_ddp", {})
     assert all("`elementwise = False`" in text for text in cluster.errors(script))
     cluster.assert_parity(lambda run: script(run, elementwise=False))
+
+
+def test_the_engines_message_about_a_closure_is_not_taken_for_the_optimizers_work(ranks):
+    def script(run):
+        model, optimizer = run.prepared(optimizer=Momentum)
+        for seed in range(2):
+            optimizer.zero_grad()
+            optimizer.step(lambda seed=seed: run.backward(model, seed))
+        return run.weights(model)
+
+    Cluster(ranks(3), "sharded_ddp", {"transport": "network"}).assert_parity(script)
 
 
 def test_it_leaves_the_optimizer_its_hooks_and_the_random_state_alone():
