@@ -53,3 +53,19 @@ def test_its_own_programs_are_warm_children_with_other_seeds():
         assert psutil.Process(process.pid).environ()["GIVEN"] == "1"
         process.terminate()
         assert process.wait() == -signal.SIGTERM
+
+
+def test_a_thread_finds_its_libraries_for_as_long_as_it_can_run():
+    """The watch on a rank's launcher is such a thread, and psutil looks itself up in `sys.modules`."""
+    program = """
+import os, sys, threading, psutil
+
+def watch():
+    while "psutil" in sys.modules:
+        pass
+    os._exit(1)
+
+sys.setswitchinterval(1e-6)
+threading.Thread(target=watch, daemon=True).start()
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -14,6 +14,7 @@ import builtins
 import contextlib
 import ctypes
 import fcntl
+import functools
 import gc
 import importlib
 import os
@@ -214,18 +215,21 @@ def _run(flags, words):
         exec(code, vars(main))
 
 
-def _forget(modules):
-    """Or the interpreter would take the libraries apart at exit, and so copy all the pages that it shares."""
-    gc.collect()  # while finalizers can still import
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
-    for name in modules:
-        sys.modules.pop(name, None)
+def _forget(modules, phase, _):
+    """Or the interpreter would take the libraries apart at exit, and so copy all the pages that it shares.
+
+    It waits for the end of the interpreter's last collection, until which threads and finalizers may look for them.
+    """
+    if phase == "stop" and sys.is_finalizing():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
+        for name in modules:
+            sys.modules.pop(name, None)
 
 
 if __name__ == "__main__":
     del sys.path[0]
     imported, own = {}, set(sys.modules)
-    atexit.register(_forget, imported)  # first, so that it comes last
+    atexit.register(gc.callbacks.append, functools.partial(_forget, imported))
     signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())  # which are meant for the programs
     signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.disable()
