@@ -77,14 +77,10 @@ class _Session:
         self.parallelism.loss_scaled = self.gradients.scaled
         self.agreement = Agreement(self.parallelism, self.prepared)
         self.hooks = ParameterHooks(self.parallelism, self.prepared, self.gradients, self.batches.replicas)
-        self.batches.before_backward += [
-            self.hooks.follow,
-            self.agreement.note_leaves,
-            self.gradients.note_leaves,
-        ]
+        self.batches.before_backward += [self.hooks.follow, self.agreement.note_leaves]
         self.batches.after_weighing = self.hooks.settle
         self.prepared.before_adopting = self.agreement.verify_newcomers
-        self.prepared.after_adopting = self.gradients.unscale_adopted
+        self.prepared.after_adopting = self.gradients.note_adopted
         self.usage = Usage(self.parallelism, self.prepared)
         self.stepper: Stepper = Stepper(
             self.parallelism,

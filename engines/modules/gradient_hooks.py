@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
 from shardwise.engines import compat
@@ -145,9 +146,9 @@ def trainable_flags(parameters: Iterable[Tensor]) -> bytes:
         return bytes(map(operator.attrgetter("requires_grad"), parameters))
 
 
-def nodes_of(loss: Tensor) -> Iterator[Any]:
-    """Those of its graph, outside reentrant checkpoints."""
-    seen, waiting = set(), [loss.grad_fn]
+def nodes_of(*roots: Tensor | GradientEdge) -> Iterator[Any]:
+    """Those of their graph, outside reentrant checkpoints."""
+    seen, waiting = set(), [root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             yield node
@@ -155,9 +156,9 @@ def nodes_of(loss: Tensor) -> Iterator[Any]:
             waiting += [source for source, _ in node.next_functions]
 
 
-def leaves_of(loss: Tensor) -> Iterator[Tensor]:
+def leaves_of(*roots: Tensor | GradientEdge) -> Iterator[Tensor]:
     """The tensors to whose `grad` those nodes would add."""
-    return (leaf for node in nodes_of(loss) if (leaf := getattr(node, "variable", None)) is not None)
+    return (leaf for node in nodes_of(*roots) if (leaf := getattr(node, "variable", None)) is not None)
 
 
 def is_the_engines(hook: object) -> bool:

@@ -115,8 +115,7 @@ class Pipeline(DataParallel):
     def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
         """Such as a loss function's, whose gradient arises on the last stage only."""
         start_from_rank_zero(parameters, self.world)
-        for parameter in parameters:
-            self._ties.add(parameter, range(self._size))
+        self._ties.add_everywhere(parameters)
         self._train(parameters)
 
     @override

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from shardwise.engines.collectives import Collectives
+from shardwise.engines.errors import ShardwiseError
 from shardwise.engines.modules.master_gradients import MasterGradients
 from shardwise.engines.parallelism import Parallelism
 from shardwise.engines.precision import widened
 from shardwise.engines.ranks.grid import Grid
 from shardwise.engines.ranks.world import World
+from shardwise.engines.sharding.checksums import checksum
 from shardwise.engines.sharding.shards import local
 from shardwise.engines.tensor_parallel.copies import follow_first_gradients
 
@@ -42,6 +44,24 @@ class Ties:
         ]
         collectives = self._world.collectives(partition, lane="ties")
         self._tied[parameter] = collectives if collectives.size > 1 else None
+
+    def add_everywhere(self, parameters: Sequence[Tensor]) -> None:
+        """Those of no model. A gradient from before is on the stages that used one, or alike on all of them."""
+        marks = [None if p.grad is None else checksum(p.grad).item() for p in parameters]
+        by_stage = self._world.lockstep_of(self._grid.groups("stage")).gather("adopting parameters", marks)
+        differing = {
+            p: set(seen) for p, *seen in zip(parameters, *by_stage, strict=True) if len(set(seen)) > 1
+        }
+        is_unclear = any(seen.isdisjoint([None, 0]) for seen in differing.values())
+        if self._world.lockstep.any("adopting parameters", [is_unclear])[0]:
+            raise ShardwiseError(
+                "A parameter of no prepared model has another gradient on each pipeline stage, and nothing tells "
+                "which part of it they share. Pass its optimizer to prepare before the first backward."
+            )
+        for parameter in parameters:
+            self.add(parameter, range(self._grid.stages))
+            if parameter in differing and (holders := self._tied[parameter]):
+                self._sum(parameter, holders, None)
 
     def remove(self, parameters: Sequence[Tensor]) -> None:
         self.forget(parameters)

@@ -2,17 +2,19 @@
 
 import collections
 import contextlib
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.engines import compat
+from shardwise.engines.compat.passes import observing_passes
 from shardwise.engines.errors import ShardwiseError
-from shardwise.engines.modules.gradient_hooks import nodes_of
+from shardwise.engines.modules.gradient_hooks import leaves_of
 from shardwise.engines.parallelism import Parallelism, stored_gradient
 from shardwise.engines.precision import LossScaler
 from shardwise.engines.sharding.gradient import ShardedGradient, held_by
@@ -28,21 +30,6 @@ class OwnedGradients:
         #: The loss scale of the last backward.
         self.scale = 1.0
         self._is_scaled = self._are_unreduced = False
-        #: The leaves of the coming backward that are not prepared, such as inputs, and those of all so far.
-        self._others: list[Tensor] = []
-        self._seen = WeakIdKeyDictionary()
-        #: Whether a backward may have reached leaves that its graph does not show, as in a reentrant checkpoint.
-        self._may_hide = parallelism.splits_forward
-
-    def note_leaves(self, loss: Tensor) -> None:
-        """Before its backward."""
-        if self._scaler is None or self._is_scaled or self._parallelism.splits_forward:
-            return
-        nodes, prepared = list(nodes_of(loss)), set(map(id, self._prepared.parameters))
-        self._may_hide |= any(isinstance(node, BackwardCFunction) for node in nodes)
-        leaves = (node.variable for node in nodes if hasattr(node, "variable"))
-        self._others = [one for one in leaves if id(one) not in prepared and not is_gathered_copy(one)]
-        self._seen.update(dict.fromkeys(self._others))
 
     @contextlib.contextmanager
     def scaled(self, *, is_backward: bool) -> Iterator[None]:
@@ -52,16 +39,20 @@ class OwnedGradients:
             return
         parallelism = self._parallelism
         self.scale = self._scaler.scale if is_backward else self.scale
-        others, self._others = self._others if is_backward else [], []
-        self._multiply([*self._prepared.parameters, *others], self.scale)
+        self._multiply(self._prepared.parameters, self.scale)
         self._is_scaled = True
+        others = WeakIdKeyDictionary()
         try:
-            yield
+            with observing_passes(functools.partial(self._scale_others, others)):
+                yield
         finally:
             is_final = parallelism.masters.gradients.alone or (
                 parallelism.sync and parallelism.reduces_in_backward
             )
             self._is_scaled, self._are_unreduced = False, is_backward and not is_final
+            for leaf, had_none in others.items():
+                if had_none and leaf.grad is not None:  # a checkpoint may have passed this very tensor on
+                    leaf.grad = leaf.grad.clone()
             self._multiply([*self._prepared.parameters, *others], 1 / self.scale)
 
     @property
@@ -69,12 +60,10 @@ class OwnedGradients:
         """That on the gradients of the backward which is running."""
         return self.scale if self._is_scaled else 1.0
 
-    def unscale_adopted(self, parameters: Sequence[Tensor]) -> None:
-        """Those that no graph has shown still have the scale of the last backward, if that could hide them."""
+    def note_adopted(self) -> None:
+        """Parameters have joined, whose gradients are each rank's own."""
         if self._scaler is not None and not self._is_scaled:
             self._are_unreduced = not self._parallelism.masters.gradients.alone
-            hidden = [one for one in parameters if self._may_hide and one not in self._seen]
-            self._multiply(hidden, 1 / self.scale)
 
     def overflowed(self, parameters: Sequence[Tensor]) -> bool:
         """Whether fp16 has left inf or NaN on any rank. This waits for the device."""
@@ -131,6 +120,18 @@ class OwnedGradients:
                 )
             for parameter in owned.keys() & since.keys():
                 owned[parameter].add_(since[parameter].mul_(1 - factor))
+
+    def _scale_others(self, others: WeakIdKeyDictionary, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
+        """The tensors that a pass is about to reach and that are not prepared, such as inputs, join `others`.
+
+        Weakly, because most are a checkpoint's or a pipeline stage's own inputs, which end with that pass.
+        """
+        for leaf in inputs or leaves_of(*roots):
+            is_known = not isinstance(leaf, Tensor) or leaf in self._prepared.parameters or leaf in others
+            if not is_known and not is_gathered_copy(leaf):
+                others[leaf] = leaf.grad is None
+                if leaf.grad is not None:
+                    self._multiply([leaf], self.scale)
 
     def _norm(self, owned: Mapping[Tensor, Tensor], norm_type: float, dtype: torch.dtype) -> Tensor:
         parallelism = self._parallelism

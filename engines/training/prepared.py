@@ -66,7 +66,7 @@ class Prepared:
         self._members: dict[nn.Module, list[nn.Parameter]] = {}
         #: Called with parameters that have joined a bound optimizer, before they get rank 0's values.
         self.before_adopting: Callable[[Sequence[Tensor]], None] = lambda _: None
-        self.after_adopting: Callable[[Sequence[Tensor]], None] = lambda _: None
+        self.after_adopting: Callable[[], None] = lambda: None
 
     def add(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         if not isinstance(model, nn.Module):
@@ -264,7 +264,7 @@ class Prepared:
             self._parallelism.masters.adopt(loose)
             self.generation += 1
             self.parameters |= dict.fromkeys(loose, False)
-            self.after_adopting(loose)
+            self.after_adopting()
 
 
 def _keeps_masters(parallelism: Parallelism) -> bool:

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from shardwise import PeerError
-from tests.engines.conformance.harness import Block, Net, assert_close, mse, reference, sgd
+from shardwise import PeerError, ShardwiseError
+from tests.engines.conformance.harness import Block, Cluster, Net, assert_close, mse, reference, sgd
 from tests.engines.pipeline.models import stack, train
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble"]
@@ -284,6 +284,40 @@ def test_frozen_first_stages_and_a_loss_with_a_parameter(pipe):
         return run.weights(model), temperature.detach()
 
     parity(pipe, script)
+
+
+@pytest.mark.parametrize("joins_by", ["step", "add_param_group", "prepare"])
+@pytest.mark.parametrize(("size", "stages"), [(2, 2), (3, 3), (4, 2)])
+def test_a_parameter_that_joins_after_its_first_backward_has_its_gradient_on_every_stage(
+    ranks, size, stages, joins_by
+):
+    def script(run):
+        (model, optimizer), temperature = run.prepared(stack()), nn.Parameter(torch.ones(()))
+        own = sgd([temperature])
+        for seed in range(2):
+            run.engine.forward_backward(model, *run.batch(seed), lambda out, y: mse(out * temperature, y))
+            if joins_by == "add_param_group" and not seed:
+                optimizer.add_param_group({"params": [temperature]})
+            elif joins_by == "prepare":
+                run.engine.prepare(model, own)
+            run.step(optimizer)
+            if joins_by != "add_param_group":
+                run.step(own)
+        return run.weights(model), temperature.detach()
+
+    Cluster(ranks(size), "pipeline", {"stages": stages}).assert_parity(script, 1e-6, replicas=size // stages)
+
+
+def test_it_is_refused_if_the_stages_gradients_cannot_be_told_apart(pipe):
+    def script(run):
+        (model, _), temperature = run.prepared(stack()), nn.Parameter(torch.ones(()))
+        temperature.square().backward()
+        run.engine.forward_backward(model, *run.batch(0), lambda out, y: mse(out * temperature, y))
+        with pytest.raises(ShardwiseError, match="Pass its optimizer to prepare"):
+            run.step(sgd([temperature]))
+        return temperature.item()
+
+    assert set(pipe.run(script)) == {1.0}
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -45,7 +45,10 @@ def test_edits_of_gradients_give_the_plain_result(cluster, deferred, masters):
 
 @pytest.mark.parametrize(
     "backwards",
-    [["plain"], ["plain", "engine"], ["engine", "plain"], ["engine", "engine"], ["hidden"]],
+    [
+        *(["plain"], ["plain", "engine"], ["engine", "plain"], ["engine", "engine"]),
+        *(["hidden"], ["hidden", "hidden"], ["plain", "hidden"], ["hidden", "plain"], ["unused", "plain"]),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize(("name", "size"), [("single", 1), ("ddp", 2), ("fsdp", 2)])
@@ -58,14 +61,50 @@ def test_an_unprepared_parameter_has_its_true_gradient_after_any_backward(on, na
             x, y = run.batch(seed)
             with run.engine.autocast():
                 output = model(x).float()
-            loss = mse(
-                checkpoint(factor.mul, output, use_reentrant=True) if how == "hidden" else output * factor, y
-            )
+            if how in ("hidden", "unused"):
+                output = checkpoint(factor.mul if how == "hidden" else torch.sin, output, use_reentrant=True)
+            else:
+                output = output * factor
+            loss = mse(output, y)
             loss.backward() if how == "plain" else run.engine.backward(loss)
         run.engine.step(torch.optim.SGD([factor], 0.1))
         return factor.detach()
 
     on(name, size).assert_parity(script, 2e-3, **FP16)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble"])
+@pytest.mark.parametrize("backwards", [["plain"], ["engine", "engine"]], ids=str)
+def test_so_has_that_of_a_pipelines_loss_function(on, schedule, backwards):
+    def script(run):
+        model, optimizer = run.prepared()
+        run.engine.forward_backward(model, *run.batch(0), mse)
+        run.step(optimizer)
+        factor = nn.Parameter(torch.ones(()))
+        for seed, how in enumerate(backwards):
+            if how == "plain":
+                factor.square().backward()
+            else:
+                run.engine.forward_backward(
+                    model, *run.batch(seed), lambda output, y: mse(output * factor, y)
+                )
+        run.engine.step(torch.optim.SGD([factor], 0.1))
+        return factor.detach()
+
+    on("pipeline").assert_parity(script, 2e-3, replicas=1, schedule=schedule, **FP16)
+
+
+def test_an_input_that_a_checkpoint_keeps_does_not_unscale_a_weight_twice(on):
+    def script(run):
+        model, _ = run.prepared()
+        kept = []
+        squares = checkpoint(
+            lambda x: kept.append(x) or x.square(), model.head.bias.view(1, -1), use_reentrant=True
+        )
+        run.engine.backward(squares.mean())
+        return model.head.bias.grad, kept[-1].grad
+
+    on("single", 1).assert_parity(script, 2e-3, **FP16)
 
 
 @pytest.mark.parametrize("name", ["single", "fsdp"])
