@@ -43,6 +43,8 @@ class Gradients(Protocol):
     def exist(self) -> bool: ...
     def copy(self) -> dict[Tensor, Tensor]: ...
     def rescale(self, factor: Number, since: dict[Tensor, Tensor]) -> None: ...
+    def follow_others(self) -> Any: ...
+    def observed(self) -> contextlib.AbstractContextManager[None]: ...
     def are_of(self, leaf: Tensor) -> bool: ...
 
 
@@ -398,6 +400,7 @@ class Batches:
         accumulation.step = min(accumulation.step, self.state.updates)
         if accumulation.size > 1 and self.state.completes and not share.is_declared:
             self._accumulations.append(accumulation)
+            accumulation.others = self.gradients.follow_others()
             if self._parallelism.world.lockstep.any("the first microbatch", [self.gradients.exist()])[0]:
                 self.gradients.reduce("the first microbatch")
                 accumulation.earlier = self.gradients.copy()
@@ -409,7 +412,9 @@ class Batches:
             with self.watcher.switched(False):
                 factor = accumulation.tell(accumulation.finish)
                 earlier, accumulation.earlier = accumulation.earlier, {}
+                others, accumulation.others = accumulation.others, None
                 if not is_one(factor):
+                    others.rescale(factor)
                     self.gradients.reduce("the last microbatch")
                     self.gradients.rescale(factor, earlier)
 
@@ -419,7 +424,11 @@ class Batches:
         loss = scaled(loss, self.weigh(loss, is_plain_backward=True))
         world = self._parallelism.world
         try:
-            with world.clock.span("backward"), in_one_order(world.device, world.size):
+            with (
+                world.clock.span("backward"),
+                in_one_order(world.device, world.size),
+                self.gradients.observed(),
+            ):
                 return run(loss)
         except BaseException:
             self._parallelism.hooks.on_failed_backward()

@@ -60,6 +60,7 @@ class Chunks:
         self._is_dense = True
         self._has_gradients = False
         self._earlier: dict[Tensor, Tensor] | None = None
+        self._others: Any = None
         if self._trains:
             self._share.note_training()
             self._batches.begin(self._share)
@@ -69,7 +70,8 @@ class Chunks:
     def begin(self) -> None:
         """Before the first backward. Notes the gradients that are not to be scaled with this call's."""
         gradients = self._batches.gradients
-        self._has_gradients = self._is_cut and self._batches.state.completes and gradients.exist()
+        if self._is_cut and self._batches.state.completes:
+            self._has_gradients, self._others = gradients.exist(), gradients.follow_others()
         self._earlier = gradients.copy() if self._has_gradients and self.may_rescale else None
 
     @contextlib.contextmanager
@@ -149,6 +151,7 @@ class Chunks:
             if self._has_gradients and self._earlier is None:
                 factor = float(factor)
             if not microbatches.is_one(factor):
+                self._others.rescale(factor)
                 batches.gradients.rescale(factor, self._earlier or {})
         batches.state.step += self._is_cut
         batches.state.numbers.forget()

@@ -44,6 +44,8 @@ class Accumulation:
         self.tell: Tell = lambda function: function()
         #: The gradients from before its first backward.
         self.earlier: dict[Tensor, Tensor] = {}
+        #: The leaves that are not prepared and that it has reached since.
+        self.others: Any = None
         #: The term whose count weighs the microbatches, and its first count that is not zero.
         self._term: Any = None
         self._reference: Number = 0.0

@@ -38,7 +38,13 @@ _observed, _lock = _Observed(), threading.Lock()
 
 @contextlib.contextmanager
 def observing_passes(observer: Observer) -> Iterator[None]:
-    """Call it before each pass that adds to gradients, and that this thread starts inside, however indirectly."""
+    """Call it before each pass that adds to gradients, and that this thread starts inside, however indirectly.
+
+    Of nested blocks only the outermost counts.
+    """
+    if threading.get_ident() in _observed.by_thread:
+        yield
+        return
     with _lock:
         _observed.by_thread[threading.get_ident()] = observer
         Variable._execution_engine = _observed  # type: ignore[assignment]

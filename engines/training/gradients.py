@@ -2,14 +2,13 @@
 
 import collections
 import contextlib
-import functools
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.engines import compat
 from shardwise.engines.compat.passes import observing_passes
@@ -18,7 +17,8 @@ from shardwise.engines.modules.gradient_hooks import leaves_of
 from shardwise.engines.parallelism import Parallelism, stored_gradient
 from shardwise.engines.precision import LossScaler
 from shardwise.engines.sharding.gradient import ShardedGradient, held_by
-from shardwise.engines.sharding.on_demand import expire_views, is_gathered_copy
+from shardwise.engines.sharding.on_demand import expire_views
+from shardwise.engines.training.other_leaves import OtherLeaves
 from shardwise.engines.training.prepared import Prepared
 
 
@@ -30,30 +30,38 @@ class OwnedGradients:
         #: The loss scale of the last backward.
         self.scale = 1.0
         self._is_scaled = self._are_unreduced = False
+        self._following: weakref.WeakSet[OtherLeaves] = weakref.WeakSet()
 
     @contextlib.contextmanager
     def scaled(self, *, is_backward: bool) -> Iterator[None]:
         """Around a backward or a reduction, where small gradients would underflow. Users see only true ones."""
         if self._scaler is None or self._is_scaled or not (is_backward or self._are_unreduced):
-            yield
+            with self.observed():
+                yield
             return
-        parallelism = self._parallelism
+        parallelism, others = self._parallelism, self.follow_others()
         self.scale = self._scaler.scale if is_backward else self.scale
         self._multiply(self._prepared.parameters, self.scale)
         self._is_scaled = True
-        others = WeakIdKeyDictionary()
         try:
-            with observing_passes(functools.partial(self._scale_others, others)):
+            with self.observed():
                 yield
         finally:
             is_final = parallelism.masters.gradients.alone or (
                 parallelism.sync and parallelism.reduces_in_backward
             )
             self._is_scaled, self._are_unreduced = False, is_backward and not is_final
-            for leaf, had_none in others.items():
-                if had_none and leaf.grad is not None:  # a checkpoint may have passed this very tensor on
-                    leaf.grad = leaf.grad.clone()
-            self._multiply([*self._prepared.parameters, *others], 1 / self.scale)
+            self._following.discard(others)
+            others.rescale(1 / self.scale)
+            self._multiply(self._prepared.parameters, 1 / self.scale)
+
+    def follow_others(self) -> OtherLeaves:
+        """Those that are reached inside `observed`, for as long as the result is kept."""
+        self._following.add(others := OtherLeaves(self._prepared.parameters))
+        return others
+
+    def observed(self) -> contextlib.AbstractContextManager[None]:
+        return observing_passes(self._before_pass) if self._following else contextlib.nullcontext()
 
     @property
     def running_scale(self) -> float:
@@ -121,17 +129,12 @@ class OwnedGradients:
             for parameter in owned.keys() & since.keys():
                 owned[parameter].add_(since[parameter].mul_(1 - factor))
 
-    def _scale_others(self, others: WeakIdKeyDictionary, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
-        """The tensors that a pass is about to reach and that are not prepared, such as inputs, join `others`.
-
-        Weakly, because most are a checkpoint's or a pipeline stage's own inputs, which end with that pass.
-        """
-        for leaf in inputs or leaves_of(*roots):
-            is_known = not isinstance(leaf, Tensor) or leaf in self._prepared.parameters or leaf in others
-            if not is_known and not is_gathered_copy(leaf):
-                others[leaf] = leaf.grad is None
-                if leaf.grad is not None:
-                    self._multiply([leaf], self.scale)
+    def _before_pass(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
+        leaves = (
+            [one for one in inputs if getattr(one, "is_leaf", False)] if inputs else list(leaves_of(*roots))
+        )
+        for others in self._following:
+            others.note(leaves)
 
     def _norm(self, owned: Mapping[Tensor, Tensor], norm_type: float, dtype: torch.dtype) -> Tensor:
         parallelism = self._parallelism

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from shardwise import ShardwiseError
 from tests.engines.batch.programs import (
@@ -109,6 +110,51 @@ def test_microbatches_in_16_bits_with_master_weights(ranks, engine, options, pre
     options |= {"precision": precision, "master_weights": True, "scaler": {"init_scale": 64}}
     cluster = Cluster(ranks(2), engine, options)
     cluster.assert_parity(lambda run: accumulated(run, LINEAR["ignore_index"], calls=2), 3e-3)
+
+
+@pytest.mark.parametrize(
+    ("engine", "size", "how", "options"),
+    [
+        ("single", 1, "plain", {}),
+        ("single", 1, "checkpoint", {}),
+        ("ddp", 2, "plain", {}),
+        ("sharded_ddp", 2, "engine", {}),
+        ("fsdp", 2, "checkpoint", {"precision": "fp16", "scaler": {"init_scale": 64}}),
+        ("pipeline", 2, "engine", {"stages": 1, "chunks": 2}),
+        ("pipeline", 2, "engine", {"stages": 2, "chunks": 2}),
+        (
+            "pipeline",
+            2,
+            "engine",
+            {"stages": 2, "chunks": 2, "precision": "fp16", "scaler": {"init_scale": 64}},
+        ),
+    ],
+    ids=str,
+)
+def test_microbatches_are_weighed_in_a_parameter_that_is_not_prepared(ranks, engine, size, how, options):
+    def script(run):
+        (model, _), temperature = run.prepared(network()), nn.Parameter(torch.ones(()))
+
+        def loss(out, y):
+            heated = (
+                checkpoint(temperature.mul, out, use_reentrant=True)
+                if how == "checkpoint"
+                else out * temperature
+            )
+            return LINEAR["selection"](heated.float(), y)
+
+        for call in range(2):
+            parts = [samples(n + rank, 3 * call + n + 20 * rank) for rank in run.ranks for n in (2, 3, 5)]
+            for x, y in run.engine.accumulate(parts):
+                if how == "plain":
+                    loss(model(x), y).backward()
+                else:
+                    run.engine.forward_backward(model, x, y, loss)
+        run.engine.step(torch.optim.SGD([temperature], 1.0))
+        return temperature.detach()
+
+    cluster = Cluster(ranks(size), engine, options)
+    cluster.assert_parity(script, 2e-3 if "precision" in options else 1e-5, size // options.get("stages", 1))
 
 
 @pytest.mark.parametrize("name", ["root", "balancing", "advantages", "two counts"])
