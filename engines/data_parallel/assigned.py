@@ -39,9 +39,9 @@ class AssignedGradient(Mirror):
         return self._parameter.grad.clone()
 
 
-def take_assigned(slots: Iterable[Slot], own: UntypedStorage | None = None) -> list[AssignedGradient]:
+def take_assigned(slots: Iterable[Slot], own: UntypedStorage | None = None) -> dict[Slot, Tensor]:
     """Give each parameter a copy of a gradient that the program holds too, unless that lies in `own`."""
-    mirrors = []
+    kept = {}
     for slot in slots:
         values = slot.parameter.grad
         if type(values) is not Tensor or values is slot.attached or values.requires_grad or values.is_sparse:
@@ -51,8 +51,8 @@ def take_assigned(slots: Iterable[Slot], own: UntypedStorage | None = None) -> l
             is_kept = sys.getrefcount(values) > 2 or compat.tensors_on(memory) > 1
             slot.parameter.grad = values.clone() if is_kept else values
             if is_kept:
-                mirrors.append(AssignedGradient(slot.parameter, values))
-    return mirrors
+                kept[slot] = values
+    return kept
 
 
 def _after_backward(reference: weakref.ref[AssignedGradient], _: Tensor) -> None:

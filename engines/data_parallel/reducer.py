@@ -87,9 +87,12 @@ class Reducer:
         self._marked: list[Tensor] = []
         #: After a failure that was heard of late, the slots in which to look for gradients that were not zeroed.
         self._suspects: list[Slot] = []
+        #: What the program has assigned and still holds, until it has a mirror, and the mirrors until they settle.
+        self._kept: dict[Slot, Tensor] = {}
         self._assigned: list[AssignedGradient] = []
         self._failing = threading.RLock()
-        parallelism.hooks.before_backward = weakly(self.take_assigned)
+        parallelism.hooks.take_assigned = weakly(self.take_assigned)
+        parallelism.hooks.mirror_assigned = weakly(self.mirror_assigned)
         parallelism.hooks.on_failed_backward = weakly(self._mark_failed)
         lockstep.before_message = weakly(self._before_message)
 
@@ -190,7 +193,9 @@ class Reducer:
             self.take_assigned()
         self._pass += 1
         # The message also shows that all ranks have reduced the same units.
-        unreduced = self._agree(activity, own)
+        *unreduced, is_any_kept = self._agree(activity, [*own, bool(self._kept)])
+        if is_any_kept:
+            self.mirror_assigned(together=True)
         if any(unreduced):
             self._send_now(self._by_bucket(iter(unreduced)))
             self.follow_first_replica()
@@ -202,14 +207,27 @@ class Reducer:
             if copies := [pair for one in segments[first::8] for pair in one.widen()]:
                 compat.foreach_copy_([wide for wide, _ in copies], [narrow for _, narrow in copies])
 
-    def take_assigned(self) -> None:
-        """Before a backward or a reduction replaces what the program has put in `grad`."""
+    def take_assigned(self) -> bool:
+        """Before a backward or a reduction replaces what the program has put in `grad`. Whether it holds any."""
         for bucket in () if self._parallelism.splits_forward else self._buckets:
             if Tensor in map(type, bucket.gradients()):
-                self._assigned += take_assigned(bucket.slots, bucket.memory)
+                self._kept |= take_assigned(bucket.slots, bucket.memory)
         for unit in self._parallelism.gatherer.units.values():
             if Tensor in map(type, map(_GRADIENT, unit.shards)):
-                self._assigned += take_assigned(unit.shards)
+                self._kept |= take_assigned(unit.shards)
+        return bool(self._kept)
+
+    def mirror_assigned(self, together: bool) -> None:
+        """A mirror is filled by all ranks, so `together` they also make those that only another rank needs."""
+        kept, self._kept, slots = self._kept, {}, self._slots()
+        flags = [slot in kept for slot in slots]
+        wanted = self._lockstep.any("assigned gradients", flags) if together else flags
+        for slot in itertools.compress(slots, wanted):
+            self._assigned.append(AssignedGradient(slot.parameter, kept.get(slot, torch.zeros(1))))
+
+    def _slots(self) -> list[Slot]:
+        units = self._parallelism.gatherer.units.values()
+        return [slot for _, slot in self.places.values()] + [one for unit in units for one in unit.shards]
 
     def forget_failed(self) -> None:
         """In case autograd's own thread has yet to report the failure."""
@@ -240,10 +258,7 @@ class Reducer:
         if mark:
             self._mark(itertools.chain.from_iterable(touched))
         elif any(slot.parameter.requires_grad for slots in touched for slot in slots):
-            units = self._parallelism.gatherer.units.values()
-            self._suspects = [slot for _, slot in self.places.values()] + [
-                one for unit in units for one in unit.shards
-            ]
+            self._suspects = self._slots()
 
     def follow_first_replica(self) -> None:
         """Forward changes buffers, such as BatchNorm's, differently on each rank."""

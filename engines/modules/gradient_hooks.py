@@ -58,7 +58,9 @@ class HeldHooks:
         #: The hooks that wait for `run`, by their parameter.
         self.due: dict[Tensor, Iterable[Hook]] = {}
         self.is_holding = self.are_any = False
-        self.before_backward: Callable[[], object] = lambda: None
+        #: Before a backward: whether the program still holds a gradient that it assigned, and what to do if any does.
+        self.take_assigned: Callable[[], object] = lambda: False
+        self.mirror_assigned: Callable[[bool], object] = lambda together: None
         #: Takes over the user's new hooks, for a backward that nothing else will announce.
         self.take_over: Callable[[], object] = lambda: None
         #: Called in the user's thread, when a plain backward that the engine watches raises.
@@ -131,14 +133,13 @@ def _unless_held(reference: Callable[[], Any], hook: Hook, parameter: Tensor) ->
         holder.add([parameter])
 
 
-def weakly(method: Any, *arguments: object) -> Callable[..., None]:
+def weakly(method: Any, *arguments: object) -> Callable[..., Any]:
     """Calls a bound method for as long as its object lives, and is quicker than a `WeakMethod`."""
     return functools.partial(_call_weakly, weakref.ref(method.__self__), method.__func__, *arguments)
 
 
-def _call_weakly(reference: Callable[[], Any], function: Callable[..., object], *arguments: object) -> None:
-    if (owner := reference()) is not None:
-        function(owner, *arguments)
+def _call_weakly(reference: Callable[[], Any], function: Callable[..., object], *arguments: object) -> Any:
+    return None if (owner := reference()) is None else function(owner, *arguments)
 
 
 def trainable_flags(parameters: Iterable[Tensor]) -> bytes:

@@ -6,6 +6,7 @@ nothing. A hook that only some ranks run cannot wait for the others, and must be
 """
 
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ class ParameterHooks:
 
     def follow(self, loss: Tensor | None = None) -> None:
         """Before a backward: take over the hooks that are new. Their handles go on working."""
-        self._parallelism.hooks.before_backward()
+        holds_assigned = bool(self._parallelism.hooks.take_assigned())
         parameters, hooked, asking = self._prepared.parameters, {}, 0
         with compat.without_subclass_overrides():
             tables = list(map(gradient_hooks, parameters))
@@ -61,13 +62,16 @@ class ParameterHooks:
                 asking |= (not hook.scales) << at
         self._shared, self._backward, self._agreed = 0, None, None
         options, parallelism = self._parallelism.options, self._parallelism
-        if loss is None or self._replicas.size == 1 or parallelism.splits_forward:
-            return
-        if options.batch_statistics == "whole":  # so weighing the loss is about to send a message
+        is_shared = self._replicas.size > 1 and not parallelism.splits_forward
+        if (
+            loss is not None and is_shared and options.batch_statistics == "whole"
+        ):  # so a message is about to leave
             leaves = set(leaves_of(loss)) if hooked else set()
             reached = sum(bit for one, bit in hooked.items() if graph_leaf(one) in leaves)
-            own = _Hooked(reached, asking, parallelism.hooks.are_any)
+            own = _Hooked(reached, asking, parallelism.hooks.are_any, holds_assigned)
             self._bits, self._agreed = hooked, parallelism.world.lockstep.carry("hooks", own, _Hooked.merge)
+        elif holds_assigned:
+            parallelism.hooks.mirror_assigned(False)
 
     def settle(self) -> None:
         """Once the loss is weighed. A hook after accumulation needs the whole batch's sum, under `no_sync` too."""
@@ -75,6 +79,8 @@ class ParameterHooks:
             agreed, self._agreed = self._agreed(), None
             self._shared = agreed.reached & agreed.asking
             self._parallelism.sync |= agreed.after_accumulation
+            if agreed.holds_assigned:
+                self._parallelism.hooks.mirror_assigned(True)
 
     def run(self, hook: "_Hook", parameter: Tensor, gradient: Tensor) -> Tensor | None:
         scale = self._gradients.running_scale
@@ -133,10 +139,10 @@ class _Hooked(NamedTuple):
     #: Those with a hook that is not known to be a mask or a factor.
     asking: int
     after_accumulation: bool
+    holds_assigned: bool
 
     def merge(self, other: "_Hooked") -> "_Hooked":
-        after = self.after_accumulation or other.after_accumulation
-        return _Hooked(self.reached & other.reached, self.asking | other.asking, after)
+        return _Hooked(self.reached & other.reached, *map(operator.or_, self[1:], other[1:]))
 
 
 class _Hook:

@@ -84,6 +84,12 @@ def test_a_pipeline_adds_to_the_gradients_of_a_batch_whose_mask_has_as_many_as_i
     assert not check(ranks(2), "pipeline", {"precision": "fp32", "chunks": 2}, setting, steps)
 
 
+def test_gradients_may_be_assigned_where_ranks_use_different_parameters(ranks):
+    setting = SIMPLEST | {"architecture": "routed", "data": 3, "loss": "mask counted in python"}
+    options = {"precision": "fp32", "find_unused_parameters": True}
+    assert not check(ranks(3), "oss", options, setting, [(None, "backward", "autograd.grad")])
+
+
 @pytest.mark.parametrize("before", [0, 3])
 def test_a_slice_of_a_sequential_has_the_whole_batch(ranks, before):
     setting = SIMPLEST | {"data": "uneven", "loss": "root"}

@@ -121,6 +121,24 @@ def test_a_buffer_that_was_assigned_to_grad_follows_backward_and_may_not_be_edit
 
 
 @pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("reduces_first", [False, True])
+def test_an_assigned_gradient_that_only_one_rank_keeps_follows_backward(cluster, reduces_first):
+    def script(run):
+        model, optimizer = run.prepared()
+        model.head.weight.grad = kept = torch.ones(5, 13, device=run.engine.device)
+        kept = kept if 0 in run.ranks else None
+        if reduces_first:
+            run.engine.unscale(optimizer)
+        run.backward(model, 0)
+        whole = model.head.weight.grad.clone()
+        assert kept is None or torch.equal(kept, whole)
+        run.step(optimizer)
+        return whole, run.train(model, optimizer, [1])
+
+    cluster.assert_parity(script)
+
+
+@pytest.mark.parametrize("name", ENGINES)
 def test_a_buffer_may_be_filled_and_assigned_anew_for_each_step(cluster):
     def script(run):
         model, optimizer = run.prepared()
