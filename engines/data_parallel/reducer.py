@@ -247,6 +247,12 @@ class Reducer:
     def abandon(self, *, mark: bool = True) -> None:
         """After an error in backward on any rank. It waits for none: what is in flight keeps its memory for now."""
         touched, self.touched = self.touched, []
+        idle = {
+            slot
+            for one, had in self._sent.items()
+            for slot, flag in zip(one.slots, had, strict=True)
+            if not flag
+        }
         self._undrained += [bucket.route for bucket in self._in_flight] + [self.route]
         for bucket in self._buckets:
             bucket.abandon()
@@ -256,7 +262,7 @@ class Reducer:
         if self.schedule is not None:
             self.schedule.abandon()
         if mark:
-            self._mark(itertools.chain.from_iterable(touched))
+            self._mark(itertools.chain.from_iterable(touched), idle)
         elif any(slot.parameter.requires_grad for slots in touched for slot in slots):
             self._suspects = self._slots()
 
@@ -266,9 +272,10 @@ class Reducer:
         held = [buffer for module in self.modules_with_buffers for buffer in compat.saved_buffers(module)]
         self.route.ranks.broadcast_(sorted(held, key=lambda buffer: str(buffer.dtype)))
 
-    def _mark(self, slots: Iterable[Slot]) -> None:
+    def _mark(self, slots: Iterable[Slot], idle: Container[Slot] = ()) -> None:
+        """One that was `idle` comes last, since the program may no longer be zeroing it."""
         if trainable := [slot for slot in slots if slot.parameter.requires_grad and slot.shape.numel()]:
-            slot = min(trainable, key=lambda slot: slot.shape.numel())
+            slot = min(trainable, key=lambda slot: (slot in idle, slot.shape.numel()))
             slot.poison()
             self._marked.append(slot.parameter)
 

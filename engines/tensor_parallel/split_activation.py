@@ -23,6 +23,8 @@ _VIEWS = frozenset(
     diagonal""".split()  # noqa: SIM905
 )
 
+DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+
 
 class SplitTensor(Proxy, DTensor):
     __slots__ = ()
@@ -55,6 +57,8 @@ class SplitActivation(SplitTensor):
             split = [tensor for tensor in operation.tensors if isinstance(tensor, DTensor)]
             for tensor in split:
                 _require_unchanged_views(tensor)
+            if operation.function in DIFFERENTIATING:
+                return _differentiate(operation)
             result = _call(operation, split[0].device_mesh)
             if operation.name in _VIEWS and isinstance(operation.args[0], cls):
                 copies = [one for one in compat.tree_leaves(result) if not isinstance(one, DTensor)]
@@ -124,6 +128,19 @@ def _call(operation: Operation, mesh: Any) -> Any:
             raise
     # DTensor has no rule for it, or none for this split. A fault of the caller's shows here as it would in torch.
     return _on_whole(operation)
+
+
+def _differentiate(operation: Operation) -> Any:
+    """Autograd knows its `inputs` by identity, so those alone stay as they are."""
+    inputs = (
+        operation.args[1] if operation.function is torch.autograd.grad else operation.kwargs.get("inputs")
+    )
+    known = set(map(id, compat.tree_leaves(inputs)))
+    with torch.enable_grad():
+        whole = operation.map(
+            lambda one: joined(one) if isinstance(one, DTensor) and id(one) not in known else one
+        )
+    return compat.tree_map_only(DTensor, DTensor.full_tensor, whole.run())
 
 
 def _lifted(value: Any, mesh: Any) -> Any:

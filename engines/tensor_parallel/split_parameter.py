@@ -23,7 +23,12 @@ from shardwise.engines.sharding.on_demand import (
     whole_copy,
 )
 from shardwise.engines.sharding.proxy import Operation
-from shardwise.engines.tensor_parallel.split_activation import SplitActivation, SplitTensor, spread
+from shardwise.engines.tensor_parallel.split_activation import (
+    DIFFERENTIATING,
+    SplitActivation,
+    SplitTensor,
+    spread,
+)
 
 
 class SplitParameter(SplitTensor, ShardedWeight):
@@ -67,11 +72,9 @@ class SplitParameter(SplitTensor, ShardedWeight):
 
     @classmethod
     def compute(cls, operation: Operation) -> Any:
-        if any(isinstance(one, SplitActivation) for one in operation.tensors):
+        has_activation = any(isinstance(one, SplitActivation) for one in operation.tensors)
+        if has_activation or operation.function in DIFFERENTIATING:
             return SplitActivation.compute(operation)
-        if operation.function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
-            with compat.without_subclass_overrides():
-                return compat.tree_map_only(DTensor, DTensor.full_tensor, operation.run())
         return call_on_whole(operation)
 
     def alias(self) -> Tensor:

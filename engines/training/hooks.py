@@ -35,6 +35,11 @@ _SCALINGS = frozenset(
     diag_embed constant_pad_nd _unsafe_view""".split()  # noqa: SIM905
 )
 _PRODUCTS = frozenset(["mul", "mm", "bmm", "mv", "dot", "addmm", "addcmul", "convolution"])
+_RUNNING = "running a hook on"
+_RUN_TOGETHER = (
+    "That hook is not linear in the gradient, so it needs the mean of all ranks, and only some have reached it. "
+    "Edit `grad` after backward instead."
+)
 
 
 class ParameterHooks:
@@ -103,6 +108,9 @@ class ParameterHooks:
                     f"A hook on {self._prepared.describe(parameter)} is not linear in the gradient, of which a "
                     "pipeline shows it one microbatch's at a time. Edit `grad` afterwards, or use clip_grad_value."
                 )
+            lockstep = self._parallelism.world.lockstep
+            lockstep.log.remedies[_RUNNING] = _RUN_TOGETHER
+            lockstep.barrier(f"{_RUNNING} {self._prepared.describe(parameter)}")
             result = hook.call(self._mean(true))
         if scale == 1:
             return result

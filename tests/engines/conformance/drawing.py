@@ -17,6 +17,7 @@ OPERATIONS = {
             *("inputs", "autograd.grad", "functional_call"),
         ]
     ],
+    "temper": [["forward_backward", "plain", "no_sync", "accumulate"]],
     "step": [["engine", "optimizer", "closure", "by hand", "sharpness", "GradScaler"]],
     "zero_grad": [["optimizer", "model", "optimizer, zeros", "model, zeros", "by hand"]],
     "clip": [["engine", "norm", "value"]],
@@ -110,7 +111,7 @@ def _applies(card, name, options):
         return False
     if name == "pipeline":  # which trains through `forward_backward` alone
         is_by_hand = card[0] == "backward" and card[1] not in ("no_sync", "accumulate")
-        return not is_by_hand and not {"GradScaler", "plain backward"} & {*card}
+        return not is_by_hand and not {"GradScaler", "plain", "plain backward"} & {*card}
     return True
 
 

@@ -169,12 +169,22 @@ class Script:
         if how == "inputs":
             self.engine.backward(loss, inputs=trainable[::2], retain_graph=True)
         elif how == "two forwards":
-            loss = (loss + self._loss(self.model, x, -y.flip(1))) / 2
+            loss = 0.45 * (loss + self._loss(self.model, x, -y.flip(1)))
         elif how == "penalty":
             loss = loss + 0.05 * sum(
                 parameter.float().square().sum() for parameter in self.model.parameters()
             )
         loss.backward() if how == "plain" else self.engine.backward(loss)
+
+    def temper(self, how):
+        """Train a parameter of the loss once, which the engine first meets at its step."""
+        temperature, loss = nn.Parameter(torch.ones((), device=self.engine.device)), self.loss
+        self.loss = lambda output, y: loss(output.float() * temperature, y)
+        self.backward(how)
+        self.loss = loss
+        self.engine.step(optimizer := torch.optim.SGD([temperature], 0.3 * self.learns))
+        optimizer.zero_grad()
+        self.seen.append(temperature.item())
 
     def step(self, how):
         if how == "closure":
@@ -230,7 +240,7 @@ class Script:
             parameter.grad = None
         elif how != "all_reduce":
             EDITS[how](parameter.grad)
-        elif self.run.size == self.engine.world_size > 1:
+        elif self.run.size == self.engine.world_size > 1 and "rare" not in name:  # which a rank may lack
             dist.all_reduce(parameter.grad)
             parameter.grad /= self.run.size
 

@@ -52,6 +52,8 @@ def refusable(name, options, setting, step):
     is_unprepared = operation == "replace" and not arguments[-1]
     if rank is not None or is_unprepared or (words == {"fail", "forward"} and arguments[-1] is not None):
         return LATER
+    if "bounding" in words and "rare" in arguments[0]:  # which only some ranks run
+        return LATER
     if "accumulate" in words and couples_samples(setting):
         return AT_ONCE
     if name == "pipeline" and words & {"replace", "before step"}:

@@ -90,6 +90,12 @@ def test_gradients_may_be_assigned_where_ranks_use_different_parameters(ranks):
     assert not check(ranks(3), "oss", options, setting, [(None, "backward", "autograd.grad")])
 
 
+def test_a_failed_backward_needs_no_zeroing_of_a_parameter_that_it_did_not_reach(ranks):
+    steps = [(None, "temper", "plain"), (None, "fail", "plain backward", 1)]
+    options = {"precision": "fp32", "bucket_mb": 0.0002}
+    assert not check(ranks(3), "sharded_ddp", options, SIMPLEST | {"architecture": "language"}, steps)
+
+
 @pytest.mark.parametrize("before", [0, 3])
 def test_a_slice_of_a_sequential_has_the_whole_batch(ranks, before):
     setting = SIMPLEST | {"data": "uneven", "loss": "root"}

@@ -175,3 +175,17 @@ def test_torchs_clipping_refuses_assigned_gradients_until_they_are_reduced(clust
 
     assert all("engine.clip_grad_norm" in text for text in cluster.errors(script, ShardwiseError))
     cluster.assert_parity(lambda run: script(run, reduces=True))
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_clamps_that_the_ranks_run_on_different_parameters_are_refused(ranks, name):
+    def script(run):
+        model, _ = run.prepared(nn.ModuleList([nn.Linear(7, 5), nn.Linear(7, 5)]))
+        for layer in model:
+            layer.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        run.backward(model[run.engine.rank], 0)
+
+    options = {"find_unused_parameters": True} | ({"wrap": ["Linear"]} if name == "fsdp" else {})
+    for text in Cluster(ranks(2), name, options).errors(script):
+        assert "running a hook on '0.weight'" in text
+        assert "not linear in the gradient" in text

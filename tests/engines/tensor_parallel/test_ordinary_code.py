@@ -97,6 +97,28 @@ def test_hooks_from_before_and_after_prepare_see_whole_gradients(ranks, name):
     Cluster(ranks(4), name, TENSOR).assert_parity(script, 1e-5, replicas=1 if name == "pipeline" else 2)
 
 
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_backward_reaches_split_and_whole_parameters_that_are_named_as_inputs(ranks, name):
+    def script(run):
+        model, optimizer = run.prepared(mlp())
+        run.engine.backward(run.loss(model, 0), inputs=list(model.parameters())[::2])
+        run.step(optimizer)
+        return run.weights(model)
+
+    Cluster(ranks(2), name, TENSOR).assert_parity(script, 1e-5, replicas=1)
+
+
+def test_autograd_differentiates_from_and_by_a_split_activation(two):
+    def script(run):
+        seen = []
+        model, _ = run.prepared(mlp(lambda x: seen.append(x) or x.tanh()))
+        x = run.batch(0)[0].requires_grad_()
+        by_both = torch.autograd.grad(model(x).sum(), [seen[0], x], retain_graph=True)
+        return by_both, torch.autograd.grad(seen[0], x, torch.arange(8.0).expand(len(x), 8))
+
+    two.assert_parity(script, 1e-5, replicas=1)
+
+
 def test_a_compiled_model_runs_its_split_layers_as_they_are(two):
     def script(run):
         model, optimizer = run.prepared(mlp())
