@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import operator
 import sys
 from collections.abc import Iterator, Sequence
@@ -203,6 +204,8 @@ class WholeBucket(Bucket):
         self._users = 0
         #: Whether there have been more since, which `_users` may have come to include.
         self._has_aliases = False
+        #: For each slot, whether the last reduction had a new gradient for it.
+        self._used: Sequence[bool] = [False] * len(self.slots)
 
     @override
     def defer(self, slot: Slot) -> None:
@@ -224,22 +227,34 @@ class WholeBucket(Bucket):
                 slot.parameter.grad = slot.attached
                 if exact and slot.parameter in exact:
                     self._exact.mark_common(slot.parameter, slot.attached)
-        self._users = compat.tensors_on(self._resident().untyped_storage())
+        self._users, self._used = compat.tensors_on(self._resident().untyped_storage()), used
 
     def _leave_what_is_kept(self, slots: Sequence[Slot]) -> None:
         """A gradient that the user has kept past `zero_grad`, or an alias of one, must not be overwritten."""
         if self._flat is not None:
             self._has_aliases |= compat.tensors_on(self._flat.untyped_storage()) > self._users
-        if self._has_aliases and all(
-            one.attached is None or one.attached is not one.parameter.grad for one in self.slots
-        ):
-            self._flat, self._has_aliases = None, False
-            for slot in self.slots:
-                slot.attached = None
+        if self._has_aliases:
+            self._leave_buffer_to_aliases()
         for slot in slots:
             is_kept = sys.getrefcount(slot.attached) > 2 and type(slot.attached) is Tensor
             if is_kept and slot.attached is not slot.parameter.grad:
                 slot.attached.data, slot.attached = slot.attached.clone(), None
+
+    def _leave_buffer_to_aliases(self) -> None:
+        """Once a gradient in it was dropped. The others move to a new one, unless views of them would stay behind."""
+        staying = {
+            one for one in self.slots if one.attached is not None and one.attached is one.parameter.grad
+        }
+        was_dropped = not staying or not staying.issuperset(itertools.compress(self.slots, self._used))
+        if was_dropped and all(
+            type(one.attached) is Tensor and compat.use_count(one.attached) <= 2 for one in staying
+        ):
+            self._flat, self._has_aliases, self._used = None, False, [False] * len(self.slots)
+            for slot in self.slots:
+                if slot in staying:
+                    slot.attached.data = slot.within(self._resident()).copy_(slot.attached)
+                else:
+                    slot.attached = None
 
     @override
     def _reduce(self, fresh: list[bool]) -> Iterator[bool]:

@@ -110,7 +110,8 @@ class ParameterHooks:
                 )
             lockstep = self._parallelism.world.lockstep
             lockstep.log.remedies[_RUNNING] = _RUN_TOGETHER
-            lockstep.barrier(f"{_RUNNING} {self._prepared.describe(parameter)}")
+            number = list(map(id, self._prepared.parameters)).index(id(parameter))
+            lockstep.barrier(f"{_RUNNING} {self._prepared.describe(parameter)}, parameter {number}")
             result = hook.call(self._mean(true))
         if scale == 1:
             return result

@@ -40,6 +40,7 @@ from shardwise.engines.modules.checks import (
     refuse_unusable_model,
     require_same_on_all_ranks,
 )
+from shardwise.engines.modules.gradient_hooks import graph_leaf
 from shardwise.engines.modules.overrides import remove_overrides
 from shardwise.engines.modules.replaced import current
 from shardwise.engines.parallelism import Parallelism, assemble
@@ -104,7 +105,8 @@ class Prepared:
     def describe(self, parameter: Tensor) -> str:
         """How an error names it."""
         named = (entry for model in self.models for entry in model.named_parameters())
-        names = (f"'{compat.plain_key(name)}'" for name, one in named if one is parameter)
+        shown = id(parameter), id(graph_leaf(parameter))  # the second, while its unit runs
+        names = (f"'{compat.plain_key(name)}'" for name, one in named if id(one) in shown)
         return next(names, f"a parameter of shape {tuple(parameter.shape)}")
 
     def remove(self, model: nn.Module, device: torch.device) -> None:

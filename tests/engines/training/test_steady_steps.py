@@ -79,6 +79,24 @@ def test_a_gradient_that_is_kept_is_not_used_again_for_a_later_step(on, name, mo
 
 
 @pytest.mark.parametrize("deferred", [False, True])
+@pytest.mark.parametrize("name", ENGINES)
+def test_nor_is_one_that_was_dropped_while_its_neighbours_go_on_adding_up(on, name, deferred):
+    def script(run):
+        model, optimizer = run.prepared()
+        run.backward(model, 0)
+        kept = [model.head.weight.grad.detach(), model.head.bias.grad.view(-1), model.stem.bias.grad]
+        model.head.zero_grad()
+        with run.engine.no_sync() if deferred else contextlib.nullcontext():
+            run.backward(model, 1)
+        run.backward(model, 2)
+        seen = [one.clone() for one in kept]
+        run.step(optimizer)
+        return seen, run.weights(model)
+
+    on(name).assert_parity(script)
+
+
+@pytest.mark.parametrize("deferred", [False, True])
 def test_gradients_that_nobody_keeps_stay_in_their_memory(on, deferred):
     def script(run):
         (model, optimizer), storages = run.prepared(), []
