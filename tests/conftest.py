@@ -31,7 +31,7 @@ def pytest_addoption(parser):
         default="first",
         help="which half of the conformance suite's product of tests and CPU clusters runs",
     )
-    parser.addoption("--sequences", type=int, default=19, help="that the state machine gives each engine")
+    parser.addoption("--sequences", type=int, default=20, help="that the state machine gives each engine")
     parser.addoption("--cold", action="store_true", help="let every program import its libraries itself")
 
 

@@ -150,6 +150,7 @@ class Recorder:
         if not self._state.completes:
             return self._label(operation, operation.run())
         site = Site.here()
+        self.make_plain(operation)
         if reductions.is_loss(operation):
             self.label_alike(operation)
         is_deferred = any(label.node is not None for label in operation.labels.values())
@@ -186,6 +187,19 @@ class Recorder:
         if self._state.scope is not None:
             self._state.scope.note_reduction()
         return held[0] if is_single else type(result)(held)
+
+    def make_plain(self, operation: Watched) -> None:
+        """Join the activations that tensor parallelism has split, since only a plain tensor can be completed."""
+        plain = {id(one): joined for one in operation.tensors if (joined := _plain(one)) is not one}
+        if plain:
+            arguments = substitute(
+                (operation.args, operation.kwargs), Tensor, lambda one: plain.get(id(one), one)
+            )
+            operation.args, operation.kwargs = arguments
+            operation.labels = {
+                id(plain[key]) if key in plain else key: one for key, one in operation.labels.items()
+            }
+            del operation.tensors
 
     def as_a_sum(self, operation: Watched, tensor: Tensor, own: Node | None = None) -> Tensor:
         """Label as partial a tensor into which this rank's samples were added. Returns the one to go on with."""
@@ -288,7 +302,7 @@ class Recorder:
             if has_rows:
                 label = self._with_rows(operation, tensor, merged, is_written=is_written)
                 if label.axis == PARTIAL and self._state.completes and result is tensor and not is_written:
-                    return self.as_a_sum(operation, tensor, node)
+                    return self.as_a_sum(operation, _plain(tensor), node)
                 label = label._replace(axis=UNKNOWN) if label.axis == PARTIAL else label
                 label = label if tensor.ndim else label._replace(scale=_scale(operation, label))
             self._hold(tensor, label, node)
@@ -343,6 +357,10 @@ class Recorder:
         if node is not None:
             node.dtype, node.requires_grad = tensor.dtype, tensor.requires_grad
         self._state.labels.set(tensor, label._replace(node=node))
+
+
+def _plain(tensor: Any) -> Tensor:
+    return tensor.as_plain() if hasattr(type(tensor), "as_plain") else tensor
 
 
 def _node_finder(operation: Watched, nodes: dict[int, Node]) -> Callable[[Tensor], Node]:

@@ -1,12 +1,15 @@
 """The output of a column-wise layer, which model code can use as if it were whole."""
 
+import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function
 
 from shardwise.engines import compat
 from shardwise.engines.collectives.watchdog import is_about_a_peer
@@ -66,6 +69,9 @@ class SplitActivation(SplitTensor):
                 vars(operation.args[0]).setdefault("_gathered_views", []).extend(versions)
             return result
 
+    def as_plain(self) -> Tensor:
+        return joined(self)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.full_tensor().detach().clone().__reduce_ex__(protocol)
 
@@ -80,6 +86,18 @@ def settled(value: Any) -> Any:
     return value
 
 
+def _as_one_operation(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Shown to torch function modes. The one that follows the batch would lose it inside DTensor's own functions."""
+
+    @functools.wraps(function)
+    def shown(*args: Any) -> Tensor:
+        has_mode = has_torch_function((None,))
+        return handle_torch_function(shown, (), *args) if has_mode else function(*args)
+
+    return shown
+
+
+@_as_one_operation
 def joined(value: Any) -> Tensor:
     """A plain tensor that may be changed in place, as autograd does not allow for `full_tensor()`."""
     whole = value.full_tensor()
@@ -97,15 +115,19 @@ def run_layer(layer: Any, style: Style, forward: Any, args: tuple[Any, ...], kwa
     def place(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        with compat.without_subclass_overrides():
-            _require_unchanged_views(value)
-            placement = Shard(value.ndim - 1) if by_feature else Replicate()
-            placed = spread(value, weight.device_mesh, [placement])
-        placed.__class__ = SplitActivation
-        return placed
+        return _placed(value, weight.device_mesh, Shard(value.ndim - 1) if by_feature else Replicate())
 
     output = forward(*map(place, args), **{key: place(value) for key, value in kwargs.items()})
     return joined(output) if style != "colwise" and isinstance(output, DTensor) else output
+
+
+@_as_one_operation
+def _placed(value: Tensor, mesh: Any, placement: Any) -> Tensor:
+    with compat.without_subclass_overrides():
+        _require_unchanged_views(value)
+        placed = spread(value, mesh, [placement])
+    placed.__class__ = SplitActivation
+    return placed
 
 
 def _call(operation: Operation, mesh: Any) -> Any:

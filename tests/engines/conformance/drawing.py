@@ -14,10 +14,11 @@ OPERATIONS = {
     "backward": [
         [
             *("engine", "plain", "no_sync", "accumulate", "two forwards", "penalty", "some layers"),
-            *("inputs", "autograd.grad", "functional_call"),
+            *("inputs", "autograd.grad", "functional_call", "reentrant", "adversarial", "twice"),
         ]
     ],
     "temper": [["forward_backward", "plain", "no_sync", "accumulate"]],
+    "criticise": [["both", "frozen", "detached"]],
     "step": [["engine", "optimizer", "closure", "by hand", "sharpness", "GradScaler"]],
     "zero_grad": [["optimizer", "model", "optimizer, zeros", "model, zeros", "by hand"]],
     "clip": [["engine", "norm", "value"]],
@@ -54,18 +55,26 @@ OPTIONS = {
     "bucket_mb": [1.0, 0.0002],
     "transport": ["auto", "network", "strict"],
     "find_unused_parameters": [False, True],
+    "skip_nonfinite": [False, False, True],
 }
 SPLIT = [None, None, {"size": 2, "plan": {"0": "colwise_gather"}}]
 OWN_OPTIONS = {
     "ddp": {"tensor_parallel": SPLIT},
-    "oss": {"overlap_all_gather": [False, True]},
-    "sharded_ddp": {"overlap_all_gather": [False, True]},
+    "oss": {"overlap_all_gather": [False, True], "cpu_offload": [False, False, True]},
+    "sharded_ddp": {"overlap_all_gather": [False, True], "cpu_offload": [False, False, True]},
     "fsdp": {
-        "sharding": ["full", "full", "grad_op", "none"],
+        "sharding": ["full", "full", "full", "grad_op", "grad_op", "none", "hybrid"],
+        "wrap": [None, None, ["Linear"]],
+        "cpu_offload": [False, False, True],
         "forward_prefetch": [False, True],
         "tensor_parallel": SPLIT,
     },
-    "pipeline": {"chunks": [1, 2]},
+    "pipeline": {
+        "chunks": [1, 2],
+        "schedule": ["1f1b", "gpipe"],
+        "checkpoint": ["never", "never", "except_last"],
+        "stages": [None, None, 2],
+    },
 }
 
 
@@ -84,7 +93,9 @@ def sequences(name, seed=None):
 
     cards = deck(CARDS)
     for options, setting in zip(decks(OPTIONS | OWN_OPTIONS.get(name, {})), decks(SETTING), strict=True):
-        options["master_weights"] = options["precision"] == "bf16"
+        options["master_weights"] = options["precision"] == "bf16" or (
+            options["precision"] == "fp16" and chance.random() < 0.5
+        )
         options["find_unused_parameters"] |= setting["architecture"] == "routed"
         if setting["architecture"] in ("routed", "language"):  # the stem is no plain `Linear`
             options.pop("tensor_parallel", None)
@@ -97,6 +108,10 @@ def sequences(name, seed=None):
             bool(options["master_weights"] or options.get("tensor_parallel")) or name == "pipeline"
         )
         size = 1 if name == "single" else 2 if options.get("tensor_parallel") else chance.choice([2, 2, 3])
+        if options.get("sharding") == "hybrid":
+            size, options["shard_size"], options["tensor_parallel"] = 4, 2, None
+        elif options.get("stages") or (options.get("tensor_parallel") and chance.random() < 0.3):
+            size = 4
         hand = [card for card in itertools.islice(cards, 6) if _applies(card, name, options)]
         yield size, options, setting, _steps(hand, name, options, editable(setting["architecture"]), chance)
 
@@ -110,7 +125,9 @@ def _applies(card, name, options):
     ):  # a stage has its own state, and its microbatches
         return False
     if name == "pipeline":  # which trains through `forward_backward` alone
-        is_by_hand = card[0] == "backward" and card[1] not in ("no_sync", "accumulate")
+        is_by_hand = card[0] == "criticise" or (
+            card[0] == "backward" and card[1] not in ("no_sync", "accumulate")
+        )
         return not is_by_hand and not {"GradScaler", "plain", "plain backward"} & {*card}
     return True
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from shardwise import PeerError
@@ -136,7 +137,7 @@ class Script:
         self.model, self.optimizer = self.engine.prepare(self.model, self._new_optimizer())
         self.seen, self.handles, self.batches = [], [], Batches(run, data)
         self.loss = lambda output, y: LOSSES[loss](output.float(), y)
-        self.saved = self.saved_position = self.shadow = self.kept = self.teacher = None
+        self.saved = self.saved_position = self.shadow = self.kept = self.teacher = self.critic = None
         self.keeps_a_gradient = False
 
     def train(self):
@@ -159,6 +160,13 @@ class Script:
         if how == "functional_call":
             values = {name: 0.9 * parameter for name, parameter in model.named_parameters()}
             model = functools.partial(torch.func.functional_call, model, values)
+        if how == "reentrant":
+            model, x = functools.partial(checkpoint, model, use_reentrant=True), x.clone().requires_grad_()
+        if how == "adversarial":
+            x = x.clone().requires_grad_()
+            with self.engine.autocast():
+                slope = torch.autograd.grad(model(x).float().tanh().sum(), x, materialize_grads=True)[0]
+            x = (x + 0.3 * slope).detach()
         if how == "autograd.grad":
             loss = self._loss(model, x, y)
             gradients = torch.autograd.grad(loss, trainable, allow_unused=True)
@@ -168,6 +176,8 @@ class Script:
         loss = self._loss(model[::3] if how == "some layers" else model, x, y)
         if how == "inputs":
             self.engine.backward(loss, inputs=trainable[::2], retain_graph=True)
+        elif how == "twice":
+            self.engine.backward(0.4 * loss, retain_graph=True)
         elif how == "two forwards":
             loss = 0.45 * (loss + self._loss(self.model, x, -y.flip(1)))
         elif how == "penalty":
@@ -185,6 +195,25 @@ class Script:
         self.engine.step(optimizer := torch.optim.SGD([temperature], 0.3 * self.learns))
         optimizer.zero_grad()
         self.seen.append(temperature.item())
+
+    def criticise(self, how):
+        """Train through a second prepared model, which has an optimizer of its own."""
+        if self.critic is None:
+            critic = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 5))
+            for parameter in critic.parameters():
+                parameter.data = torch.linspace(-1, 1, parameter.numel()).cos().view_as(parameter)
+            self.critic = self.engine.prepare(
+                critic, torch.optim.SGD(critic.parameters(), 0.05 * self.learns)
+            )
+        (critic, optimizer), (x, y) = self.critic, self.batches.draw()
+        critic.requires_grad_(how != "frozen")
+        with self.engine.autocast():
+            output = self.model(x)
+            loss = self.loss(critic(output.detach() if how == "detached" else output), y)
+        self.engine.backward(loss)
+        self.engine.step(optimizer)
+        optimizer.zero_grad()
+        self.seen.append(self.run.weights(critic)["0.weight"].float())
 
     def step(self, how):
         if how == "closure":

@@ -95,7 +95,8 @@ def result_or_refusal(script, name, options):
 def check(pool, name, options, setting, steps, fault=None):
     """Returns the steps that were refused. Each is taken out, and what remains has to give the plain result."""
     given = {"timeout": 30, "scaler": {"init_scale": 64.0}, "device": "cpu"} | options
-    replicas = 1 if name == "pipeline" or options.get("tensor_parallel") else pool.size
+    stages = (options.get("stages") or pool.size) if name == "pipeline" else 1
+    replicas = pool.size // stages // (2 if options.get("tensor_parallel") else 1)
     with tempfile.TemporaryDirectory() as folder:
         outcomes = pool.run(result_or_refusal, script_of(steps, folder, setting, fault), name, given)
     refusals = [outcome for outcome in outcomes if isinstance(outcome, Refusal)]

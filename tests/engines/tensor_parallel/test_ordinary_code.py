@@ -119,6 +119,44 @@ def test_autograd_differentiates_from_and_by_a_split_activation(two):
     two.assert_parity(script, 1e-5, replicas=1)
 
 
+STATISTICS = {
+    "centring": lambda: Apply(lambda x: x - 0.5 * x.mean(0)),
+    "in place": lambda: Apply(lambda x: (2 * x).sub_(x.mean(0)).div_(1 + x.detach().std())),
+    "covariance": lambda: Apply(lambda x: x + 0.1 * (x.T @ x / len(x)).sum(0)),
+    "BatchNorm": lambda: nn.BatchNorm1d(8),
+    "batch_norm": lambda: Apply(lambda x: nn.functional.batch_norm(x, None, None, training=True)),
+}
+
+
+@pytest.mark.parametrize("statistic", STATISTICS)
+@pytest.mark.parametrize("style", ["colwise", "colwise_gather"])
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_statistics_after_a_split_layer_are_the_whole_batchs(ranks, name, style, statistic):
+    def script(run):
+        model = nn.Sequential(nn.Linear(7, 8), STATISTICS[statistic](), nn.Tanh(), nn.Linear(8, 5))
+        model, optimizer = run.prepared(model)
+        for seed in range(4):
+            output = model(run.batch(seed)[0])
+            run.engine.backward(0.1 * output.square().sum() + (1 - output.var(0)).square().mean())
+            run.step(optimizer)
+        return run.weights(model)
+
+    options = {"tensor_parallel": {"size": 2, "plan": {"0": style, "3": "rowwise"}}}
+    Cluster(ranks(4), name, options).assert_parity(script, 1e-5, replicas=2)
+
+
+def test_microbatches_weigh_a_loss_that_only_a_split_layers_output_goes_into(two):
+    def script(run):
+        model, optimizer = run.prepared(mlp())
+        for (x,) in run.engine.accumulate([run.batch(0)[:1], [run.batch(1)[0][:3]]]):
+            output = model(x)
+            run.engine.backward(output[output > 0].square().mean())
+        run.step(optimizer)
+        return run.weights(model)
+
+    two.assert_parity(script, 1e-5, replicas=1)
+
+
 def test_a_compiled_model_runs_its_split_layers_as_they_are(two):
     def script(run):
         model, optimizer = run.prepared(mlp())
