@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
@@ -153,11 +154,12 @@ def _call(operation: Operation, mesh: Any) -> Any:
 
 
 def _differentiate(operation: Operation) -> Any:
-    """Autograd knows its `inputs` by identity, so those alone stay as they are."""
+    """Autograd knows its `inputs` by identity, so those stay as they are. So do gradients for an edge of the graph."""
     inputs = (
         operation.args[1] if operation.function is torch.autograd.grad else operation.kwargs.get("inputs")
     )
-    known = set(map(id, compat.tree_leaves(inputs)))
+    starts_inside = isinstance(roots := operation.args[0], tuple) and GradientEdge in map(type, roots)
+    known = set(map(id, operation.tensors if starts_inside else compat.tree_leaves(inputs)))
     with torch.enable_grad():
         whole = operation.map(
             lambda one: joined(one) if isinstance(one, DTensor) and id(one) not in known else one

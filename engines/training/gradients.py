@@ -61,7 +61,8 @@ class OwnedGradients:
         return others
 
     def observed(self) -> contextlib.AbstractContextManager[None]:
-        return observing_passes(self._before_pass) if self._following else contextlib.nullcontext()
+        may_follow = self._following or self._parallelism.splits_forward  # whose chunks begin inside
+        return observing_passes(self._before_pass) if may_follow else contextlib.nullcontext()
 
     @property
     def running_scale(self) -> float:
@@ -130,11 +131,10 @@ class OwnedGradients:
                 owned[parameter].add_(since[parameter].mul_(1 - factor))
 
     def _before_pass(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
-        leaves = (
-            [one for one in inputs if getattr(one, "is_leaf", False)] if inputs else list(leaves_of(*roots))
-        )
-        for others in self._following:
-            others.note(leaves)
+        if self._following:
+            leaves = [one for one in inputs or leaves_of(*roots) if getattr(one, "is_leaf", False)]
+            for others in self._following:
+                others.note(leaves)
 
     def _norm(self, owned: Mapping[Tensor, Tensor], norm_type: float, dtype: torch.dtype) -> Tensor:
         parallelism = self._parallelism

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardwise import PeerError, ShardwiseError
+from tests.engines.batch.programs import masked
 from tests.engines.conformance.harness import Block, Cluster, Net, assert_close, mse, reference, sgd
 from tests.engines.pipeline.models import stack, train
 
@@ -295,7 +296,7 @@ def test_a_parameter_that_joins_after_its_first_backward_has_its_gradient_on_eve
         (model, optimizer), temperature = run.prepared(stack()), nn.Parameter(torch.ones(()))
         own = sgd([temperature])
         for seed in range(2):
-            run.engine.forward_backward(model, *run.batch(seed), lambda out, y: mse(out * temperature, y))
+            run.engine.forward_backward(model, *run.batch(seed), lambda out, y: masked(out * temperature, y))
             if joins_by == "add_param_group" and not seed:
                 optimizer.add_param_group({"params": [temperature]})
             elif joins_by == "prepare":
