@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
+from shardwise.engines import compat
+
 if TYPE_CHECKING:
     from shardwise.engines.batch.microbatches import Microbatch
     from shardwise.engines.batch.scopes import Scope
@@ -149,11 +151,18 @@ def first_fault(labels: Iterable[Label]) -> str | None:
     return next((label.fault for label in labels if label.fault), None)
 
 
+def _is_the_engines(node: Any) -> bool:
+    """A collective's, whose result is no longer this rank's rows."""
+    return (function := compat.function_of(node)) is not None and function.__module__.startswith("shardwise.")
+
+
 class Labels:
     """By tensor, for as long as that lives. Not in its attributes, which would be pickled with it."""
 
     def __init__(self) -> None:
         self._table: dict[int, tuple[Label, weakref.KeyedRef]] = {}
+        #: In the metadata of autograd's nodes.
+        self._key = object()
         table = self._table
         self._forget = lambda reference: table.pop(reference.key, None)
 
@@ -161,7 +170,37 @@ class Labels:
         entry = self._table.get(id(tensor))
         return None if entry is None else entry[0]
 
+    def find(self, tensor: Tensor) -> Label | None:
+        """Also for what a kernel, `vmap` or scripted code has made of rows, which only the graph shows.
+
+        Such a tensor is rows if it has their sizes up to their axis.
+        """
+        if (entry := self._table.get(id(tensor))) is not None:
+            return entry[0]
+        if tensor.grad_fn is None or tensor.is_nested or not tensor.ndim:
+            return None
+        seen, waiting, has_rows = set(), list[Any]([tensor.grad_fn]), False
+        for node in waiting:
+            if node is None or node in seen or _is_the_engines(node):
+                continue
+            seen.add(node)
+            if self._key not in node.metadata:
+                waiting += [source for source, _ in node.next_functions]
+            elif (rows := node.metadata[self._key]) is not None:
+                (label, sizes), has_rows = rows, True
+                if tensor.shape[: len(sizes)] == sizes:
+                    self.set(tensor, label)
+                    return label
+        if not has_rows:  # so that no later search goes further
+            self.set(tensor, None)
+        return None
+
     def set(self, tensor: Tensor, label: Label | None) -> None:
+        if (node := tensor.grad_fn) is not None:
+            rows = None
+            if label is not None and label.axis >= 0 and label.node is None and not tensor.is_nested:
+                rows = label._replace(origin=None, divisor=None), tensor.shape[: label.axis + 1]
+            node.metadata[self._key] = rows  # type: ignore[index]
         if label is None:
             self._table.pop(id(tensor), None)
         else:

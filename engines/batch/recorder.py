@@ -39,7 +39,7 @@ class Recorder:
 
     def look_up(self, operation: Watched) -> None:
         for tensor in operation.tensors:
-            if (label := self._state.labels.get(tensor)) is not None:
+            if (label := self._state.labels.find(tensor)) is not None:
                 operation.labels[id(tensor)] = self.current(tensor, label)
 
     def assume_rows(self, operation: Watched) -> None:

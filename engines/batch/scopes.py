@@ -103,7 +103,7 @@ class Hooks:
         #: For each call that is running, its scope, or None if it needs none.
         self._calls: list[Scope | None] = []
         #: Programs call the parts of a model too, as Lightning's steps do, or a slice of a Sequential.
-        self._keeps_children = is_root and type(module).forward is not nn.Module.forward
+        self._keeps_children = is_root and not compat.runs_as(module, nn.Module)
 
     def install(self) -> None:
         if not self._handles:
@@ -170,7 +170,7 @@ class Hooks:
         state, tensors = batches.state, tensors_in((args, kwargs))
         if parent is None:
             batches.take_for_rows(tensors, is_root=self.is_root or compat.in_backward())
-        labels = [label for one in tensors if (label := state.labels.get(one)) is not None]
+        labels = [label for one in tensors if (label := state.labels.find(one)) is not None]
         labels.sort(key=lambda label: label.axis == PARTIAL)
         if any(label.awaits_statistics for label in labels):
             args, kwargs = map_leaves(_completing(batches), (args, kwargs))
@@ -273,7 +273,7 @@ class Hooks:
     def _learn(self, batches: "Batches", scope: Scope, case: Case, results: list[Tensor]) -> None:
         """From an open call, what closed ones will need."""
         labels = batches.state.labels
-        found = list(map(labels.get, results))
+        found = list(map(labels.find, results))
         if scope.parent is None:
             batches.watcher.complete_buffers()
         for tensor, label in zip(results, found, strict=True):
@@ -334,9 +334,11 @@ def callable_children(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.
 
 
 def entry_points(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    if type(module).forward is nn.Module.forward and compat.uncompiled(module) is module:
+    if isinstance(module, torch.jit.ScriptModule):
+        return
+    if compat.runs_as(module, nn.Module) and compat.uncompiled(module) is module:
         yield from callable_children(module, name)
-    elif not isinstance(module, torch.jit.ScriptModule):
+    else:
         yield name, module
 
 

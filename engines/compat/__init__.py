@@ -57,6 +57,11 @@ def after_backward(callback: Callable[[], None], on_failure: Callable[[], None] 
     torch.autograd.Variable._execution_engine.queue_callback(finish)
 
 
+def function_of(node: Any) -> type | None:
+    """The autograd `Function` that has made a node of the graph, if one has."""
+    return getattr(node, "_forward_cls", None)
+
+
 def in_backward() -> bool:
     return backward_id() != -1
 
@@ -145,8 +150,13 @@ def without_subclass_overrides() -> AbstractContextManager[Any]:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside a `torch.compile(module)` wrapper."""
-    inner = model._modules.get("_orig_mod")
+    inner = model._modules["_orig_mod"] if "_orig_mod" in model._modules else None  # noqa: SIM401  # scripted: no `get`
     return model if inner is None else inner
+
+
+def runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether its class has the `forward` of `kind`. That of a scripted module raises when it is read."""
+    return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is kind.forward
 
 
 def is_compiled(module: nn.Module) -> bool:

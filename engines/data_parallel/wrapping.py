@@ -4,6 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 from shardwise.engines import compat
@@ -48,18 +49,19 @@ def choose_units(model: nn.Module, options: WrapOptions) -> list[nn.Module]:
 def plan_units(model: nn.Module, options: FullyShardedOptions) -> dict[nn.Module, UnitPlan]:
     """A parameter goes to the innermost unit that encloses all its uses, so ties hold.
 
-    One that has no rows to shard is in no unit, and stays whole on every rank. Experts that are spread have
-    units of their own.
+    One that has no rows to shard, or that scripted code reads, is in no unit, and stays whole on every rank. Experts
+    that are spread have units of their own.
     """
     layers = choose_experts(model, expert_size(options))
-    in_experts = {module for layer in layers for module in layer.inner}
+    scripted = {module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)}
+    left_out = scripted.union(*(layer.inner for layer in layers))
     roots = _separate(list(dict.fromkeys(_roots(model))))
-    roots = [root for root in roots if root not in in_experts]
+    roots = [root for root in roots if root not in left_out]
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
     plans = {root: UnitPlan(names[root], root, is_root=True) for root in roots}
     below_roots = {module for root in roots for module in root.modules()}
     for module in choose_units(model, options):
-        if module in below_roots and module not in in_experts:
+        if module in below_roots and module not in left_out:
             plans.setdefault(module, UnitPlan(names[module], module, is_root=False))
 
     enclosing: dict[nn.Parameter, list[nn.Module]] = {}
@@ -70,7 +72,7 @@ def plan_units(model: nn.Module, options: FullyShardedOptions) -> dict[nn.Module
         # BatchNorm refuses 16-bit weights beside its fp32 statistics.
         is_wide = options.param_dtype and isinstance(module, compat.BatchNorm)
         for parameter in (*module.parameters(recurse=False), *quantized.scales_in(module)):
-            usable = [] if is_wide or parameter in wide else units
+            usable = [] if is_wide or parameter in wide or module in scripted else units
             enclosing[parameter] = [unit for unit in enclosing.get(parameter, usable) if unit in usable]
         for child in module.children():
             visit(child, units)

@@ -140,7 +140,7 @@ def _find(module: nn.Module, name: str, block: tuple[str, nn.Module] | None) -> 
     if "shared" not in word and (count := _count_fused(base, word)):
         yield ExpertLayer(shown, module, count, fused=base)
         return
-    if type(module).forward is not nn.Module.forward:
+    if not compat.runs_as(module, nn.Module):
         block = shown, module
     below = (_find(child, f"{name}.{key}".lstrip("."), block) for key, child in module.named_children())
     found = list(itertools.chain.from_iterable(below))
@@ -160,5 +160,5 @@ def _count_fused(module: nn.Module, word: str) -> int:
 def _is_listed(module: nn.Module, word: str) -> bool:
     members = list(module.children())
     is_named = "expert" in word or all(type(one).__name__.endswith("Expert") for one in members)
-    is_callable = all(type(one).forward is not nn.Module.forward for one in members)
+    is_callable = all(not compat.runs_as(one, nn.Module) for one in members)
     return isinstance(module, nn.ModuleList | nn.ModuleDict) and len(members) > 1 and is_named and is_callable

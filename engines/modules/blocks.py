@@ -5,14 +5,13 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from shardwise.engines import compat
 from shardwise.engines.errors import ConfigError, suggest
 
 
 def has_forward(module: nn.Module) -> bool:
     """Not so for a container, even one with a forward, since callers usually reach past it to its members."""
-    return type(module).forward is not nn.Module.forward and not isinstance(
-        module, nn.ModuleList | nn.ModuleDict
-    )
+    return not compat.runs_as(module, nn.Module) and not isinstance(module, nn.ModuleList | nn.ModuleDict)
 
 
 def count_parameters(module: nn.Module) -> int:

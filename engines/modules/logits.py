@@ -45,7 +45,7 @@ def output_layers(model: nn.Module) -> list[nn.Module]:
     return [
         one
         for one in (layers if head is not None else layers[-1:])
-        if type(one).forward is nn.Linear.forward and "forward" not in vars(one)
+        if compat.runs_as(one, nn.Linear) and "forward" not in vars(one)
     ]
 
 

@@ -45,7 +45,7 @@ class Pipeline(DataParallel):
         super().__init__(name, options, world)
         self._index, self._size = self.grid.index("stage"), self.grid.stages
         self._partitions: dict[nn.Module, Partition] = {}
-        #: The ranks of a pipeline that hold each parameter, and each buffer by its module and name.
+        #: The ranks of a pipeline that hold each parameter, and each tensor by its module and name.
         self._holders: dict[Any, list[int]] = {}
         self._buffer_holders = WeakIdKeyDictionary()
         self._ties = Ties(world, self.grid, self.masters.gradients, are_final=not self.reduces_in_backward)
@@ -87,7 +87,7 @@ class Pipeline(DataParallel):
         )
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False):
-                holders = self._holders[parameter] = self._holders.pop((module, name))
+                holders = self._holders[parameter] = self._holders[module, name]
                 if len(holders) > 1:
                     self._ties.add(parameter, holders)
         self._train([parameter for parameter in model.parameters() if not parameter.is_meta])
@@ -231,6 +231,19 @@ class Pipeline(DataParallel):
                     self._buffer_holders.setdefault(buffer, holders[0])
         return self._buffer_holders.get(tensor, 0)
 
+    def _require_unchanged(self, model: nn.Module) -> None:
+        for path, module in model.named_modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter in self._holders:
+                    is_held = {*self._holders.get((module, name), ())} <= {*self._holders[parameter]}
+                else:
+                    is_held = parameter in self._ties or not parameter.requires_grad
+                if not is_held:
+                    raise ShardwiseError(
+                        f"'{f'{path}.{name}'.lstrip('.')}' joined the model after prepare, so its stage does not hold "
+                        "it. Change the model before prepare, or call engine.release(model) and prepare it again."
+                    )
+
     def _run(
         self,
         model: nn.Module,
@@ -244,12 +257,7 @@ class Pipeline(DataParallel):
             raise ShardwiseError(
                 f"Under '{self.name}', forward_backward takes the very model that was prepared."
             )
-        for name, parameter in model.named_parameters():
-            if parameter not in self._holders and parameter not in self._ties and parameter.requires_grad:
-                raise ShardwiseError(
-                    f"'{name}' joined the model after prepare, so no stage holds it. Change the model before "
-                    "prepare, or call engine.release(model) and prepare it again."
-                )
+        self._require_unchanged(model)
         with as_if_on(self.device):
             stages = self._partitions[model].stages(len(batches[0].args), tuple(batches[0].kwargs))
         channels, trains = self._channels, torch.is_grad_enabled()

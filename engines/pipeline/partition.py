@@ -130,7 +130,7 @@ def _calls(nodes: Sequence[fx.Node]) -> list[fx.Node]:
 
 
 def _is_sequential(model: nn.Module) -> bool:
-    return type(model).forward is nn.Sequential.forward
+    return compat.runs_as(model, nn.Sequential)
 
 
 def _opened(model: nn.Module, options: PipelineOptions) -> list[nn.Module]:

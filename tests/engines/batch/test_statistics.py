@@ -18,6 +18,7 @@ from tests.engines.batch.programs import (
     train,
 )
 from tests.engines.conformance.harness import Block, Cluster
+from tests.engines.pipeline.test_parity import Apply
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -268,3 +269,38 @@ def test_per_rank_leaves_one_statistic_to_each_rank(two):
         return state_of(run, model)
 
     two.assert_parity(script)
+
+
+class Kernel(torch.autograd.Function):
+    """Fills a new tensor out of torch's sight, as one in Triton or CUDA does."""
+
+    @staticmethod
+    def forward(_, x):
+        result = torch.empty(tuple(x.shape), device=x.device)
+        return result.copy_(torch.tensor(x.tolist())).mul_(2)
+
+    @staticmethod
+    def backward(_, gradient):
+        return 2 * gradient
+
+
+HIDING = {
+    "kernel": lambda: Apply(Kernel.apply),
+    "kernel in a module": lambda: Apply(lambda x: Kernel.apply(x).tanh().view(-1, 13)),
+    "scripted": lambda: torch.jit.script(nn.Sequential(nn.Linear(13, 13), nn.Tanh())),
+    "vmap": lambda: Apply(torch.vmap(torch.sin)),
+    "reentrant": lambda: Apply(lambda x: checkpoint(torch.sin, x, use_reentrant=True)),
+    "compiled": lambda: Apply(torch.compile(lambda x: x.sin(), backend="aot_eager")),
+}
+
+
+@pytest.mark.parametrize("name", HIDING)
+def test_samples_are_found_again_after_code_that_cannot_be_seen_into(two, name):
+    def loss(out, _):
+        return 0.1 * out.square().sum() + (1 - out.var(0)).square().mean()
+
+    def script(run):
+        model = nn.Sequential(nn.Linear(7, 13), HIDING[name](), Centred(), nn.Linear(13, 5))
+        return train(run, model, own_batches(run, 4), loss)
+
+    two.assert_parity(script, 1e-5)

@@ -5,6 +5,7 @@ import collections
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from shardwise.engines import compat
 from shardwise.engines.compat.subclasses import storageless
@@ -25,6 +26,12 @@ def test_foreach_kernels():
     compat.foreach_add_(tensors, [torch.ones(4)])
     assert compat.foreach_norm(tensors, 2)[0] == 6
     assert compat.foreach_norm([torch.tensor([1, torch.nan, 2])], torch.inf)[0].isnan()
+
+
+def test_a_node_knows_its_function():
+    x = torch.ones(1, requires_grad=True)
+    assert compat.function_of(checkpoint(torch.sin, x, use_reentrant=True).grad_fn) is CheckpointFunction
+    assert compat.function_of(x.sin().grad_fn) is None
 
 
 def test_a_callback_runs_after_backward():

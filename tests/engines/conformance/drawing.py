@@ -108,6 +108,8 @@ def sequences(name, seed=None):
             bool(options["master_weights"] or options.get("tensor_parallel")) or name == "pipeline"
         )
         size = 1 if name == "single" else 2 if options.get("tensor_parallel") else chance.choice([2, 2, 3])
+        if options.get("sharding") == "none":
+            options["cpu_offload"] = False
         if options.get("sharding") == "hybrid":
             size, options["shard_size"], options["tensor_parallel"] = 4, 2, None
         elif options.get("stages") or (options.get("tensor_parallel") and chance.random() < 0.3):

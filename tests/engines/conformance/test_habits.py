@@ -359,3 +359,17 @@ def test_backward_keeps_its_graph_for_an_optimizer_of_second_order(cluster):
         return run.weights(model)
 
     cluster.assert_parity(script)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("scripted", ["a layer", "an activation", "all"])
+def test_a_scripted_module_trains(cluster, scripted):
+    def script(run):
+        model = nn.Sequential(nn.Linear(7, 8), nn.Tanh(), nn.Linear(8, 5))
+        if scripted == "all":
+            model = torch.jit.script(model)
+        else:
+            model[at] = torch.jit.script(model[at := 1 if scripted == "an activation" else 2])
+        return run.train(*run.prepared(model))
+
+    cluster.assert_parity(script)

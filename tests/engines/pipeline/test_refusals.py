@@ -143,3 +143,12 @@ def test_every_schedule_runs_each_pass_once_and_cannot_deadlock(schedule, ranks,
         done.add(ready[0].pop(0))
     assert not any(queues)
     assert len(done) == (last + 1) * microbatches * (3 if schedule == "zero_bubble" else 2)
+
+
+def test_a_weight_that_is_tied_to_another_stages_after_prepare(three):
+    def script(run):
+        model, _ = run.prepared(stack())
+        model[4].up.weight = model[1].up.weight
+        run.engine.forward_backward(model, *run.batch(0), mse)
+
+    assert all("'4.up.weight' joined the model after prepare" in text for text in three.errors(script))
