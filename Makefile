@@ -44,7 +44,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/python $(PYTEST) --cases each-value $(ARGS)
+	$(BIN)/python $(PYTEST) --cases two $(ARGS)
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
@@ -89,7 +89,7 @@ test-xla: $(XLA_VENV)/.xla
 # Every test runs, without the cases that repeat others. In each further setting it runs once more.
 ci: $(VENV)/.dev
 	$(MAKE) --jobs 2 docs $(XLA_VENV)/.xla
-	$(MAKE) test ARGS="-m 'not gpu and not xla' --durations 20"
+	$(MAKE) test ARGS="--cases each-value -m 'not gpu and not xla' --durations 20"
 	$(MAKE) test-strict ARGS='--cases one'
 	$(MAKE) test-emulated-gpu ARGS='--cases one tests/engines/conformance tests/test_emulated_cuda.py'
 	$(MAKE) --jobs 2 --output-sync test-transformers test-lightning

@@ -9,9 +9,9 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption(
         "--cases",
-        choices=["all", "each-value", "one"],
+        choices=["all", "each-value", "two", "one"],
         default="all",
-        help="of each test: all, enough that each value of each parameter occurs, or one",
+        help="of each test: all, enough that each value of each parameter occurs, two of those, or one",
     )
 
 
@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(config, items):
 
 def sample(test, cases, how):
     """The test's name decides where to begin, so that the engines take turns and a run can be repeated."""
-    start = zlib.crc32(f"{test} {how}".encode()) % len(cases)
+    start = zlib.crc32(f"{test} {how.replace('two', 'each-value')}".encode()) % len(cases)
     cases = cases[start:] + cases[:start]
     if how == "one" or len(cases) == 1:
         return cases[:1]
@@ -45,4 +45,4 @@ def sample(test, cases, how):
     while missing:
         chosen.append(max(cases, key=lambda case: len(values[case] & missing)))
         missing -= values[chosen[-1]]
-    return chosen
+    return chosen[:2] if how == "two" else chosen

@@ -20,7 +20,7 @@ def collected(pytester, how):
     return [item.name for item in run.getcall("pytest_collection_finish").session.items]
 
 
-@pytest.mark.parametrize(("how", "count"), [("all", 16), ("each-value", 8), ("one", 3)])
+@pytest.mark.parametrize(("how", "count"), [("all", 16), ("each-value", 8), ("two", 5), ("one", 3)])
 def test_every_test_stays(pytester, how, count):
     names = collected(pytester, how)
     assert len(names) == count
