@@ -45,7 +45,9 @@ class Chunks:
         self._scale, self._batches, self._tell = scale, scale.batches, tell
         state, self._trains = self._batches.state, torch.is_grad_enabled()
         self._share = state.current
-        self._is_cut = rows is not None and (len(rows) > 1 or state.replicas.size > 1)
+        # A lone chunk is weighed as several are, if it has to fit in with other batches that may have several.
+        has_others = state.replicas.size > 1 or self._share.is_a_microbatch
+        self._is_cut = rows is not None and (len(rows) > 1 or has_others)
         self._accumulation = Accumulation(max(len(rows or ()), 2))
         self._shares = [
             Share(rows=count, part=Microbatch(self._accumulation, count / sum(rows or ()) if count else 1.0))

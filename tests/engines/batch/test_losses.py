@@ -104,6 +104,18 @@ def test_a_pipeline_inside_accumulate(ranks, name, stages):
     cluster.assert_parity(lambda run: accumulated(run, LINEAR[name]), 1e-5, 2 // stages)
 
 
+@pytest.mark.parametrize("sizes", [(6, 1), (1, 6), (1, 1)], ids=str)
+def test_a_microbatch_that_is_too_small_to_cut_is_weighed_as_the_others(ranks, sizes):
+    def script(run):
+        model, optimizer = run.prepared(network())
+        for x, y in run.engine.accumulate([samples(size, seed) for seed, size in enumerate(sizes)]):
+            run.engine.forward_backward(model, x, y, LINEAR["mask"])
+        run.step(optimizer)
+        return state_of(run, model)
+
+    Cluster(ranks(2), "pipeline", {"chunks": 2}).assert_parity(script, 1e-5, 1)
+
+
 @pytest.mark.parametrize(("engine", "options"), [("fsdp", {}), ("pipeline", {"stages": 1, "chunks": 2})])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_microbatches_in_16_bits_with_master_weights(ranks, engine, options, precision):

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from tests.engines.expert_parallel.models import WIDTH, Mixture
+
 
 class Block(nn.Module):
     """A residual block with a buffer. A subclass mixes the features before `linear` gets them."""
@@ -65,6 +67,31 @@ class Normalised(Block):
         return self.norm(x) + 0.5 * x.mean(0)
 
 
+class Mixed(Block):
+    """Each row goes to two of three fused experts."""
+
+    def __init__(self):
+        super().__init__()
+        self.mixture = Mixture("fused", count=3)
+
+    def mix(self, x):
+        return torch.cat([self.mixture(x[:, :WIDTH])[0], x[:, WIDTH:]], 1)
+
+
+class Frames(nn.Linear):
+    """Takes the features for a sequence, which `context_parallel` may have cut."""
+
+    def __init__(self):
+        super().__init__(1, 8)
+        self.positions = nn.Parameter(torch.linspace(-1, 1, 56).sin().view(7, 8))
+
+    def forward(self, x):
+        frames = (super().forward(x[..., None]) + self.positions)[:, None]
+        return nn.functional.scaled_dot_product_attention(frames, frames, frames, is_causal=True)[:, 0].mean(
+            1
+        )
+
+
 class Tokens(nn.Embedding):
     def __init__(self):
         super().__init__(5, 8)
@@ -112,6 +139,8 @@ ARCHITECTURES = {
     "recurrent": lambda: stack(Recurrence),
     "normalised": lambda: stack(Normalised),
     "routed": lambda: stack(stem=Routed),
+    "mixture": lambda: stack(Mixed),
+    "sequence": lambda: stack(stem=Frames),
 }
 
 

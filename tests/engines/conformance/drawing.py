@@ -4,6 +4,7 @@ import itertools
 import random
 
 from tests.engines.conformance.architectures import ARCHITECTURES, editable
+from tests.engines.conformance.harness import ENGINES
 from tests.engines.conformance.operations import EDITS, LOSSES, OPTIMIZERS
 from tests.engines.conformance.sequences import couples_samples
 
@@ -58,6 +59,7 @@ OPTIONS = {
     "skip_nonfinite": [False, False, True],
 }
 SPLIT = [None, None, {"size": 2, "plan": {"0": "colwise_gather"}}]
+SPREAD = {"mixture": "expert_parallel", "sequence": "context_parallel"}
 OWN_OPTIONS = {
     "ddp": {"tensor_parallel": SPLIT},
     "oss": {"overlap_all_gather": [False, True], "cpu_offload": [False, False, True]},
@@ -97,22 +99,27 @@ def sequences(name, seed=None):
             options["precision"] == "fp16" and chance.random() < 0.5
         )
         options["find_unused_parameters"] |= setting["architecture"] == "routed"
-        if setting["architecture"] in ("routed", "language"):  # the stem is no plain `Linear`
-            options.pop("tensor_parallel", None)
+        if setting["architecture"] in ("routed", "language", "sequence", "mixture"):
+            options.pop("tensor_parallel", None)  # the stem is no plain `Linear`, or another option is due
+        if setting["architecture"] == "mixture":  # rounding would choose other experts
+            options |= {"precision": "fp32", "master_weights": False}
+        if (spread := SPREAD.get(setting["architecture"])) and name in ENGINES:
+            options[spread] = {"size": 2}
         if couples_samples(setting):
             setting["data"] = 3 if setting["data"] == 1 else setting["data"]  # one sample has no variance
             options |= {"chunks": 1} if name == "pipeline" else {}
-        if options.get("tensor_parallel") and setting["optimizer"] == "whole tensors":
+        in_pairs = any(map(options.get, ["tensor_parallel", *SPREAD.values()]))
+        if in_pairs and setting["optimizer"] == "whole tensors":
             setting["optimizer"] = "elementwise"
         setting["forgets_aliases"] = (
             bool(options["master_weights"] or options.get("tensor_parallel")) or name == "pipeline"
         )
-        size = 1 if name == "single" else 2 if options.get("tensor_parallel") else chance.choice([2, 2, 3])
+        size = 1 if name == "single" else 2 if in_pairs else chance.choice([2, 2, 3])
         if options.get("sharding") == "none":
             options["cpu_offload"] = False
         if options.get("sharding") == "hybrid":
             size, options["shard_size"], options["tensor_parallel"] = 4, 2, None
-        elif options.get("stages") or (options.get("tensor_parallel") and chance.random() < 0.3):
+        elif options.get("stages") or (in_pairs and chance.random() < 0.3):
             size = 4
         hand = [card for card in itertools.islice(cards, 6) if _applies(card, name, options)]
         yield size, options, setting, _steps(hand, name, options, editable(setting["architecture"]), chance)
@@ -138,7 +145,9 @@ def _steps(hand, name, options, parameters, chance):
     for card in [card for card in hand if card[0] in SEQUELS]:
         hand.insert(chance.randint(hand.index(card) + 1, len(hand)), (SEQUELS[card[0]],))
     # One rank acts alone at most once, which leaves two right results.
-    can_part = name not in ("single", "pipeline") and not options.get("tensor_parallel")
+    can_part = name not in ("single", "pipeline") and not {"tensor_parallel", "context_parallel"} & {
+        key for key, value in options.items() if value
+    }
     backward = [[("backward", "forward_backward")], [("backward", "no_sync")]]
     steps = []
     for operation, *arguments in hand:

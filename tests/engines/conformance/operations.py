@@ -111,6 +111,11 @@ class Batches:
         self._stream = itertools.islice(epochs, drawn if self.run.is_reference else 0, None)
 
     def draw(self):
+        x, y = self._draw()
+        is_cut = not self.run.is_reference and getattr(self.run.engine.options, "context_parallel", None)
+        return self.run.engine.split_sequence(x, dim=1) if is_cut else x, y
+
+    def _draw(self):
         self.drawn += 1
         if self.loader is not None:
             return next(self._stream)

@@ -61,6 +61,8 @@ def refusable(name, options, setting, step):
     refused = REFUSED_AT_ONCE.get(name, set()) | (
         {"numpy", "pickle"} if options.get("tensor_parallel") else set()
     )
+    refused |= REFUSED_AT_ONCE["fsdp"] if options.get("expert_parallel") else set()
+    refused |= {"adversarial"} if options.get("context_parallel") else set()
     return AT_ONCE if words & refused else None
 
 
@@ -96,7 +98,9 @@ def check(pool, name, options, setting, steps, fault=None):
     """Returns the steps that were refused. Each is taken out, and what remains has to give the plain result."""
     given = {"timeout": 30, "scaler": {"init_scale": 64.0}, "device": "cpu"} | options
     stages = (options.get("stages") or pool.size) if name == "pipeline" else 1
-    replicas = pool.size // stages // (2 if options.get("tensor_parallel") else 1)
+    replicas = (
+        pool.size // stages // (2 if options.get("tensor_parallel") or options.get("context_parallel") else 1)
+    )
     with tempfile.TemporaryDirectory() as folder:
         outcomes = pool.run(result_or_refusal, script_of(steps, folder, setting, fault), name, given)
     refusals = [outcome for outcome in outcomes if isinstance(outcome, Refusal)]
