@@ -124,8 +124,8 @@ class Agreement:
         if self._is_alone:
             return lambda: None
         edited, optimizer = self._edited(), binding.optimizer
-        state = binding.state_edits.since_step(optimizer)
-        if self._loads.get(optimizer, 0) != binding.loads:  # new counters may equal the old by chance
+        state = own = binding.state_edits.since_step(optimizer)
+        if self._loads.get(optimizer, 0) != binding.loads:
             state = set(map(id, binding.parameters))
         trainable = trainable_flags(self._parameters)
         frozen = 0 if all(trainable) else _mask(at for at, flag in enumerate(trainable) if not flag)
@@ -136,7 +136,7 @@ class Agreement:
             edited_state=bool(state),
             frozen_on_any=frozen & ~self._absent,
             frozen_on_all=frozen | self._absent,
-            edited_own_state=was_used and bool(state),
+            edited_own_state=was_used and bool(own),
             left_state_alone=not was_used,
         )
         merged = self._parallelism.world.lockstep.carry("edits", report, _Announcement.merge)

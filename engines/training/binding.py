@@ -198,6 +198,7 @@ class Binding:
             parameter, saved = self._loading.popitem()
             entry = stored_state(optimizer)[parameter]
             entry.update({name: compat.tree_map(exact, entry[name], value) for name, value in saved.items()})
+        self.state_edits.after_load(optimizer)
         if self._whole_state is not None:
             self._whole_state.show()
 

@@ -51,6 +51,10 @@ class StateEdits:
         else:
             self._read(state)
 
+    def after_load(self, optimizer: Optimizer) -> None:
+        """What was loaded is no edit."""
+        self._read(stored_state(optimizer))
+
     def _read(self, state: dict[Any, Any]) -> None:
         self._before = _Versions(state)
 

@@ -293,3 +293,22 @@ def test_watched_state_is_copied_pickled_and_released_as_torchs_own(on, name):
         assert {type(one) for one in [*copies[1:], optimizer.state]} == {collections.defaultdict}
 
     on(name).run(script)
+
+
+@pytest.mark.parametrize("how", ["engine", "state_dict"])
+@pytest.mark.parametrize("name", ["sharded_ddp", "fsdp"])
+def test_one_rank_may_read_the_state_between_a_load_and_the_next_step(on, name, how, tmp_path):
+    def script(run):
+        model, optimizer = run.prepared()
+        run.train(model, optimizer, [0])
+        if how == "state_dict":
+            optimizer.load_state_dict(optimizer.state_dict())
+        elif not run.is_reference:
+            run.engine.save(tmp_path / "saved", model=model, optimizer=optimizer)
+            run.engine.load(tmp_path / "saved", model=model, optimizer=optimizer)
+        run.engine.full_optimizer_state_dict(optimizer)
+        if 0 in run.ranks:
+            assert list(optimizer.state.values())
+        return run.train(model, optimizer, [1])
+
+    on(name).assert_parity(script)
