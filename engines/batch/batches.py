@@ -78,6 +78,8 @@ class Batches:
         self._graph_key = object()
         self._without_tensors: dict[int, Share] = {}
         self._accumulations: list[Accumulation] = []
+        #: Stands for a forward inside a reentrant checkpoint, until the next backward or step.
+        self._hidden_graph: _Graph | None = None
         #: The combined batch's value of the last loss, if that was computed, and the factor on this rank's.
         self._last_loss: tuple[Tensor | None, Number] = None, 1.0
 
@@ -275,6 +277,9 @@ class Batches:
             node.metadata[self._graph_key] = graph  # type: ignore[index]
             node.register_prehook(lambda _: graphs.discard(graph))
             graphs.add(graph)
+        if self.state.is_divided and compat.in_function():
+            graphs.add(graph)
+            self._hidden_graph = graph
 
     def wake(self) -> None:
         if self._is_busy and self.state.scope is None and not compat.in_backward():
@@ -289,7 +294,7 @@ class Batches:
             self.watcher.switch(self._is_busy or (has_work_between and self.state.must_complete))
 
     def stepped(self) -> None:
-        self.state.updates += 1
+        self.state.updates, self._hidden_graph = self.state.updates + 1, None
         self.close_cases()
         self.rest()
 
@@ -327,7 +332,7 @@ class Batches:
         self.after_weighing()
         self._last_loss = weighed.whole, factor
         state.works_outside |= weighed.oldest < (state.began or 0)
-        state.step, state.began = state.step + 1, None
+        state.step, state.began, self._hidden_graph = state.step + 1, None, None
         state.numbers.forget()
         return factor
 
@@ -437,6 +442,8 @@ class Batches:
     def _is_of_a_model(self, loss: Tensor) -> bool:
         """One rank may train something of its own beside the prepared models."""
         for node in nodes_of(loss):
+            if self._hidden_graph is not None and compat.function_of(node) is not None:
+                return True
             leaf = getattr(node, "variable", None)
             if self._graph_key in node.metadata or (leaf is not None and self.gradients.are_of(leaf)):
                 return True

@@ -66,6 +66,13 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
+def in_function() -> bool:
+    """Inside the `forward` of an autograd `Function`, such as a reentrant checkpoint's, which makes no graph yet."""
+    return not (
+        torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
 def in_transform() -> bool:
     """Inside `vmap`, `torch.func.grad` and the like."""
     return torch._C._functorch.peek_interpreter_stack() is not None

@@ -76,6 +76,11 @@ class Unit:
                 return True
         return False
 
+    def left_behind(self) -> list["RowShard"]:
+        """Its shards whose parameter or module the program has replaced."""
+        present = set(map(id, self.module.parameters()))
+        return [one for one in self.shards if present.isdisjoint([id(one.parameter), id(one.whole)])]
+
     def start_gather(self) -> None:
         self._drain()
         self.arriving = [shard.ranks.drain for shard in self.shards[:1]]  # until all have started

@@ -247,12 +247,11 @@ class Reducer:
     def abandon(self, *, mark: bool = True) -> None:
         """After an error in backward on any rank. It waits for none: what is in flight keeps its memory for now."""
         touched, self.touched = self.touched, []
-        idle = {
-            slot
-            for one, had in self._sent.items()
-            for slot, flag in zip(one.slots, had, strict=True)
-            if not flag
+        idle: set[Slot] = {
+            one for unit in self._parallelism.gatherer.units.values() for one in unit.left_behind()
         }
+        for bucket, had_gradient in self._sent.items():
+            idle.update(itertools.compress(bucket.slots, map(operator.not_, had_gradient)))
         self._undrained += [bucket.route for bucket in self._in_flight] + [self.route]
         for bucket in self._buckets:
             bucket.abandon()

@@ -148,6 +148,7 @@ class Units:
             reducer.buffers_lag = False
             reducer.follow_first_replica()
         self.owners.step(optimizer, step)
+        self._sums = {}  # of a closure's forward, on weights that another rank's next forward will not see
 
     def forget_gathered(self, parameters: Sequence[Tensor]) -> None:
         """Their shards have changed."""

@@ -110,7 +110,12 @@ class OwnedGradients:
             self._parallelism.finish_reduction(activity)
 
     def exist(self) -> bool:
-        return any(self._parallelism.gradient(one) is not None for one in self._prepared.parameters)
+        """Reduced or not. Of an unreduced sharded one, no rank owns a part yet."""
+        gradient = self._parallelism.gradient
+        return any(
+            type(one.grad) is ShardedGradient or gradient(one) is not None
+            for one in self._prepared.parameters
+        )
 
     def are_of(self, leaf: Tensor) -> bool:
         return leaf in self._prepared.parameters

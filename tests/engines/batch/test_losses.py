@@ -104,6 +104,35 @@ def test_a_pipeline_inside_accumulate(ranks, name, stages):
     cluster.assert_parity(lambda run: accumulated(run, LINEAR[name]), 1e-5, 2 // stages)
 
 
+@pytest.mark.parametrize("engine", ["ddp", "sharded_ddp", "fsdp"])
+def test_microbatches_leave_alone_what_no_sync_has_not_reduced(ranks, engine):
+    def script(run):
+        model, optimizer = run.prepared(network())
+        with run.engine.no_sync():
+            run.backward(model, 0)
+        for x, y in run.engine.accumulate([run.batch(1), run.batch(2)]):
+            run.engine.forward_backward(model, x, y, LINEAR["mask"])
+        run.step(optimizer)
+        return state_of(run, model)
+
+    Cluster(ranks(2), engine, {}).assert_parity(script, 1e-5)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("name", ["sum", "mask", "root"])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_a_loss_after_a_reentrant_checkpoint_of_the_whole_model(ranks, engine, name, plain):
+    def script(run):
+        model, optimizer = run.prepared(network())
+        for x, y in own_batches(run, 5):
+            loss = LOSSES[name](checkpoint(model, x.requires_grad_(), use_reentrant=True), y)
+            loss.backward() if plain else run.engine.backward(loss)
+            run.step(optimizer)
+        return state_of(run, model)
+
+    Cluster(ranks(2), engine, {}).assert_parity(script, 1e-5)
+
+
 @pytest.mark.parametrize("sizes", [(6, 1), (1, 6), (1, 1)], ids=str)
 def test_a_microbatch_that_is_too_small_to_cut_is_weighed_as_the_others(ranks, sizes):
     def script(run):

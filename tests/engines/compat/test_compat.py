@@ -34,6 +34,19 @@ def test_a_node_knows_its_function():
     assert compat.function_of(x.sin().grad_fn) is None
 
 
+def test_a_functions_forward_is_told_from_other_code_without_gradients():
+    seen = []
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            seen.append(compat.in_function())
+    checkpoint(
+        lambda x: seen.append(compat.in_function()) or x,
+        torch.ones(1, requires_grad=True),
+        use_reentrant=True,
+    )
+    assert seen == [False, False, False, True]
+
+
 def test_a_callback_runs_after_backward():
     events, x = [], torch.ones(1, requires_grad=True)
     x.register_hook(

@@ -206,7 +206,7 @@ class Script:
         if self.critic is None:
             critic = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 5))
             for parameter in critic.parameters():
-                parameter.data = torch.linspace(-1, 1, parameter.numel()).cos().view_as(parameter)
+                parameter.data = 0.3 * torch.arange(parameter.numel()).cos().view_as(parameter)
             self.critic = self.engine.prepare(
                 critic, torch.optim.SGD(critic.parameters(), 0.05 * self.learns)
             )
@@ -408,7 +408,7 @@ class Script:
     def read(self, how):
         x, y = self.run.batch(0, rank=0)
         if how == "weights":
-            self.seen.append(self.run.weights(self.model))
+            self.seen.append({key: one.float() for key, one in self.run.weights(self.model).items()})
         elif how == "norms":
             self.seen.append(
                 [parameter.detach().float().norm().item() for parameter in self.model.parameters()]

@@ -61,7 +61,7 @@ def refusable(name, options, setting, step):
     refused = REFUSED_AT_ONCE.get(name, set()) | (
         {"numpy", "pickle"} if options.get("tensor_parallel") else set()
     )
-    refused |= REFUSED_AT_ONCE["fsdp"] if options.get("expert_parallel") else set()
+    refused |= {*REFUSED_AT_ONCE["fsdp"], "functional_call"} if options.get("expert_parallel") else set()
     refused |= {"adversarial"} if options.get("context_parallel") else set()
     return AT_ONCE if words & refused else None
 
@@ -78,7 +78,7 @@ def script_of(steps, folder, setting, fault=None, learns=True):
             except Exception as error:
                 error.position = position
                 raise
-        return one.seen[:-1], {key: value.float() for key, value in one.seen[-1].items()}
+        return one.seen[:-1], one.seen[-1]
 
     return script
 

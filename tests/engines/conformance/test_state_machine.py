@@ -96,6 +96,19 @@ def test_a_failed_backward_needs_no_zeroing_of_a_parameter_that_it_did_not_reach
     assert not check(ranks(3), "sharded_ddp", options, SIMPLEST | {"architecture": "language"}, steps)
 
 
+def test_nor_of_one_that_was_replaced(ranks):
+    steps = [(None, "replace", "module", True), (None, "fail", "backward", 0)]
+    assert not check(ranks(2), "fsdp", {"precision": "fp32"}, SIMPLEST, steps)
+
+
+def test_a_closures_forward_is_not_compared_with_another_ranks_after_the_step(ranks):
+    options = {"precision": "fp32", "find_unused_parameters": True, "wrap": ["Linear"]}
+    setting = SIMPLEST | {"architecture": "routed", "optimizer": "elementwise"}
+    for drawn in range(4):  # for which the ranks take different routes
+        steps = [(None, "backward", "no_sync")] * drawn + [(None, "step", "closure")]
+        assert not check(ranks(2), "fsdp", options, setting, steps)
+
+
 @pytest.mark.parametrize("before", [0, 3])
 def test_a_slice_of_a_sequential_has_the_whole_batch(ranks, before):
     setting = SIMPLEST | {"data": "uneven", "loss": "root"}
