@@ -116,7 +116,6 @@ class DataParallel(Parallelism):
         self.units: Units | None = None
         #: The parameters whose optimizer state is cut, which only an elementwise optimizer can update.
         self._split: set[Tensor] = set()
-        self._parameters: dict[nn.Module, list[nn.Parameter]] = {}
         self._hook_ids: dict[nn.Module, range] = {}
         #: The optimizer whose step is being published.
         self._stepped: Optimizer | None = None
@@ -183,7 +182,6 @@ class DataParallel(Parallelism):
             self.tensor_parallel.guard_entries(model, self.before_forward)
         if self.context_parallel is not None:
             self.context_parallel.attach(model)
-        self._parameters[model] = list(model.parameters())
         self._hook_ids[model] = range(first_hook, compat.next_hook_id())
         self.reducer.modules_with_buffers += filter(compat.own_buffers, model.modules())
 
@@ -230,7 +228,7 @@ class DataParallel(Parallelism):
 
     @override
     def unwrap(self, model: nn.Module, device: torch.device) -> None:
-        parameters = [*model.parameters(), *self._parameters.pop(model)]
+        parameters = list(model.parameters())
         for parameter in self.gatherer.remove(parameters):
             parameter.data = parameter.data.to(device, copy=True)
         if self.units is not None:

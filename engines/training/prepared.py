@@ -40,6 +40,7 @@ from shardwise.engines.modules.checks import (
     refuse_unusable_model,
     require_same_on_all_ranks,
 )
+from shardwise.engines.modules.departed import Members
 from shardwise.engines.modules.gradient_hooks import graph_leaf
 from shardwise.engines.modules.overrides import remove_overrides
 from shardwise.engines.modules.replaced import current
@@ -64,7 +65,7 @@ class Prepared:
         #: Grows whenever `parameters` changes.
         self.generation = 0
         self._has_warned = False
-        self._members: dict[nn.Module, list[nn.Parameter]] = {}
+        self._members: dict[nn.Module, Members] = {}
         #: Called with parameters that have joined a bound optimizer, before they get rank 0's values.
         self.before_adopting: Callable[[Sequence[Tensor]], None] = lambda _: None
         self.after_adopting: Callable[[], None] = lambda: None
@@ -112,30 +113,34 @@ class Prepared:
     def remove(self, model: nn.Module, device: torch.device) -> None:
         """Let go of the prepared models in `model`, and of their optimizers."""
         modules = set(model.modules())
-        self._batches.release(model)
         for prepared in [one for one in self.models if one in modules]:
-            # The model may have gained parameters since, and lost others.
-            parameters = {*prepared.parameters(), *map(current, self._members.pop(prepared))}
-            bindings = [b for b in self.bindings.values() if not parameters.isdisjoint(b.refresh())]
-            states = [binding.whole_state() for binding in bindings]
-            for parameter in parameters:
-                parameter.grad = None
-                self.parameters.pop(parameter, None)
-                self._parallelism.hooks.unwatch(parameter)
-            self.generation += 1
-            originals = self._take_masters(prepared, device)
-            self._parallelism.unwrap(prepared, device)
-            for parameter, values in originals.items():
-                current(parameter).data = values
-            quantized.give_back(prepared, device)
-            remove_overrides(prepared)
-            self.models.remove(prepared)
-            del _holders[prepared]
-            for binding, state in zip(bindings, states, strict=True):
-                binding.undo()
-                binding.follow_replacements()
-                del self.bindings[binding.optimizer]
-                binding.optimizer.load_state_dict(state)
+            with self._members.pop(prepared).reunited(one for one in self.models if one is not prepared):
+                self._unwrap(prepared, device)
+        self._batches.release(model)
+
+    def _unwrap(self, model: nn.Module, device: torch.device) -> None:
+        self._batches.release(model)
+        parameters = set(model.parameters())
+        bindings = [b for b in self.bindings.values() if not parameters.isdisjoint(b.refresh())]
+        states = [binding.whole_state() for binding in bindings]
+        for parameter in parameters:
+            parameter.grad = None
+            self.parameters.pop(parameter, None)
+            self._parallelism.hooks.unwatch(parameter)
+        self.generation += 1
+        originals = self._take_masters(model, device)
+        self._parallelism.unwrap(model, device)
+        for parameter, values in originals.items():
+            current(parameter).data = values
+        quantized.give_back(model, device)
+        remove_overrides(model)
+        self.models.remove(model)
+        del _holders[model]
+        for binding, state in zip(bindings, states, strict=True):
+            binding.undo()
+            binding.follow_replacements()
+            del self.bindings[binding.optimizer]
+            binding.optimizer.load_state_dict(state)
 
     def _take_masters(self, model: nn.Module, device: torch.device) -> dict[Tensor, Tensor]:
         """The whole masters of the weights that `prepare` narrowed, in the dtypes in which those arrived."""
@@ -225,7 +230,7 @@ class Prepared:
         self._parallelism.masters.cut(model)
         self.generation += 1
         self.models.append(model)
-        self._members[model] = list(model.parameters())
+        self._members[model] = Members(model)
         _holders[model] = weakref.ref(self._parallelism)
         self.parameters |= dict.fromkeys(model.parameters(), True)
         for binding in self.bindings.values():  # an optimizer that spans this model and an earlier one

@@ -90,3 +90,41 @@ def test_a_model_whose_head_was_replaced_can_be_released(on):
         return run.train(*run.prepared(model), [1])
 
     on("oss").assert_parity(script)
+
+
+@pytest.mark.parametrize("replaced", ["module", "parameter"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("ddp", {}),
+        ("sharded_ddp", {}),
+        ("sharded_ddp", {"cpu_offload": True}),
+        ("fsdp", {"wrap": ["Linear"]}),
+        ("fsdp", {}),
+        ("pipeline", {}),
+    ],
+    ids=str,
+)
+def test_what_a_model_has_lost_is_released_with_it(on, name, options, replaced):
+    def script(run):
+        engine = run.engine
+        model = nn.Sequential(nn.Linear(7, 13), Block(), Block(), nn.Linear(13, 5))
+        head, weight = model[3], model[3].weight
+        before, values = outline(head), weight.detach().clone()
+        engine.prepare(model, sgd(model.parameters()))
+        if replaced == "module":
+            model[3] = nn.Linear(13, 5)
+        else:
+            head.weight = nn.Parameter(torch.zeros(5, 13))
+        engine.release(model)
+        assert list(map(type, model)) == [nn.Linear, Block, Block, nn.Linear]
+        assert outline(head) == before
+        if engine.rank == 0:  # it needs no other rank any longer
+            torch.testing.assert_close(weight + 0, values, rtol=0, atol=0)
+        model, optimizer = engine.prepare(model, sgd(model.parameters()))
+        engine.forward_backward(model, torch.ones(4, 7), torch.ones(4, 5), mse)
+        run.step(optimizer)
+        return list(engine.full_state_dict(model) or ()), list(model.state_dict())
+
+    (saved, keys), _ = on(name).run(script, precision="bf16", master_weights=True, **options)
+    assert saved == keys
