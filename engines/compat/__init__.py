@@ -157,8 +157,7 @@ def without_subclass_overrides() -> AbstractContextManager[Any]:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside a `torch.compile(module)` wrapper."""
-    inner = model._modules["_orig_mod"] if "_orig_mod" in model._modules else None  # noqa: SIM401  # scripted: no `get`
-    return model if inner is None else inner
+    return model.get_submodule("_orig_mod") if "_orig_mod" in model._modules else model
 
 
 def runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
