@@ -120,7 +120,7 @@ class Prepared:
 
     def _unwrap(self, model: nn.Module, device: torch.device) -> None:
         self._batches.release(model)
-        parameters = set(model.parameters())
+        parameters = set[Tensor](model.parameters())
         bindings = [b for b in self.bindings.values() if not parameters.isdisjoint(b.refresh())]
         states = [binding.whole_state() for binding in bindings]
         for parameter in parameters:
