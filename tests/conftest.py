@@ -12,6 +12,8 @@ pytest_plugins = ["tests.gpu_run", "tests.sampling", "pytester"]
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# On some CPUs, importing bitsandbytes would fetch a kernel from the hub.
+os.environ.setdefault("LOCAL_KERNELS", f"kernels-community/quantization-bitsandbytes={os.devnull}")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 

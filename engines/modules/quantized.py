@@ -152,8 +152,8 @@ def take_over(model: nn.Module, device: torch.device) -> None:
     for layer, path in layers(model).items():
         if scales(layer) is None:
             outline(layer) if layer.weight.is_meta else layer.weight.to(device)
-        if getattr(state := _state_of(layer.weight), "packing_format_for_cpu", False):
-            layer.state_dict()  # which undoes it
+        if (state := _state_of(layer.weight)) is not None:
+            _unpack(layer, state)
         if state is not None and state.nested:  # the same kilobyte in every layer
             is_same = table is not None and table.equal(state.state2.code.to(table.device))
             table = state.state2.code = table if is_same else state.state2.code
@@ -246,6 +246,14 @@ class _QuantizedForward(ForwardOverride):
             yield own, "support_avx512bf16_for_cpu", False
         if (bias := getattr(layer, "bias", None)) is not None:
             yield compat.own_parameters(layer), "bias", bias.to(own.get("compute_dtype") or x.dtype)
+
+
+def _unpack(layer: Any, state: Any) -> None:
+    """An evaluation on a CPU with AVX512-BF16 repacks the layer for a kernel that has no backward."""
+    if getattr(state, "packing_format_for_cpu", False):
+        layer.state_dict()  # which undoes it, but leaves scales that are not nested transposed and in bf16
+    if state.absmax.ndim == 2:
+        state.absmax = state.absmax.T.flatten().float()
 
 
 def _library() -> Any:

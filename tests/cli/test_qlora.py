@@ -15,11 +15,11 @@ from shardwise.demo import Documents, pad
 from tests.cli.processes import wait_until
 from tests.cli.test_finetune import JSONL, job, losses, tokenizer, transformers, validation_loss  # noqa: F401
 from tests.cli.test_train import train
-from tests.engines.quantized.models import base, peft
+from tests.engines.quantized.models import base, exact, peft
 
 
 def loss_with_peft(start, adapter, data, kind="double", **split):
-    model = peft.PeftModel.from_pretrained(base(start, kind), adapter)
+    model = peft.PeftModel.from_pretrained(exact(base(start, kind)), adapter)
     with torch.no_grad():
         return model(**pad(list(Documents(data, adapter, split="validation", **split)))).loss.item()
 

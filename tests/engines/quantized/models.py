@@ -42,6 +42,14 @@ def base(folder, kind, *, meta=False):
         )
 
 
+def exact(model):
+    """For a reference. On some CPUs an evaluation would repack its layers for a bf16 kernel, which no engine lets it."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
 def adapted(model, **settings):
     torch.manual_seed(0)
     settings = {

@@ -16,6 +16,7 @@ from tests.engines.quantized.models import (
     adapted,
     assert_same,
     base,
+    exact,
     logits,
     peft,
     sgd,
@@ -64,7 +65,7 @@ def test_qlora_trains_and_generates_as_one_process(ranks, folder, name, kind, op
             engine.release(model)
             return *results, logits(model.merge_and_unload().train())
 
-    expected = train(model := adapted(base(folder, kind)), sgd(model))
+    expected = train(model := adapted(exact(base(folder, kind))), sgd(model))
     state, of_copy, text, merged = ranks(3).run(job)[0]
     assert_same(state, expected.state_dict())
     assert_close(of_copy, logits(expected), 1e-5)
@@ -94,6 +95,24 @@ def test_mixed_precision_casts_neither_codes_nor_scales(ranks, tmp_path, name, k
     expected = train(model := adapted(base(tmp_path, kind)), sgd(model), precision=torch.bfloat16)
     for state in ranks(3).run(job)[0]:
         assert_same(state, expected.state_dict(), 0.01)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize(("name", "kind"), [("ddp", "nf4"), ("fsdp", "double"), ("fsdp", "stored as floats")])
+def test_a_base_that_an_evaluation_has_repacked_keeps_its_values_and_trains(ranks, folder, name, kind, saved):
+    def job():
+        model = base(folder, kind)
+        for layer in quantized.layers(model):  # as its forward does where the CPU has AVX512-BF16
+            weight, layer.support_avx512bf16_for_cpu = layer.weight, True
+            weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(weight.data, weight.quant_state)
+        if saved:
+            model.state_dict()
+        with engine_of(name) as engine:
+            model = adapted(model)
+            return logits(train(*engine.prepare(model, sgd(model)), engine).eval())
+
+    expected = train(model := adapted(exact(base(folder, kind))), sgd(model))
+    assert_close(ranks(3).run(job)[0], logits(expected), 0.02)  # repacking has rounded the scales to bf16
 
 
 def test_dora_reads_the_gathered_codes(ranks, folder):
@@ -143,7 +162,7 @@ def test_a_rank_holds_its_share_of_codes_and_scales(ranks, tmp_path, kind, meta)
 )
 def test_a_folder_is_quantized_as_from_pretrained_does_it(ranks, tmp_path, name, architecture, kind):
     """And what is saved of it is a quantized folder, which loads into shards in turn."""
-    expected = base(write(tmp_path / "dense", architecture), kind)
+    expected = exact(base(write(tmp_path / "dense", architecture), kind))
 
     def job():
         states = []
@@ -158,10 +177,8 @@ def test_a_folder_is_quantized_as_from_pretrained_does_it(ranks, tmp_path, name,
     for state, output in ranks(3).run(job)[0]:
         torch.testing.assert_close(dict(state), dict(expected.state_dict()), rtol=0, atol=0, equal_nan=True)
         assert_close(output, logits(expected))
-    assert_close(
-        logits(auto_class("llama").from_pretrained(tmp_path / "quantized", dtype=torch.float32)),
-        logits(expected),
-    )
+    saved = exact(auto_class("llama").from_pretrained(tmp_path / "quantized", dtype=torch.float32))
+    assert_close(logits(saved), logits(expected))
 
 
 @pytest.mark.parametrize("settings", [{}, {"use_dora": True}])
@@ -176,7 +193,7 @@ def test_an_adapter_on_the_meta_device_starts_as_the_quantized_model(ranks, fold
             engine.load(folder, model=model)
             return logits(model)
 
-    assert_close(ranks(3).run(job)[0], logits(base(folder, "double")), 1e-5)
+    assert_close(ranks(3).run(job)[0], logits(exact(base(folder, "double"))), 1e-5)
 
 
 @pytest.mark.parametrize(
