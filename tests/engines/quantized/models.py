@@ -43,7 +43,7 @@ def base(folder, kind, *, meta=False):
 
 
 def exact(model):
-    """For a reference. On some CPUs an evaluation would repack its layers for a bf16 kernel, which no engine lets it."""
+    """For a reference, whose layers an evaluation on some CPUs would repack for a bf16 kernel."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
