@@ -21,6 +21,8 @@ from shardwise.engines.ranks.world import World
 
 #: Double quantization gives so many scales a scale of their own.
 _NESTED_BLOCK = 256
+#: The attribute that lets an evaluation repack a 4-bit layer.
+_REPACKS = "support_avx512bf16_for_cpu"
 
 
 def is_quantized(tensor: object) -> bool:
@@ -242,10 +244,16 @@ class _QuantizedForward(ForwardOverride):
             state.CB, state.SCB = weight.data, scales(layer)[:]
             yield own, "state", state
             yield vars(weight), "CB", None
-        if own.get("support_avx512bf16_for_cpu"):
-            yield own, "support_avx512bf16_for_cpu", False
+        if own.get(_REPACKS):
+            yield own, _REPACKS, False
         if (bias := getattr(layer, "bias", None)) is not None:
             yield compat.own_parameters(layer), "bias", bias.to(own.get("compute_dtype") or x.dtype)
+
+
+def forbid_repacking(model: nn.Module) -> None:
+    """For a model outside any engine, so that it evaluates with the kernel that it would use in one."""
+    for layer in layers(model):
+        vars(layer)[_REPACKS] = False
 
 
 def _unpack(layer: Any, state: Any) -> None:

@@ -13,6 +13,7 @@ import torch
 from shardwise.cli import main
 from shardwise.demo import Documents, pad
 from tests.cli.processes import wait_until
+from tests.cli.test_check import check
 from tests.cli.test_finetune import JSONL, job, losses, tokenizer, transformers, validation_loss  # noqa: F401
 from tests.cli.test_train import train
 from tests.engines.quantized.models import base, exact, peft
@@ -75,6 +76,13 @@ def test_merging_dequantizes_and_keeps_the_loss(job, alone, tmp_path):  # noqa: 
 def test_what_cannot_train_is_refused(job, alone, capsys, settings, cause):  # noqa: F811
     assert main(["train", *job, "devices=1", "engine=single", f"output={alone}", *settings.split()])
     assert cause in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_check_in_evaluation_mode_passes(ranks, job):  # noqa: F811
+    status, output = ranks(2).run(check, *job, "quantize=nf4", "--engines", "fsdp", "--eval", "--steps", "1")[
+        0
+    ]
+    assert status == 0, output
 
 
 @pytest.mark.scripts

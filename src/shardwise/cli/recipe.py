@@ -23,6 +23,7 @@ from shardwise.configs import engine_block, secrets
 from shardwise.configs.loader import own_config
 from shardwise.configs.spelling import canonical_options, fold
 from shardwise.engines.errors import ConfigError, suggest
+from shardwise.engines.modules import quantized
 from shardwise.engines.options import Checked, option, option_types
 from shardwise.engines.training.prescription import scheduled_rate
 
@@ -155,6 +156,7 @@ class Recipe(Checked):
             model = pretrained.build(self.pretrained, self.model or {}, outline=outline, **how)
             if self.lora is None and getattr(model, "is_quantized", False):
                 raise ConfigError("Quantized weights are frozen, so only adapters can learn. Set lora=true.")
+        quantized.forbid_repacking(model)
         if not model.training:  # as `from_pretrained` leaves it. Parts that the user set apart stay so.
             model.train()
         return model if self.lora is None else pretrained.with_lora(model, self.lora)

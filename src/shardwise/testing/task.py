@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from shardwise.engines import compat
 from shardwise.engines.errors import ConfigError
+from shardwise.engines.modules import quantized
 from shardwise.engines.modules.batches import count_samples
 from shardwise.engines.parallelism import LossFunction, call
 from shardwise.engines.precision import DTYPES
@@ -60,6 +61,7 @@ class Task:
                 "One plain process cannot train a model on the meta device. Build it on the CPU."
             )
         model = compat.uncompiled(model).cpu()
+        quantized.forbid_repacking(model)
         model.zero_grad()
         if not self.training:
             model.eval()
