@@ -79,9 +79,8 @@ def test_what_cannot_train_is_refused(job, alone, capsys, settings, cause):  # n
 
 
 def test_a_check_in_evaluation_mode_passes(ranks, job):  # noqa: F811
-    status, output = ranks(2).run(check, *job, "quantize=nf4", "--engines", "fsdp", "--eval", "--steps", "1")[
-        0
-    ]
+    flags = "--engines", "fsdp", "--eval", "--steps", "1"
+    status, output = ranks(2).run(check, *job, "quantize=nf4", *flags)[0]
     assert status == 0, output
 
 

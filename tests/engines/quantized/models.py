@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 
+from shardwise.engines.modules.quantized import forbid_repacking
 from shardwise.plugins.transformers import quantize
 from tests.engines.pretrained.models import VOCABULARY, auto_class, build, trained, transformers
 
@@ -44,9 +45,7 @@ def base(folder, kind, *, meta=False):
 
 def exact(model):
     """For a reference, whose layers an evaluation on some CPUs would repack for a bf16 kernel."""
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
+    forbid_repacking(model)
     return model
 
 
