@@ -22,8 +22,11 @@ def choose_device(wanted: str) -> torch.device:
     if ":" in wanted:
         return torch.device(wanted)
     count = torch.cuda.device_count()
-    if torch.cuda.current_device() or count == 1:  # chosen by the host, or by a scheduler that shows one GPU
-        return torch.device("cuda", torch.cuda.current_device())
+    if count == 1:  # as a scheduler may show it
+        return torch.device("cuda", 0)
+    if chosen := torch.cuda.current_device():  # by the host or the script
+        nodes.announce()  # a higher rank that chose GPU 0 looks as if it had not chosen, and will ask
+        return torch.device("cuda", chosen)
     if (local_rank := nodes.local_rank()) >= count:
         raise ShardwiseError(
             f"This node runs more ranks than its {count} GPUs, and NCCL needs one for each. "

@@ -14,8 +14,10 @@ from shardwise.engines.errors import ConfigError
 from shardwise.engines.ranks import environment
 from shardwise.engines.ranks.store import meeting_place
 
-#: By process, its local rank, and the store that rank 0 must go on serving to the others.
-_counted: dict[int, tuple[int, dist.Store]] = {}
+#: By process, its local rank.
+_counted: dict[int, int] = {}
+#: By process, the store that rank 0 must go on serving to the others.
+_stores: dict[int, dist.Store] = {}
 
 
 def ranks_per_node(lockstep: Lockstep) -> int:
@@ -39,23 +41,35 @@ def ranks_per_node(lockstep: Lockstep) -> int:
     return sizes[0]
 
 
-def local_rank(seconds: float = 1800) -> int:
+def local_rank() -> int:
     """The launcher's word, or else the number of lower ranks on this node that see the same GPUs.
 
-    Those must ask too. It goes through the store, since no group can be made before the device is known.
+    Those must ask too, or `announce` themselves.
     """
     if (given := environment.local_rank()) is not None:
         return given
     if os.getpid() not in _counted:
-        place = (default_store(), dist.get_rank(), 0) if dist.is_initialized() else meeting_place(seconds)
-        if place is None:
+        if (place := announce()) is None:
             return 0
-        store, rank = dist.PrefixStore("shardwise/node", place[0]), place[1]
-        own = repr((_node(), os.environ.get("CUDA_VISIBLE_DEVICES")))
-        store.set(str(rank), own)
-        lower = list(map(str, range(rank)))
-        _counted[os.getpid()] = (store.multi_get(lower).count(own.encode()) if lower else 0), store
-    return _counted[os.getpid()][0]
+        store, rank = place
+        *lower, own = store.multi_get(list(map(str, range(rank + 1))))
+        _counted[os.getpid()] = lower.count(own)
+    return _counted[os.getpid()]
+
+
+def announce(seconds: float = 1800) -> tuple[dist.Store, int] | None:
+    """Say where this rank runs, unless a launcher has. Returns the store that holds it, and the rank.
+
+    It goes through the store, since no group can be made before the device is known.
+    """
+    if environment.local_rank() is not None:
+        return None
+    place = (default_store(), dist.get_rank(), 0) if dist.is_initialized() else meeting_place(seconds)
+    if place is None:
+        return None
+    store = _stores[os.getpid()] = dist.PrefixStore("shardwise/node", place[0])
+    store.set(str(place[1]), repr((_node(), os.environ.get("CUDA_VISIBLE_DEVICES"))))
+    return store, place[1]
 
 
 def _node() -> tuple[str | None, ...]:

@@ -63,19 +63,32 @@ def test_command_at_the_prompt_of_srun_pty_stands_alone(environment):
         assert one_step() == (0, 1, 1.0)
 
 
-def test_ranks_without_local_rank_count_those_on_their_node():
+def devices_without_local_rank(machines, current, *, has_group=False):
+    """Each rank's GPU, of two, and a mean over the ranks. `current` is what `set_device` has left on each."""
+
     def script():
+        if has_group:
+            torch.distributed.init_process_group("gloo")
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(socket, "gethostname", lambda: os.environ["MACHINE"])
-            for name, answer in {"is_available": True, "device_count": 2, "current_device": 0}.items():
+            own = current[int(os.environ["RANK"])]
+            for name, answer in {"is_available": True, "device_count": 2, "current_device": own}.items():
                 patch.setattr(torch.cuda, name, lambda answer=answer: answer)
-            device = choose_device("auto")
+            device = choose_device("cuda" if has_group else "auto")
         with shardwise.create_engine("ddp") as engine:
             return device.index, engine.mean(float(engine.rank))
 
-    shared = {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    found = run_tasks(script, [shared | {"RANK": rank, "MACHINE": name} for rank, name in enumerate("aba")])
-    assert found == [(0, 1), (0, 1), (1, 1)]
+    shared = {"WORLD_SIZE": len(machines), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return run_tasks(script, [shared | {"RANK": rank, "MACHINE": name} for rank, name in enumerate(machines)])
+
+
+def test_ranks_without_local_rank_count_those_on_their_node():
+    assert devices_without_local_rank("aba", [0, 0, 0]) == [(0, 1), (0, 1), (1, 1)]
+
+
+@pytest.mark.parametrize("has_group", [False, True])
+def test_ranks_of_several_nodes_keep_the_gpu_that_they_have_set(has_group):
+    assert devices_without_local_rank("aab", [0, 1, 0], has_group=has_group) == [(0, 1), (1, 1), (0, 1)]
 
 
 @pytest.mark.scripts
